@@ -1,0 +1,76 @@
+"""The Python interface."""
+
+import dataclasses
+from typing import Protocol, TypeVar, Unpack
+
+import onnx
+import onnx_ir as ir
+
+from . import fuser
+from .options import Keywords, Options
+from .report import Report
+
+
+class Program(Protocol):
+    """What `torch.onnx.export(..., dynamo=True)` returns."""
+
+    model: ir.Model
+
+
+AnyModel = TypeVar("AnyModel", bound=onnx.ModelProto | ir.Model | Program)
+
+
+def fuse_sdpa(model: AnyModel, **options: Unpack[Keywords]) -> AnyModel:
+    """Fuse the attention in `model`, and return the kind of object that was given.
+
+    An `onnx.ModelProto` is left as it is and a new one returned. An `onnx_ir.Model` or a
+    `torch.onnx.ONNXProgram` is changed in place.
+    """
+    graph = _as_ir(model)
+    _, is_changed = fuser.fuse(graph, Options(**options))
+    if not isinstance(model, onnx.ModelProto):
+        return model
+    result = type(model)()
+    if is_changed:
+        ir.serde.serialize_model_into(result, graph)
+    else:
+        result.CopyFrom(model)
+    return result
+
+
+def analyze(model: onnx.ModelProto | ir.Model | Program, **options: Unpack[Keywords]) -> Report:
+    """What `fuse_sdpa` would do with the same options. `model` is not changed."""
+    return fuser.report_on(_as_ir(model), Options(**options))
+
+
+@dataclasses.dataclass
+class FuseSdpaResult(ir.passes.PassResult):
+    report: Report
+
+
+class FuseSdpaPass(ir.passes.InPlacePass):
+    """`fuse_sdpa` as an onnx-ir pass. `report` holds the last one, also within a PassManager."""
+
+    def __init__(self, **options: Unpack[Keywords]) -> None:
+        super().__init__()
+        self._options = Options(**options)
+        self.report: Report | None = None
+
+    def __call__(self, model_or_result: ir.Model | ir.passes.PassResult, /) -> FuseSdpaResult:
+        result = super().__call__(model_or_result)
+        assert isinstance(result, FuseSdpaResult)
+        return result
+
+    def call(self, model: ir.Model) -> FuseSdpaResult:
+        self.report, is_changed = fuser.fuse(model, self._options)
+        return FuseSdpaResult(model, is_changed, self.report)
+
+
+def _as_ir(model: object) -> ir.Model:
+    if isinstance(model, onnx.ModelProto):
+        return ir.serde.deserialize_model(model)
+    inner = getattr(model, "model", model)
+    if not isinstance(inner, ir.Model):
+        kinds = "an onnx.ModelProto, an onnx_ir.Model or a torch.onnx.ONNXProgram"
+        raise TypeError(f"expected {kinds}, not {type(model).__name__}")
+    return inner

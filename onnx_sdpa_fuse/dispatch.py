@@ -1,0 +1,130 @@
+"""Choose the fastest exact routes for a block. docs/targets.md has the measurements behind this."""
+
+import dataclasses
+
+from . import forms
+from .block import Block, Refusal
+from .options import Options
+from .routes import Form, Plan, Route, Setting
+from .targets.attention import Attention
+from .targets.base import Target
+from .targets.gqa import GroupQueryAttention
+from .targets.mha import MultiHeadAttention
+from .targets.packed import PackedAttention
+
+PACKED = PackedAttention()
+# The first target with neither an objection nor a drawback serves; else the first without objection.
+TARGETS: tuple[Target, ...] = (MultiHeadAttention(), Attention(), GroupQueryAttention())
+# Below this many scores for each head, a guard costs more than a bias does.
+_FEWEST_GUARDED_SCORES = 128 * 128
+
+
+def dispatch(
+    block: Block, options: Options, opset_objections: dict[int, str], *, shares_mask: bool
+) -> Plan:
+    """`shares_mask`: whether other blocks would share the cost of this block's guard."""
+    if options.strict_scale and (not block.has_default_scale or block.query_scales):
+        scale = "known only at run time or per head" if block.query_scales else f"{block.scale:.6g}"
+        raise Refusal(
+            block.anchor, f"Its scale is {scale}, not 1/sqrt(d). Drop --strict-scale to fuse it."
+        )
+    is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
+    is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
+    guards = options.guards and (
+        options.target == "gqa" or _guard_pays(block, options, is_steady, shares_mask)
+    )
+    setting = Setting(options.device, is_steady, guards, opset_objections)
+    targets = tuple(target for target in TARGETS if options.target in ("auto", target.name))
+
+    routes = _shortcut_routes(block, setting, targets)
+    if not routes or routes[-1].form.tests:
+        # GroupQueryAttention takes no bias, so what its guard turns away needs another operator.
+        routes += _general_routes(
+            block, setting, TARGETS if routes and options.target == "gqa" else targets
+        )
+    if options.target == "auto":
+        routes = _packed(block, setting, routes)
+    return Plan(block, setting, tuple(routes), _passed_over(block, setting, routes[0], options))
+
+
+def _guard_pays(block: Block, options: Options, is_steady: bool, shares_mask: bool) -> bool:
+    if options.device == "cpu" or block.cache or block.has_fixed_cache:
+        return True
+    scores = block.queries * block.keys
+    if isinstance(scores, int) and scores < _FEWEST_GUARDED_SCORES:
+        return False
+    # The guard's one wait for the device outweighs what a lone block gains over cuDNN with a bias.
+    is_causal = block.mask.resembles == "causal" or (
+        block.mask.band and block.mask.band.offset is not None
+    )
+    return shares_mask or bool(is_causal) or not (is_steady and block.is_half)
+
+
+def _route(block: Block, form: Form, setting: Setting, targets: tuple[Target, ...]) -> Route | None:
+    able = [target for target in targets if not objections(target, block, form, setting)]
+    if not able:
+        return None
+    target = next((each for each in able if not each.drawbacks(block, form, setting)), able[0])
+    form = dataclasses.replace(form, tests=form.tests + target.conditions(block, form))
+    return Route(target, form, target.spelling(block, form, setting))
+
+
+def objections(target: Target, block: Block, form: Form, setting: Setting) -> list[str]:
+    found = target.objections(block, form, setting)
+    if not found and not setting.guards and (form.tests or target.conditions(block, form)):
+        return ["it would need a guard"]
+    return found
+
+
+def _shortcut_routes(block: Block, setting: Setting, targets: tuple[Target, ...]) -> list[Route]:
+    routes: list[Route] = []
+    for choices in forms.shortcuts(block, setting):
+        for choice in choices:
+            found = [route for form in choice if (route := _route(block, form, setting, targets))]
+            routes += [route for route in found if route not in routes]
+            if found:
+                break
+        if routes and not routes[-1].form.tests:
+            break
+    return routes
+
+
+def _general_routes(block: Block, setting: Setting, targets: tuple[Target, ...]) -> list[Route]:
+    *special, last = (
+        _route(block, form, setting, targets) for form in forms.general(block, setting)
+    )
+    if last is None:
+        raise Refusal(block.anchor, _no_operator(block, setting, targets))
+    return [*(route for route in special if route and route.spelling != last.spelling), last]
+
+
+def _no_operator(block: Block, setting: Setting, targets: tuple[Target, ...]) -> str:
+    best = next((choices[0][0] for choices in forms.shortcuts(block, setting)), Form(bias=True))
+    clauses = []
+    for target in targets:
+        found = objections(target, block, best, setting)
+        found = found or objections(target, block, Form(bias=True), setting)
+        clauses.append(f"{target.operator}: {'; '.join(found)}.")
+    return " ".join(["No operator can serve it.", *clauses])
+
+
+def _packed(block: Block, setting: Setting, routes: list[Route]) -> list[Route]:
+    """Pack all routes or none: a mix would keep the weights in memory twice."""
+    for route in routes:
+        is_mha = isinstance(route.target, MultiHeadAttention)
+        if not is_mha or PACKED.objections(block, route.form, setting):
+            return routes
+    return [dataclasses.replace(route, target=PACKED) for route in routes]
+
+
+def _passed_over(
+    block: Block, setting: Setting, first: Route, options: Options
+) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for target in (PACKED, *TARGETS):
+        if target is not first.target:
+            reasons = objections(target, block, first.form, setting)
+            reasons = reasons or target.drawbacks(block, first.form, setting)
+            default = "it is no faster" if options.target == "auto" else "another was asked for"
+            found[target.operator] = reasons or [default]
+    return found

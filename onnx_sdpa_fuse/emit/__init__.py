@@ -1,0 +1,1 @@
+"""From a plan to nodes, and the clean-up after them."""

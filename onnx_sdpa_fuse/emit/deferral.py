@@ -1,0 +1,71 @@
+"""Build a mask only in the runs that need it."""
+
+import onnx_ir as ir
+
+from .. import graphs
+from .builder import Builder
+from .plans import Spared
+
+_SIZE_ARITHMETIC = frozenset(
+    {"Add", "Cast", "Concat", "Div", "Equal", "Gather", "Mul", "Reshape", "Slice", "Squeeze"}
+    | {"Sub", "Unsqueeze", "Where"}
+)
+
+
+def defer(graph: ir.Graph, builder: Builder, passes: ir.Value, spared: Spared) -> None:
+    """Move what only `spared` needs into one `If`, which yields stand-ins while `passes` holds."""
+    users = {
+        node for root in spared.branches for inner, _ in graphs.all_graphs(root) for node in inner
+    }
+    upstream = graphs.ancestors(spared.masks)
+    if not users.isdisjoint(upstream):
+        return  # A later layer's mask depends on an earlier layer.
+    moved = _private([node for node in graph if node in upstream], users, spared)
+    results = [value for value in spared.masks if value.producer() in moved]
+    if not results:
+        return
+    skipping = builder.branch()
+    stand_ins = [
+        skipping.op("Identity", skipping.constant([[[[at]]]], spared.masks[value]))
+        for at, value in enumerate(results)
+    ]
+    outputs = [ir.Value(name=builder.names("mask")) for _ in results]
+    for value, stand_in, output in zip(results, stand_ins, outputs, strict=True):
+        value.dtype = stand_in.dtype = output.dtype = spared.masks[value]
+        for node, index in list(value.uses()):
+            if node in users:
+                node.replace_input_with(index, output)
+    graph.remove(list(moved))
+    branches = {
+        "then_branch": ir.Graph([], stand_ins, nodes=skipping.nodes, name=builder.names("branch")),
+        "else_branch": ir.Graph([], results, nodes=list(moved), name=builder.names("branch")),
+    }
+    graph.append(ir.node("If", [passes], branches, outputs=outputs, name=builder.names("If")))
+
+
+def _private(candidates: list[ir.Node], users: set[ir.Node], spared: Spared) -> dict[ir.Node, None]:
+    """Those of `candidates` that serve nothing but the masks, in their order."""
+    private: set[ir.Node] = set()
+    for node in reversed(candidates):
+        if all(
+            not value.is_graph_output()
+            and all(
+                each in private or (each in users and value in spared.masks)
+                for each in value.consumers()
+            )
+            for value in node.outputs
+        ):
+            private.add(node)
+    # Sizes stay outside: within a branch, onnxruntime would no longer keep them on the host.
+    sizes: set[ir.Node | None] = set()
+    for node in candidates:
+        sources = [
+            value.producer() for value in graphs.operands(node) if not value.is_initializer()
+        ]
+        is_size = node.op_type in ("Shape", "Constant") or (
+            node.op_type in _SIZE_ARITHMETIC and sizes.issuperset(sources)
+        )
+        if is_size and private.isdisjoint(sources):
+            sizes.add(node)
+            private.discard(node)
+    return {node: None for node in candidates if node in private}

@@ -1,0 +1,70 @@
+"""Prove that the cases of a bias are a causal triangle, a sliding window or nothing at all."""
+
+from typing import NamedTuple
+
+from .. import sizes
+from ..block import HIDING, Band
+from ..sizes import Polynomial, Shape, Size
+from .cases import Case, Cases, Leaf
+from .indices import mentions
+
+
+class _Region(NamedTuple):
+    """Bounds on key - query that all hold in one case. Other conditions only shrink it."""
+
+    lower: list[Size]
+    upper: list[Size]
+    leaf: Leaf
+
+    def is_at_most(self, limit: Size) -> bool:
+        return any(sizes.at_most(bound, limit) for bound in self.upper)
+
+    def is_at_least(self, limit: Size) -> bool:
+        return any(sizes.at_most(limit, bound) for bound in self.lower)
+
+
+def hides(leaf: Leaf) -> bool:
+    return isinstance(leaf, int | float) and leaf <= HIDING
+
+
+def find_band(found: Cases, index: Shape, shape: Shape) -> Band | None:
+    """The band that `found` equals, if every row of it has a visible key."""
+    queries, keys = shape[2:]
+    regions = [_region(case, index, shape) for case in found]
+    regions = [each for each in regions if not any(each.is_at_most(low - 1) for low in each.lower)]
+    if all(region.leaf == 0 for region in regions):
+        return Band()
+    candidates = [Band(0)]
+    if sizes.at_most(queries, keys):
+        offset = keys - queries
+        widths = {offset - low + 1 for each in regions if each.leaf == 0 for low in each.lower}
+        windows = sorted(width for width in widths if isinstance(width, int) and width > 0)
+        candidates = [Band(offset), *(Band(offset, window) for window in windows), *candidates]
+    return next((band for band in candidates if all(_agrees(each, band) for each in regions)), None)
+
+
+def _region(case: Case, index: Shape, shape: Shape) -> _Region:
+    region = _Region([1 - shape[2]], [shape[3] - 1], case.leaf)
+    difference = index[3] - index[2]
+    for question, answer in case.answers.items():
+        if not isinstance(question, Polynomial):
+            continue
+        holds = question if answer else -question - 1
+        for bounds, bound in (
+            (region.lower, difference - holds),
+            (region.upper, difference + holds),
+        ):
+            if not any(mentions((bound,), position) for position in index):
+                bounds.append(bound)
+    return region
+
+
+def _agrees(region: _Region, band: Band) -> bool:
+    assert band.offset is not None
+    oldest = None if band.window is None else band.offset - band.window + 1
+    if region.leaf == 0:
+        return region.is_at_most(band.offset) and (oldest is None or region.is_at_least(oldest))
+    is_outside = region.is_at_least(band.offset + 1) or (
+        oldest is not None and region.is_at_most(oldest - 1)
+    )
+    return hides(region.leaf) and is_outside

@@ -1,0 +1,63 @@
+"""Every spelling of a matrix product, read as labelled axes in the manner of Einsum."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ..graphs import attribute, kind, label, operands
+from .store import Facts, UnknownError
+
+CONTRACTIONS = ("MatMul", "Gemm", "Einsum", "com.microsoft.FusedMatMul")
+# Labels for broadcast axes, which no Einsum equation can use for itself.
+_BATCH_LABELS = "".join(map(chr, range(0x3B1, 0x3CA)))
+
+
+@dataclass(frozen=True)
+class Contraction:
+    node: ir.Node
+    operands: tuple[ir.Value, ir.Value]
+    labels: tuple[str, str]
+    result: str
+    factor: float = 1.0
+
+    @property
+    def summed(self) -> str:
+        return "".join(each for each in self.labels[0] if each not in self.result)
+
+
+def batch_labels(count: int) -> str:
+    return _BATCH_LABELS[:count][::-1]
+
+
+def contraction(node: ir.Node, facts: Facts) -> Contraction:
+    first, second, *others = [*operands(node), None]
+    if first is None or second is None or (kind(node) == "Einsum" and others != [None]):
+        raise UnknownError(f"{label(node)} does not multiply two tensors")
+    ranks = len(facts.shape(first)), len(facts.shape(second))
+    if kind(node) == "Einsum":
+        return Contraction(node, (first, second), *_read_equation(node, ranks))
+    if min(ranks) < 2 or attribute(node, "transBatchA") or attribute(node, "transBatchB"):
+        raise UnknownError(f"{label(node)} is no plain product of matrices")
+    left = batch_labels(ranks[0] - 2) + ("km" if attribute(node, "transA") else "mk")
+    right = batch_labels(ranks[1] - 2) + ("nk" if attribute(node, "transB") else "kn")
+    result = batch_labels(max(ranks) - 2) + "mn"
+    return Contraction(node, (first, second), (left, right), result, attribute(node, "alpha", 1.0))
+
+
+def _read_equation(node: ir.Node, ranks: tuple[int, int]) -> tuple[tuple[str, str], str]:
+    inputs, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    spelled = inputs.split(",")
+    hidden = [
+        rank - len(each.replace("...", "")) for rank, each in zip(ranks, spelled, strict=True)
+    ]
+    left, right = (
+        each.replace("...", batch_labels(count))
+        for each, count in zip(spelled, hidden, strict=True)
+    )
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    result = result.replace("...", batch_labels(max(hidden)))
+    repeats = any(len(set(labels)) < len(labels) for labels in (left, right))
+    if repeats or not set(left) ^ set(right) <= set(result):
+        raise UnknownError(f"{label(node)} takes a diagonal or a sum besides its product")
+    return (left, right), result

@@ -1,0 +1,291 @@
+"""One pass over a model that fills in `Facts`, changing nothing.
+
+Only the shapes of the model's inputs are taken on trust. Exporters mislabel the other values, so
+their declarations count only after an operator that nothing is known about.
+"""
+
+import contextlib
+import math
+from collections import ChainMap
+from collections.abc import Hashable, MutableMapping
+
+import numpy as np
+import onnx_ir as ir
+
+from .. import graphs, sizes
+from ..graphs import kind, operand, operands
+from ..sizes import Size, Symbol
+from . import shape_rules, store, value_rules
+from .onnx_inference import Guess, infer_with_onnx
+from .store import EVALUATION_LIMIT, INDEX_TYPES, RULE_FAILURES, Fact, Facts
+
+_ANONYMOUS = (None, "", "?", "None", "-1", "unk", "unknown")
+# Each nested Loop doubles the work of proving that its state keeps its shape.
+_MOST_PROVEN_LOOPS = 3
+
+Computations = MutableMapping[Hashable, tuple[ir.Value, ...]]
+
+
+def infer(model: ir.Model) -> dict[ir.Graph, Facts]:
+    """Facts for the main graph and each graph within it."""
+    inference = _Inference(model)
+    facts = Facts(model.opset_imports.get("", 1))
+    inference.read_inputs(model.graph, facts)
+    with np.errstate(all="ignore"):
+        inference.run(model.graph, facts, ChainMap())
+    return inference.results
+
+
+class _Inference:
+    def __init__(self, model: ir.Model) -> None:
+        self.results: dict[ir.Graph, Facts] = {}
+        self._opsets = model.opset_imports
+        # A node that no output needs may never run, so its demands on sizes prove nothing.
+        self._live = graphs.ancestors(model.graph.outputs)
+        self._loops = 0
+
+    def read_inputs(self, graph: ir.Graph, facts: Facts) -> None:
+        maybe_empty = {(value, axis) for value in graph.inputs for axis in _cache_axes(value)}
+        empty_names = {_name_of(value.shape[axis]) for value, axis in maybe_empty if value.shape}
+        named: dict[str, Size] = {}
+
+        def size_of(value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Size:
+            if isinstance(dim, int) and dim > 0:
+                return dim
+            name = _name_of(dim)
+            if name is None:
+                return store.fresh(value, axis, int((value, axis) not in maybe_empty))
+            symbol = Symbol(name, int(name not in empty_names), source=value, position=axis)
+            return named.setdefault(name, sizes.of(symbol))
+
+        for value in graph.inputs:
+            shape = None
+            if value.shape is not None and isinstance(value.type, ir.TensorType):
+                shape = tuple(size_of(value, *each) for each in enumerate(value.shape))
+            facts.record(value, _with_elements(value, Fact(_declared_type(value), shape), None))
+            if value.is_initializer():
+                facts.fixed.add(value)
+
+    def run(
+        self, graph: ir.Graph, facts: Facts, seen: ChainMap[Hashable, tuple[ir.Value, ...]]
+    ) -> None:
+        self.results[graph] = facts
+        for value in graph.initializers.values():
+            if not value.is_graph_input():
+                _record_stored(value, facts)
+        for node in graph:
+            if node not in self._live:
+                continue
+            if kind(node) == "Constant":
+                _record_stored(node.outputs[0], facts)
+            elif graphs.subgraphs(node):
+                _record(node, self._control_flow(node, facts, seen), facts)
+            else:
+                self._plain_node(node, facts, seen)
+
+    def _plain_node(self, node: ir.Node, facts: Facts, seen: Computations) -> None:
+        key = _computation(node, facts)
+        if key is not None and key in seen:
+            for value, twin in zip(node.outputs, seen[key], strict=True):
+                facts.record(value, facts.raw(twin), twin)
+        else:
+            _record(node, self._guess(node, facts), facts)
+            if key is not None:
+                seen[key] = tuple(node.outputs)
+        if key is not None and all(value in facts.fixed for value in operands(node)):
+            facts.fixed.update(node.outputs)
+
+    def _guess(self, node: ir.Node, facts: Facts) -> list[Guess]:
+        rule = shape_rules.RULES.get(kind(node))
+        if rule is not None:
+            with contextlib.suppress(*RULE_FAILURES):
+                return [(_result_type(node, facts), shape) for shape in rule(node, facts)]
+        with contextlib.suppress(*RULE_FAILURES):
+            return infer_with_onnx(node, facts, self._opsets)
+        return [(_result_type(node, facts), None)] if rule else []
+
+    def _control_flow(
+        self, node: ir.Node, facts: Facts, seen: ChainMap[Hashable, tuple[ir.Value, ...]]
+    ) -> list[Guess]:
+        def run_body(body: ir.Graph, inputs: list[Guess]) -> list[Guess]:
+            inner = Facts(facts.opset, facts)
+            for index, value in enumerate(body.inputs):
+                guess = inputs[index] if index < len(inputs) else _declared(value)
+                inner.record(value, _complete(value, guess, 0))
+            self.run(body, inner, seen.new_child())
+            return [_known(value, inner) for value in body.outputs]
+
+        bodies = graphs.subgraphs(node)
+        if kind(node) == "Loop":
+            state = [_known(value, facts) if value else (None, None) for value in node.inputs[2:]]
+            counters = [_declared(value) for value in bodies[0].inputs[:2]]
+            self._loops += 1
+            if self._loops > _MOST_PROVEN_LOOPS:
+                state = [(dtype, None) for dtype, _ in state]
+            # By induction: assume that the state keeps its shape, and weaken what does not.
+            while True:
+                after = run_body(bodies[0], counters + state)[1:]
+                merged = [_agreed(*pair) for pair in zip(state, after, strict=False)]
+                if merged == state:
+                    break
+                state = merged
+            self._loops -= 1
+            return state
+        results = [run_body(body, []) for body in bodies]
+        return [_agreed(*pair) for pair in zip(*results, strict=True)] if kind(node) == "If" else []
+
+
+def _name_of(dim: int | ir.SymbolicDim) -> str | None:
+    return None if isinstance(dim, int) or dim.value in _ANONYMOUS else str(dim.value)
+
+
+def _cache_axes(value: ir.Value) -> set[int]:
+    """The axes of an input that may be empty: those along which something is appended to it."""
+    rank = len(value.shape or ())
+    found: set[int] = set()
+    pending = [(value, 0)]
+    for current, steps in pending:
+        for node, index in current.uses():
+            if kind(node) == "Concat" and index < len(node.inputs) - 1 and rank:
+                axis = graphs.attribute(node, "axis", 0) % rank
+                found |= set(range(1, rank)) if steps else {axis}
+            elif index == 0 and steps < 4 and kind(node) in _CACHE_CARRIERS:
+                pending += [(output, steps + 1) for output in node.outputs]
+    return found
+
+
+_CACHE_CARRIERS = ("Identity", "Cast", "Gather", "Split", "Slice", "Squeeze", "Transpose")
+
+
+def _declared_type(value: ir.Value) -> ir.DataType | None:
+    is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
+    return value.dtype if is_tensor else None
+
+
+def _declared(value: ir.Value) -> Guess:
+    if value.shape is None or not isinstance(value.type, ir.TensorType):
+        return _declared_type(value), None
+    shape = [dim if isinstance(dim, int) and dim > 0 else None for dim in value.shape]
+    return _declared_type(value), shape
+
+
+def _known(value: ir.Value, facts: Facts) -> Guess:
+    return facts.dtype(value), list(facts.shape(value)) if facts.has_shape(value) else None
+
+
+def _agreed(first: Guess, second: Guess) -> Guess:
+    (dtype, one), (other_type, other) = first, second
+    if one is None or other is None or len(one) != len(other):
+        return dtype or other_type, None
+    return dtype or other_type, [a if a == b else None for a, b in zip(one, other, strict=True)]
+
+
+def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
+    match kind(node):
+        case "Cast":
+            return ir.DataType(graphs.attribute(node, "to", 0))
+        case "Shape":
+            return ir.DataType.INT64
+        case "ConstantOfShape":
+            return ir.DataType.from_numpy(value_rules.fill_of(node).dtype)
+        case name if name in (*shape_rules.COMPARISONS, "IsNaN"):
+            return ir.DataType.BOOL
+        case "Where" | "CastLike":
+            alike = operands(node)[1:]
+        case "Add" | "Sub" | "Mul" | "Div" | "MatMul" | "Concat":
+            alike = operands(node)
+        case _:
+            alike = operands(node)[:1]
+    return next(filter(None, map(facts.dtype, alike)), None)
+
+
+def _record_stored(value: ir.Value, facts: Facts) -> None:
+    facts.fixed.add(value)
+    tensor, data = store.stored_tensor(value), store.stored_array(value, EVALUATION_LIMIT)
+    if tensor is None:
+        facts.record(value, _complete(value, _declared(value), 1))
+    elif data is None:
+        facts.record(value, Fact(tensor.dtype, tuple(tensor.shape.numpy())))
+    else:
+        facts.record(value, store.constant_fact(tensor.dtype, data))
+
+
+def _complete(value: ir.Value, guess: Guess, lowest: int) -> Fact:
+    dtype, shape = guess
+    if shape is None:
+        return Fact(dtype)
+    found = (
+        store.fresh(value, i, lowest) if size is None else size for i, size in enumerate(shape)
+    )
+    return Fact(dtype, tuple(found))
+
+
+def _record(node: ir.Node, guesses: list[Guess], facts: Facts) -> None:
+    for index, value in enumerate(node.outputs):
+        dtype, shape = guesses[index] if index < len(guesses) else (None, None)
+        declared_type, declared_shape = _declared(value)
+        if shape is None and declared_shape is not None:
+            # What a loop or branch declares is often the shape of one traced run.
+            shape = [None] * len(declared_shape) if graphs.subgraphs(node) else declared_shape
+        lowest = 1
+        if shape is not None and any(size is None for size in shape):
+            lowest = int(not any(_may_be_empty(each, facts) for each in operands(node)))
+        fact = _complete(value, (dtype or declared_type, shape), lowest)
+        facts.record(value, _with_elements(value, _evaluated(node, fact, facts), node))
+
+
+def _may_be_empty(value: ir.Value, facts: Facts) -> bool:
+    return facts.has_shape(value) and not all(sizes.at_most(1, each) for each in facts.shape(value))
+
+
+def _small_shape(fact: Fact) -> tuple[int, ...] | None:
+    static = tuple(size for size in fact.shape or () if isinstance(size, int))
+    return static if static == fact.shape and math.prod(static) <= EVALUATION_LIMIT else None
+
+
+def _evaluated(node: ir.Node, fact: Fact, facts: Facts) -> Fact:
+    rule, shape = value_rules.RULES.get(kind(node)), _small_shape(fact)
+    if rule is not None and shape is not None and fact.dtype is not None:
+        with contextlib.suppress(*RULE_FAILURES):
+            data = np.asarray(rule(node, facts))
+            fits = data.size == math.prod(shape)
+            data = data.reshape(shape) if fits else np.broadcast_to(data, shape)
+            return store.constant_fact(fact.dtype, data)
+    return fact
+
+
+def _with_elements(value: ir.Value, fact: Fact, node: ir.Node | None) -> Fact:
+    """Name the elements of a short index vector, so that a shape built from it has a rank."""
+    shape = _small_shape(fact)
+    if fact.data is not None or fact.dtype not in INDEX_TYPES or shape is None or len(shape) > 1:
+        return fact
+    source = operand(node) if node and kind(node) in ("Gather", "Slice") else value
+    lowest = 1 if graphs.produced_by(source, "Shape") else None
+    elements: list[Size] = [
+        sizes.of(Symbol("?", lowest, source=value, position=index, is_element=True))
+        for index in range(math.prod(shape))
+    ]
+    return Fact(fact.dtype, shape, store.object_array(elements, shape))
+
+
+def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
+    """A key that is equal for nodes that are sure to give equal results."""
+    if node.domain or node.op_type in graphs.RANDOM_OPERATORS or node.op_type == "Dropout":
+        return None
+    if node.op_type == "Concat" and len(facts.raw(operand(node)).shape or ()) == 4:
+        return None  # A cache's Concat moves into one fused node, so no other block may share it.
+
+    def identity(value: ir.Value | None) -> Hashable:
+        if value is None or facts.raw(value).data is None:
+            return value and facts.original(value)
+        data = facts.data(value)
+        return facts.dtype(value), data.shape, tuple(data.flat)
+
+    def setting(each: ir.Attr) -> Hashable:
+        if each.type == ir.AttributeType.TENSOR:
+            return each.name, each.value.dtype, each.value.tobytes()
+        return each.name, repr(each.value)
+
+    settings = frozenset(map(setting, node.attributes.values()))
+    wanted = tuple(bool(value.name) for value in node.outputs)
+    return node.op_type, tuple(map(identity, node.inputs)), settings, wanted

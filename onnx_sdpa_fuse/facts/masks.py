@@ -1,0 +1,176 @@
+"""What the bias of a block means, proven from the graph."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Literal
+
+import onnx_ir as ir
+
+from ..block import Add, Band, BiasStep, Floor, HideFuture, Mask, Scale, Select, Switch, Tensor
+from ..sizes import Polynomial, Shape, TooComplexError
+from . import cases
+from .bands import find_band, hides
+from .cases import Cases, Read, always
+from .elements import Elements, arithmetic, rounded
+from .indices import any_index, mentions
+from .store import Facts, UnknownError, stored_tensor
+
+_MOST_SWITCHES = 3
+
+
+class Masks:
+    """Reads the biases of one graph. Layers that share a bias share the work."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self.elements = Elements(facts)
+        self._with_inputs = Elements(facts, reads_inputs=True)
+        self.index = functools.cache(lambda shape: tuple(map(any_index, shape, "bhij")))
+        self.meaning = functools.cache(self._meaning)
+
+    def cases(
+        self, steps: Sequence[BiasStep], shape: Shape, *, reads_inputs: bool = False
+    ) -> Cases:
+        elements = self._with_inputs if reads_inputs else self.elements
+        bias = always(0.0)
+        try:
+            for step in steps:
+                bias = _after(step, bias, elements, self.index(shape))
+                bias = cases.apply(functools.partial(rounded, _precision(steps)), bias)
+        except (UnknownError, TooComplexError, ZeroDivisionError):
+            return always(None)
+        return bias
+
+    def _meaning(self, steps: tuple[BiasStep, ...], shape: Shape, has_cache: bool) -> Mask:
+        plain = self.cases(steps, shape)
+        leaves = [case.leaf for case in plain if isinstance(case.leaf, int | float)]
+        levels = frozenset(map(float, leaves)) if len(leaves) == len(plain) else None
+        detailed = self.cases(steps, shape, reads_inputs=True)
+        resembles = self._resemblance(steps, detailed, shape, has_cache)
+        for found in (plain, detailed):
+            if proof := self._prove(found, shape):
+                band, visible = proof
+                switches = tuple(self._switch(*each) for each in visible.items())
+                padding = self._padding(found, visible, shape) if band == Band() else None
+                return Mask(band, switches, padding, levels, resembles)
+        return Mask(levels=levels, resembles=resembles)
+
+    def _prove(self, found: Cases, shape: Shape) -> tuple[Band, dict[ir.Value, int]] | None:
+        """A band, and the values that the switches must hold throughout for it to be the bias."""
+        index = self.index(shape)
+        if band := find_band(found, index, shape):
+            return band, {}
+        reads = _reads(found)
+        large = {r.value for r in reads if all(mentions(r.index, at) for at in index[2:])}
+        values = [v for v in dict.fromkeys(r.value for r in reads) if self._can_switch(v)]
+        values = [value for value in values if value not in large][:_MOST_SWITCHES]
+        for outcomes in itertools.product((1, 0), repeat=len(values)):
+            visible = dict(zip(values, outcomes, strict=True))
+            if band := find_band(_given(found, visible), index, shape):
+                return band, visible
+        return None
+
+    def _can_switch(self, value: ir.Value) -> bool:
+        """Whether reading `value` answers with the element itself."""
+        is_flag = self._facts.dtype(value) == ir.DataType.BOOL and stored_tensor(value) is None
+        node = value.producer()
+        return value.is_graph_input() or (is_flag and not (node and node.op_type == "ScatterND"))
+
+    def _switch(self, value: ir.Value, visible: int) -> Switch:
+        dtype = self._facts.dtype(value)
+        assert dtype is not None
+        return Switch(Tensor(self._facts.view(value), dtype), visible)
+
+    def _padding(self, found: Cases, visible: dict[ir.Value, int], shape: Shape) -> Switch | None:
+        if len(visible) != 1:
+            return None
+        ((value, outcome),) = visible.items()
+        index, switch = self.index(shape), self._switch(value, outcome)
+        own = [size for size in switch.tensor.view.shape if size != 1]
+        wanted = [(at, size) for at, size in zip(index[::3], shape[::3], strict=True) if size != 1]
+        for read in _reads(found):
+            at = [
+                each
+                for each, size in zip(read.index, self._facts.shape(read.value), strict=True)
+                if size != 1
+            ]
+            if read.value is value and list(zip(at, own, strict=True)) != wanted:
+                return None
+        if not all(hides(case.leaf) for case in _given(found, {value: 1 - outcome})):
+            return None
+        view = switch.tensor.view.reshape(shape[::3])
+        return Switch(Tensor(view, switch.tensor.dtype), outcome)
+
+    def _resemblance(
+        self, steps: Sequence[BiasStep], found: Cases, shape: Shape, has_cache: bool
+    ) -> Literal["padding", "causal"] | None:
+        inputs = [read.value for read in _reads(found) if read.value.is_graph_input()]
+        samples = (_given(found, dict.fromkeys(inputs, outcome)) for outcome in (0, 1))
+        if not any(all(c.leaf == 0 or hides(c.leaf) for c in sample) for sample in samples):
+            return None  # It does more than hide, as a position bias does.
+        index = self.index(shape)
+        questions = {question for case in found for question in case.answers}
+        asked = [(each,) if isinstance(each, Polynomial) else each.index for each in questions]
+        if not any(mentions(each, index[2]) for each in asked):
+            is_fixed = all(read.value in self._facts.fixed for read in _reads(found))
+            return None if is_fixed else "padding"
+        is_triangle = any(
+            isinstance(each, Polynomial) and all(mentions((each,), at) for at in index[2:])
+            for each in questions
+        )
+        return "causal" if has_cache or (is_triangle and shape[2] == shape[3]) else None
+
+
+def _reads(found: Cases) -> list[Read]:
+    questions = dict.fromkeys(question for case in found for question in case.answers)
+    return [question for question in questions if isinstance(question, Read)]
+
+
+def _given(found: Cases, outcomes: dict[ir.Value, int]) -> Cases:
+    """The cases that remain when every element read from each value has the given outcome."""
+    return [
+        case
+        for case in found
+        if all(
+            outcomes.get(question.value, answer) == answer
+            for question, answer in case.answers.items()
+            if isinstance(question, Read)
+        )
+    ]
+
+
+def _precision(steps: Sequence[BiasStep]) -> ir.DataType:
+    """float16 overflows to -inf sooner, so a bias that has any is assumed to."""
+    is_half = any(isinstance(s, Add) and s.term.dtype == ir.DataType.FLOAT16 for s in steps)
+    is_wide = any(isinstance(s, Add) and s.term.dtype != ir.DataType.FLOAT16 for s in steps)
+    return ir.DataType.FLOAT16 if is_half and not is_wide else ir.DataType.FLOAT
+
+
+def _after(step: BiasStep, bias: Cases, elements: Elements, index: Shape) -> Cases:
+    def combined(function: object, other: Cases) -> Cases:
+        return cases.apply(functools.partial(arithmetic, function), bias, other)
+
+    match step:
+        case Add(term, sign):
+            function = operator.add if sign > 0 else operator.sub
+            return combined(function, elements.of_view(term.view, index))
+        case Select(condition, keeps_on, fill):
+            branches = (bias, always(fill)) if keeps_on else (always(fill), bias)
+            return cases.choose(elements.of_view(condition.view, index), *branches)
+        case Scale(factor, divides):
+            by = (
+                elements.of_view(factor.view, index)
+                if isinstance(factor, Tensor)
+                else always(factor)
+            )
+            return combined(operator.truediv if divides else operator.mul, by)
+        case Floor(lowest):
+            return combined(max, always(lowest))
+        case HideFuture(offset):
+            is_past = cases.not_negative(index[2] + offset - index[3])
+            return cases.choose(is_past, bias, always(-math.inf))
+        case _:
+            return combined(lambda x, low: -math.inf if x <= low else x, always(step.lowest))

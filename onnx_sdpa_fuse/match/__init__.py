@@ -1,0 +1,1 @@
+"""From a graph to a `Block` or a `Refusal` for each Softmax. Nothing here changes the graph."""

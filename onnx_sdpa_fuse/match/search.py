@@ -1,0 +1,64 @@
+"""Every candidate for attention in a model, matched."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ..block import Block, Refusal
+from ..facts.masks import Masks
+from ..facts.store import Facts, UnknownError
+from ..graphs import is_ours, kind
+from ..sizes import TooComplexError
+from .caches import with_cache
+from .operators import MULTI_HEAD, STANDARD, match_operator
+from .projections import with_projection
+from .rotary import with_rotary
+from .softmax import match_softmax
+
+SOFTMAXES = ("Softmax", "LogSoftmax")
+ATTENTION_OPERATORS = (
+    STANDARD,
+    MULTI_HEAD,
+    "com.microsoft.GroupQueryAttention",
+    "com.microsoft.Attention",
+)
+_OLDEST_OPSET = 11
+
+
+def search(facts: dict[ir.Graph, Facts]) -> Iterator[tuple[ir.Node, Block | Refusal]]:
+    for graph, known in facts.items():
+        masks = Masks(known)
+        for node in graph:
+            if kind(node) in SOFTMAXES + ATTENTION_OPERATORS:
+                try:
+                    yield node, _completed(_match(node, known, masks), known, masks)
+                except Refusal as refusal:
+                    yield node, refusal
+                except (UnknownError, TooComplexError):
+                    yield node, Refusal(node, "The shapes of its inputs are unproven.")
+
+
+def _match(node: ir.Node, facts: Facts, masks: Masks) -> Block:
+    if not facts.is_live(node):
+        raise Refusal(node, "No output of the model depends on it.", is_attention=False)
+    if kind(node) == "LogSoftmax":
+        raise Refusal(node, "LogSoftmax gives no attention weights.", is_attention=False)
+    if facts.opset < _OLDEST_OPSET:
+        raise Refusal(
+            node, f"The model's opset is {facts.opset}. Export it at {_OLDEST_OPSET} or later."
+        )
+    if kind(node) == "Softmax":
+        return match_softmax(node, facts, masks)
+    if is_ours(node):
+        raise Refusal(node, "This tool emitted it. For other options, fuse the original model.")
+    if kind(node) not in (STANDARD, MULTI_HEAD):
+        raise Refusal(node, "It has a cache, lengths or options that were chosen with care.")
+    return match_operator(node, facts)
+
+
+def _completed(block: Block, facts: Facts, masks: Masks) -> Block:
+    block = with_projection(with_rotary(with_cache(block, facts), facts), facts)
+    shape = (block.batch, block.heads, block.queries, block.keys)
+    has_cache = block.cache is not None or block.has_fixed_cache
+    return dataclasses.replace(block, mask=masks.meaning(block.bias, shape, has_cache))

@@ -1,0 +1,1 @@
+"""One file per operator. Each lists its objections to a block, and emits its node."""

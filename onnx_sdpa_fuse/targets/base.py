@@ -1,0 +1,140 @@
+"""What every target provides, and the kernel limits that they share."""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from .. import sizes
+from ..block import Block
+from ..emit.builder import Builder
+from ..routes import AtMost, Form, Setting, Spelling
+from ..views import View
+
+KernelName: TypeAlias = Literal["cudnn", "flash", "memory-efficient", "math"]
+
+# Fast kernels load head sizes, and the rows of a bias, in groups of this many elements.
+ALIGNMENT = 8
+LARGEST_FLASH_HEAD = 256
+LARGEST_EFFICIENT_HEAD = 1024
+
+FLOAT32_HINT = "float32: convert to float16 for flash attention"
+PLAN_COST = "cuDNN would build a plan, of 45 ms or more, for every new length"
+
+
+class Kernel(NamedTuple):
+    """The CUDA kernels to expect with cuDNN attention (Hopper) and without, and what limits them."""
+
+    hopper: KernelName
+    older: KernelName
+    limit: str = ""
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Ready for the operator. Views are [batch, heads, length, size]."""
+
+    query: View
+    key: View
+    value: View
+    past: tuple[ir.Value, ...]
+    bias: ir.Value | None  # [1 or batch, 1 or heads, queries, keys]
+    lengths: ir.Value | None  # [batch]
+    scale: float | None  # None for the operator's default.
+
+
+class Emitted(NamedTuple):
+    output: View  # [batch, heads, queries, size]
+    present: tuple[ir.Value, ...] = ()
+
+
+class Target(abc.ABC):
+    name: ClassVar[str]
+    operator: ClassVar[str]
+    # Whether a row of -inf gives zeros on every provider.
+    zeroes_empty_rows: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def objections(self, block: Block, form: Form, setting: Setting) -> list[str]:
+        """Why the operator cannot compute this exactly."""
+
+    @abc.abstractmethod
+    def drawbacks(self, block: Block, form: Form, setting: Setting) -> list[str]:
+        """Why a later target would be faster."""
+
+    @abc.abstractmethod
+    def spelling(self, block: Block, form: Form, setting: Setting) -> Spelling: ...
+
+    @abc.abstractmethod
+    def kernel(self, block: Block, form: Form, spelling: Spelling, setting: Setting) -> Kernel: ...
+
+    @abc.abstractmethod
+    def emit(
+        self, builder: Builder, block: Block, form: Form, operands: Operands, setting: Setting
+    ) -> Emitted: ...
+
+    @abc.abstractmethod
+    def oldest_onnxruntime(self, block: Block, form: Form) -> tuple[int, int]: ...
+
+    def opset(self, form: Form) -> int:
+        """The oldest standard opset in which the node can stand."""
+        return 1
+
+    def conditions(self, block: Block, form: Form) -> tuple[AtMost, ...]:
+        """Limits on the sizes, which a guard must test."""
+        return ()
+
+
+def has_odd_heads(block: Block) -> bool:
+    """Whether zeros appended to each head would make a fast kernel eligible."""
+    pair = block.head_size, block.value_size
+    return all(isinstance(size, int) for size in pair) and not all(map(is_aligned, pair))
+
+
+def is_aligned(size: sizes.Size) -> bool:
+    return sizes.is_multiple(size, ALIGNMENT)
+
+
+def head_limit(block: Block, spelling: Spelling, largest: int) -> str:
+    """What about the head sizes rules out a kernel that takes up to `largest`, if anything."""
+    for size in (block.head_size, block.value_size):
+        if not isinstance(size, int):
+            return "the head size is known only at run time"
+        if size > largest:
+            return f"head size {size} is above {largest}"
+        if size % ALIGNMENT and not spelling.pads_heads:
+            return f"head size {size} is not a multiple of {ALIGNMENT}"
+    return ""
+
+
+def flash_limit(block: Block, form: Form, spelling: Spelling) -> str:
+    """What keeps flash attention from a block, whatever the operator."""
+    if not block.is_half or spelling.widens:
+        return FLOAT32_HINT
+    if form.bias:
+        return "flash attention takes no mask or bias"
+    if block.head_size != block.value_size:
+        return "flash attention needs equal key and value head sizes"
+    return head_limit(block, spelling, LARGEST_FLASH_HEAD)
+
+
+def appends_in_step(block: Block, form: Form) -> bool:
+    """Whether the causal triangle is that of new keys, one per query, after the block's past."""
+    return form.offset == block.past and block.key.view.shape[2] == block.queries
+
+
+def is_stored_by_head(operands: Operands) -> bool:
+    """Whether key and value lie as [batch, heads, length, size], and would need a Transpose."""
+    return all(
+        view.is_plain and not view.transpose((0, 2, 1, 3)).is_plain
+        for view in (operands.key, operands.value)
+    )
+
+
+def from_rows(output: ir.Value, operands: Operands) -> View:
+    """An output of [batch, queries, heads * size], as [batch, heads, queries, size]."""
+    batch, heads, queries, _ = operands.query.shape
+    return View.by_head(output, (batch, heads, queries, operands.value.shape[3]))

@@ -1,0 +1,50 @@
+"""com.microsoft Attention: MultiHeadAttention's kernels behind one packed projection."""
+
+import onnx_ir as ir
+
+from ..block import Block
+from ..emit.builder import Builder
+from ..graphs import MICROSOFT
+from ..routes import Form, Setting
+from ..views import View
+from . import base
+from .base import Emitted, Operands
+from .mha import MultiHeadAttention
+
+
+class PackedAttention(MultiHeadAttention):
+    name = "packed"
+    operator = "com.microsoft.Attention"
+
+    def objections(self, block: Block, form: Form, setting: Setting) -> list[str]:
+        found = super().objections(block, form, setting)
+        if block.projection is None or block.sink:
+            found.append("it needs query, key and value straight from linear layers on one tensor")
+        if block.dtype != ir.DataType.FLOAT16 or block.has_wide_scores or setting.device != "cuda":
+            found.append("packing is measured to pay only in float16 on CUDA")
+        if base.has_odd_heads(block):
+            found.append("it cannot pad an odd head size")
+        return found
+
+    def emit(
+        self, builder: Builder, block: Block, form: Form, operands: Operands, setting: Setting
+    ) -> Emitted:
+        assert block.projection is not None
+        output = builder.op(
+            "Attention",
+            builder.view(block.projection.source),
+            _joined(builder.shared, block.projection.weights),
+            _joined(builder.shared, block.projection.biases),
+            *(None, None, operands.bias),
+            domain=MICROSOFT,
+            num_heads=block.heads,
+            scale=operands.scale,
+            unidirectional=1 if form.causal else None,
+        )
+        return Emitted(base.from_rows(output, operands))
+
+
+def _joined(builder: Builder, views: tuple[View, ...]) -> ir.Value:
+    """onnxruntime folds this Concat when it loads the model, so the file keeps its weights."""
+    values = [builder.view(view) for view in views]
+    return builder.op("Concat", *values, axis=-1) if len(values) > 1 else values[0]
