@@ -3,5 +3,7 @@
 from .api import FuseSdpaPass, analyze, fuse_sdpa
 from .errors import FuseError
 from .report import Report
+from .runtime.benchmark import benchmark
+from .runtime.verify import verify
 
-__all__ = ["FuseError", "FuseSdpaPass", "Report", "analyze", "fuse_sdpa"]
+__all__ = ["FuseError", "FuseSdpaPass", "Report", "analyze", "benchmark", "fuse_sdpa", "verify"]

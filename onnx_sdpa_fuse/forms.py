@@ -26,7 +26,7 @@ def shortcuts(block: Block, setting: Setting) -> Iterator[Choices]:
         yield from _causal(block, setting, mask.band, tuple(map(Unpadded, mask.switches)))
     elif mask.resembles == "padding":
         yield from _padded(block, setting, (BiasMatches(False, False),), BiasMatches(False, True))
-    elif mask.resembles == "causal" and sizes.at_most(block.queries, block.keys):
+    elif mask.resembles == "causal":
         band = Band(block.keys - block.queries)
         yield from _causal(block, setting, band, (BiasMatches(True, False),))
 
@@ -63,6 +63,9 @@ def _padded(
 def _causal(
     block: Block, setting: Setting, band: Band, tests: tuple[Test, ...]
 ) -> Iterator[Choices]:
+    has_keys = AtMost(block.queries, block.keys, "no more queries than keys")
+    if not sizes.at_most(0, band.offset or 0) and has_keys not in tests:
+        tests = (*tests, has_keys)
     if band.window is not None:
         windowed = Form(tests, offset=band.offset, window=band.window)
         if not sizes.at_most(band.window + 1, block.keys):

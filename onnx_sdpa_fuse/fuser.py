@@ -51,11 +51,12 @@ def fuse(model: ir.Model, options: Options) -> tuple[Report, bool]:
     if decision.plans:
         opsets.raise_to(model, decision.report.opset_after)
         rewrite(model, decision.plans, decision.facts)
-    logger.info("%s", decision.report)
+    logger.debug("%s", decision.report)
     return decision.report, is_exposed or bool(decision.plans)
 
 
 def _decide(model: ir.Model, options: Options) -> _Decision:
+    logger.info("Looking for attention")
     facts = infer(model)
     matches = list(search(facts))
     opset_objections = opsets.objections(model, facts)

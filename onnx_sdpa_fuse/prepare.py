@@ -16,6 +16,10 @@ _DEEPEST_NESTING = 32
 def check(model: ir.Model) -> None:
     if any(depth > _DEEPEST_NESTING for _, depth in graphs.all_graphs(model.graph)):
         raise FuseError(f"the model nests graphs more than {_DEEPEST_NESTING} deep")
+    try:
+        model.graph.sort()  # onnxruntime takes nodes in any order; this moves only misplaced ones.
+    except ValueError as error:
+        raise FuseError("the model's graph has a cycle") from error
 
 
 def has_unrunnable_nodes(model: ir.Model) -> bool:

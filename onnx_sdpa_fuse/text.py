@@ -84,7 +84,7 @@ def _fused(blocks: Sequence[FusedBlock]) -> list[str]:
     for row, (block, *_) in zip(rows, groups, strict=True):
         lines.append(row)
         details = [_route(route, block) for route in block.routes]
-        details += [f"not {name}: {'; '.join(why)}" for name, why in block.objections.items()]
+        details += [f"not {name}: {why[0]}" for name, why in block.objections.items()]
         lines += [line for detail in details for line in paragraph(detail, 8)]
     return lines
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from .. import sizes
+from .. import graphs, sizes
 from ..block import Block, Tensor
 from ..routes import Route, Setting
 from ..sizes import Size
@@ -39,7 +39,14 @@ class RouteEmitter:
             query, key, value, past, bias, lengths, None if is_default else block.scale
         )
         emitted = route.target.emit(self._builder, block, route.form, operands, setting)
+        self._name_after_block()
         return Emitted(self._finished(emitted.output, has_key), emitted.present or present)
+
+    def _name_after_block(self) -> None:
+        """So that profiles, and onnxruntime's account of its kernels, say which block ran."""
+        node = self._builder.nodes[-1]
+        if graphs.kind(node) == self._route.target.operator:
+            node.name = f"{graphs.name_of(self._block.anchor)}/{node.name}"
 
     def _through(
         self,

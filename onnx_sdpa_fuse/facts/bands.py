@@ -28,18 +28,16 @@ def hides(leaf: Leaf) -> bool:
 
 
 def find_band(found: Cases, index: Shape, shape: Shape) -> Band | None:
-    """The band that `found` equals, if every row of it has a visible key."""
+    """The band that `found` equals. Each row has a visible key unless the offset is negative."""
     queries, keys = shape[2:]
     regions = [_region(case, index, shape) for case in found]
     regions = [each for each in regions if not any(each.is_at_most(low - 1) for low in each.lower)]
     if all(region.leaf == 0 for region in regions):
         return Band()
-    candidates = [Band(0)]
-    if sizes.at_most(queries, keys):
-        offset = keys - queries
-        widths = {offset - low + 1 for each in regions if each.leaf == 0 for low in each.lower}
-        windows = sorted(width for width in widths if isinstance(width, int) and width > 0)
-        candidates = [Band(offset), *(Band(offset, window) for window in windows), *candidates]
+    offset = keys - queries
+    widths = {offset - low + 1 for each in regions if each.leaf == 0 for low in each.lower}
+    windows = sorted(width for width in widths if isinstance(width, int) and width > 0)
+    candidates = [Band(offset), *(Band(offset, window) for window in windows), Band(0)]
     return next((band for band in candidates if all(_agrees(each, band) for each in regions)), None)
 
 

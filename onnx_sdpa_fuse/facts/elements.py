@@ -77,7 +77,7 @@ class Elements:
         return self._known[read]
 
     def _or_read(self, read: Read, found: Cases) -> Cases:
-        if all(case.leaf is not None for case in found):
+        if all(case.leaf is not None or OTHER in case.answers.values() for case in found):
             return found
         either = [Case({read: 0}, 0), Case({read: 1}, 1)]
         if self.facts.dtype(read.value) == ir.DataType.BOOL:
@@ -202,7 +202,8 @@ def _slice(elements: Elements, node: ir.Node, index: Shape) -> Cases:
     inner = list(index)
     for axis, (start, _, step) in slice_ranges(node, elements.facts).items():
         size = elements.facts.shape(operand(node))[axis]
-        inner[axis] = any_index(size) if start is None else start + step * index[axis]
+        resolve = elements.facts.equalities.resolve
+        inner[axis] = any_index(size) if start is None else resolve(start) + step * index[axis]
     return elements.at(operand(node), tuple(inner))
 
 
@@ -213,13 +214,20 @@ def _concat(elements: Elements, node: ir.Node, index: Shape) -> Cases:
     for value in operands(node):
         at, size = index[axis] - start, elements.facts.shape(value)[axis]
         if not (sizes.at_most(size, at) or sizes.at_most(at, -1)):
-            # Within its own case the index is in range, but proofs do not know the case.
-            inside = sizes.at_most(0, at) and sizes.at_most(at, size - 1)
-            inner = (*index[:axis], at if inside else any_index(size), *index[axis + 1 :])
-            part = elements.at(value, inner)
+            part = elements.at(value, (*index[:axis], at, *index[axis + 1 :]))
             result = cases.choose(cases.not_negative(at), part, result) if result else part
         start += size
     return result or always(None)
+
+
+def _tile(elements: Elements, node: ir.Node, index: Shape) -> Cases:
+    pairs = zip(index, elements.facts.shape(operand(node)), strict=True)
+    inner = (at if sizes.at_most(at, size - 1) else any_index(size) for at, size in pairs)
+    return elements.at(operand(node), tuple(inner))
+
+
+def _running_sum(elements: Elements, node: ir.Node, index: Shape) -> Cases:
+    return always(0 if elements.uniform(operand(node)) == 0 else None)
 
 
 def _position(leaf: Leaf, size: Size) -> Size:
@@ -285,6 +293,7 @@ _RULES: dict[str, Rule] = {
     "And": _elementwise(operator.and_),
     "Concat": _concat,
     "ConstantOfShape": lambda elements, node, index: always(float(fill_of(node))),
+    "CumSum": _running_sum,
     "Div": _elementwise(operator.truediv),
     "Equal": _comparison(operator.and_),
     "Gather": _gather,
@@ -303,6 +312,7 @@ _RULES: dict[str, Rule] = {
     "ScatterND": _scatter,
     "Slice": _slice,
     "Sub": _elementwise(operator.sub),
+    "Tile": _tile,
     "Transpose": _transpose,
     "Trilu": _triangle,
     "Where": _where,

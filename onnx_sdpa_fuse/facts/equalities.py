@@ -35,6 +35,8 @@ class Equalities:
                 first, second = (self.resolve(each, depth) for each in atom.arguments)
                 if atom.operation == "min" and self._within_limit(first, second):
                     size = first
+                elif atom.operation == "min" and self._within_limit(second, first):
+                    size = second
                 elif (first, second) != atom.arguments:
                     size = self.resolve(sizes.derive(atom.operation, first, second), depth)
             self._resolved[atom] = size

@@ -216,8 +216,9 @@ def _reduce(node: ir.Node, facts: Facts) -> list[Partial]:
 
 
 def _convolve(node: ir.Node, facts: Facts) -> list[Partial]:
-    batch, _, *space = facts.shape(operand(node))
-    channels, _, *kernel = facts.shape(operand(node, 1))
+    batch, given, *space = facts.shape(operand(node))
+    channels, per_group, *kernel = facts.shape(operand(node, 1))
+    facts.equalities.equate(given, per_group * attribute(node, "group", 1))
     if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise UnknownError
     rank = len(space)

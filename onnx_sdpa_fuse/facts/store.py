@@ -59,7 +59,10 @@ def stored_array(value: ir.Value, limit: int) -> Array | None:
         return tensor.numpy()
     if not tensor.base_dir:
         return None  # A proto loaded without its data does not say where that is.
-    array = np.array(tensor.numpy())
+    try:
+        array = np.array(tensor.numpy())
+    except (OSError, ValueError):
+        return None  # onnx-ir declines some files that onnxruntime reads, such as hard links.
     tensor.release()
     return array
 

@@ -9,6 +9,7 @@ import math
 
 import onnx_ir as ir
 
+from .. import sizes
 from ..block import ABSORBING, HALF_TYPES, HIDING, Add, BiasStep, Refusal, Scale, Select
 from ..facts.bands import hides
 from ..graphs import label
@@ -60,7 +61,9 @@ def _check_stands_alone(scores: Scores, position: int) -> None:
     if len({step.fill if isinstance(step, Select) else None for step in span}) == 1:
         return
     alone = scores.masks.meaning((steps[position],), scores.geometry.shape, False)
-    has_no_empty_row = alone.band is not None and not alone.switches
+    has_no_empty_row = (
+        alone.band and sizes.at_most(0, alone.band.offset or 0) and not alone.switches
+    )
     is_last = position == masking[-1] and scores.sink is None
     if other_hiding_step(scores, position) is not None or not (is_last or has_no_empty_row):
         origin = scores.origins[position]

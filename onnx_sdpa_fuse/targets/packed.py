@@ -17,14 +17,14 @@ class PackedAttention(MultiHeadAttention):
     operator = "com.microsoft.Attention"
 
     def objections(self, block: Block, form: Form, setting: Setting) -> list[str]:
-        found = super().objections(block, form, setting)
+        found = []
         if block.projection is None or block.sink:
             found.append("it needs query, key and value straight from linear layers on one tensor")
         if block.dtype != ir.DataType.FLOAT16 or block.has_wide_scores or setting.device != "cuda":
             found.append("packing is measured to pay only in float16 on CUDA")
         if base.has_odd_heads(block):
             found.append("it cannot pad an odd head size")
-        return found
+        return found + super().objections(block, form, setting)
 
     def emit(
         self, builder: Builder, block: Block, form: Form, operands: Operands, setting: Setting
