@@ -109,7 +109,7 @@ class Masks:
     ) -> Literal["padding", "causal"] | None:
         inputs = [read.value for read in _reads(found) if read.value.is_graph_input()]
         samples = (_given(found, dict.fromkeys(inputs, outcome)) for outcome in (0, 1))
-        if not any(all(c.leaf == 0 or hides(c.leaf) for c in sample) for sample in samples):
+        if not any({c.leaf for c in each if not hides(c.leaf)} == {0} for each in samples):
             return None  # It does more than hide, as a position bias does.
         index = self.index(shape)
         questions = {question for case in found for question in case.answers}

@@ -6,10 +6,10 @@ from typing import Literal
 import onnx_ir as ir
 
 from .. import sizes
+from ..block import HALF_TYPES
 from ..facts.shape_rules import permutation, slice_ranges, split_lengths
 from ..facts.store import RULE_FAILURES, Facts, UnknownError
 from ..graphs import attribute, kind, operand, optional_input
-from ..block import HALF_TYPES
 from ..sizes import Shape, Size
 from ..views import Copy, Factor, View
 

@@ -79,6 +79,7 @@ class Session:
         exact: bool = False,
         optimise: bool = True,
         profile: Path | None = None,
+        settings: dict[str, object] | None = None,
     ) -> None:
         """`exact` turns TensorFloat-32 off, whose rounding would look like a fault."""
         ort = onnxruntime()
@@ -88,7 +89,7 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        settings = {"use_tf32": 0} if exact and provider == CUDA else {}
+        settings = (settings or {}) | ({"use_tf32": 0} if exact and provider == CUDA else {})
         source = model if isinstance(model, bytes) else str(model)
         self.provider = provider
         self.native = attempt(

@@ -1,0 +1,89 @@
+"""What all suites share: sessions, timing, memory and the record of one measurement."""
+
+import dataclasses
+import gc
+import logging
+import os
+import warnings
+
+import numpy as np
+import torch
+
+from onnx_sdpa_fuse.runtime import sessions
+from onnx_sdpa_fuse.runtime.comparison import TOLERANCES, Comparison
+from onnx_sdpa_fuse.runtime.kernels import observe
+
+CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
+
+
+@dataclasses.dataclass
+class Row:
+    suite: str
+    case: str
+    variant: str
+    milliseconds: float | None = None
+    peak_mib: int | None = None
+    kernels: str = ""
+    error: float | None = None  # Against the unfused model, as a share of its largest output.
+    note: str = ""
+
+    def __str__(self):
+        time = "-" if self.milliseconds is None else f"{self.milliseconds:.3f}"
+        memory = "" if self.peak_mib is None else f"{self.peak_mib} MiB"
+        error = "" if self.error is None else f"error {self.error:.0e}"
+        cells = self.case, self.variant, time, memory, self.kernels, error, self.note
+        return " | ".join(filter(None, cells))
+
+
+def quiet():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    sessions.onnxruntime().set_default_logger_severity(4)
+
+
+def set_cudnn(is_on):
+    """onnxruntime reads this when a session is made."""
+    os.environ.pop(CUDNN_SWITCH, None)
+    os.environ.update({} if is_on else {CUDNN_SWITCH: "0"})
+
+
+def open_session(path, provider):
+    # Grow the arena by just what is asked for, so that its size is the peak of what was needed.
+    settings = {"arena_extend_strategy": "kSameAsRequested"} if provider == sessions.CUDA else {}
+    return sessions.Session(path, provider, settings=settings)
+
+
+def used_mib(provider):
+    gc.collect()
+    if provider != sessions.CUDA:
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) // 2**20
+
+
+def kernels_of(path, feed, provider):
+    runs, on_cpu = observe(path, feed, provider)
+    names = "+".join(dict.fromkeys(run.kernel for run in runs))
+    return names + (f" ({len(on_cpu)} nodes on the CPU: {on_cpu[0]})" if on_cpu else "")
+
+
+def error_of(expected, actual, mask=None):
+    tokens = None if mask is None else mask != 0
+    return Comparison(TOLERANCES["float16"], tokens).error(expected, actual)
+
+
+def token_mask(batch, length, padding):
+    """Padded rows keep between a half and all of their tokens."""
+    kept = np.linspace(length // 2, length - 1, batch, dtype=int)[:, None]
+    visible = np.arange(length) < (length if padding == "unpadded" else kept)
+    visible = np.broadcast_to(visible, (batch, length)).astype(np.int64)
+    return visible[:, ::-1].copy() if padding == "left-padded" else visible
+
+
+def brief(error):
+    return "fails: " + " ".join(str(error).split())[-90:]
+
+
+def check_made(path):
+    if (failure := path.with_suffix(".error")).exists():
+        raise sessions.RunError(failure.read_text())
