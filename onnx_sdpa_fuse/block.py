@@ -125,7 +125,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Result:
-    """An original value that is `tensor`, a view of the [batch, queries, heads * size] output."""
+    """An original value that equals `tensor`. A base of None is the block's output."""
 
     value: ir.Value
     tensor: Tensor
@@ -152,6 +152,8 @@ class Block:
     has_wide_scores: bool = False  # A 16-bit block whose product was taken in float32.
     cache: Cache | None = None
     has_fixed_cache: bool = False
+    # Values of a fixed cache that can be had with fewer copies.
+    rewritten: tuple[Result, ...] = ()
     projection: Projection | None = None
     # Original values that the fused node makes needless, unless something else reads them.
     bypassed: tuple[ir.Value, ...] = ()

@@ -54,9 +54,18 @@ class Rotated:
     sin: View
 
 
+@dataclass(frozen=True)
+class Written:
+    """A [batch, heads, capacity, size] cache with `new` written at `positions` of its third axis."""
+
+    cache: View
+    positions: View
+    new: View
+
+
 # None stands for a tensor that the original graph does not hold in this form: the scores while
 # matching, and the fused node's result afterwards.
-Base: TypeAlias = ir.Value | Copy | Part | Rotated | None
+Base: TypeAlias = ir.Value | Copy | Part | Rotated | Written | None
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from .builder import Builder
 
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Kernels give zeros or NaN for a row of values near the lowest float, where the original gives the
-# mean of V. `max(x, slope * x + start)` draws such values in, but keeps their order and -inf.
-_SQUEEZE = 2.0**-32, -1e20
-_SQUEEZE_INTO_FLOAT16 = 2.0**-114, -3e4
+# mean of V, and search each row for its first higher value at a cost several times the attention's.
+# So such values are drawn in, in their order, by `max(x, slope * x + start)`, and -inf to a floor.
+_SLOPE, _START, _FLOOR = 2.0**-32, -1e20, -2e29
+_FLOAT16_FLOOR = -6e4
 
 
 class Bias(NamedTuple):
@@ -36,7 +37,7 @@ def combined(builder: Builder, block: Block) -> Bias:
 def prepared(builder: Builder, block: Block, dtype: ir.DataType, extra_keys: Size) -> Bias:
     """The bias for an operator of `dtype`, with the sink and hidden keys appended."""
     bias = with_all_keys(
-        builder, _squeezed(builder, combined(builder, block), block, dtype), block.keys
+        builder, _drawn_in(builder, combined(builder, block), block, dtype), block.keys
     )
     if block.sink is not None:
         bias = _with_sink(builder, bias, block.sink)
@@ -53,15 +54,14 @@ def with_all_keys(builder: Builder, bias: Bias, keys: Size) -> Bias:
     return _widened(builder, bias, (*bias.shape[:3], keys))
 
 
-def without_empty_rows(builder: Builder, bias: Bias) -> tuple[Bias, Bias]:
-    """The bias with zeros for each row of -inf, and the factor that zeroes those rows' output."""
+def has_visible_key(builder: Builder, block: Block) -> Bias:
+    """For each row of the bias, whether any of it is above -inf."""
+    bias = combined(builder, block)
     # Compare first: a maximum over -inf differs between the CPU and CUDA.
     is_finite = builder.op("Greater", bias.value, builder.constant(-math.inf, bias.dtype))
-    has_key = builder.op(
-        "Greater", builder.sum(builder.cast(is_finite, FLOAT), 3), builder.constant(0)
-    )
-    value = builder.op("Where", has_key, bias.value, builder.constant(0, bias.dtype))
-    return bias._replace(value=value), Bias(has_key, (*bias.shape[:3], 1), ir.DataType.BOOL)
+    count = builder.sum(builder.cast(is_finite, FLOAT), 3)
+    flags = builder.op("Greater", count, builder.constant(0))
+    return Bias(flags, (*bias.shape[:3], 1), ir.DataType.BOOL)
 
 
 def as_view(builder: Builder, bias: Bias, dtype: ir.DataType) -> View:
@@ -123,16 +123,15 @@ def positions(builder: Builder, size: Size, axis: int) -> ir.Value:
     return builder.reshape(builder.range(size), (size,), shape)
 
 
-def _squeezed(builder: Builder, bias: Bias, block: Block, dtype: ir.DataType) -> Bias:
-    slope, start = _SQUEEZE_INTO_FLOAT16 if dtype == FLOAT16 else _SQUEEZE
-    levels = block.mask.levels
-    is_mild = levels is not None and all(each >= start or each == -math.inf for each in levels)
-    if is_mild or bias.dtype == FLOAT16:
-        return bias
-    line = builder.op(
-        "Add", builder.op("Mul", bias.value, builder.constant(slope)), builder.constant(start)
-    )
-    return bias._replace(value=builder.op("Max", bias.value, line))
+def _drawn_in(builder: Builder, bias: Bias, block: Block, dtype: ir.DataType) -> Bias:
+    value, levels = bias.value, block.mask.levels or {-math.inf, 2 * _START}
+    if dtype != FLOAT16 and any(-math.inf < level < _START for level in levels):
+        scaled = builder.op("Mul", value, builder.constant(_SLOPE))
+        value = builder.op("Max", value, builder.op("Add", scaled, builder.constant(_START)))
+    if block.mask.may_be_infinite or (dtype == FLOAT16 and min(levels) < _FLOAT16_FLOOR):
+        floor = _FLOAT16_FLOOR if dtype == FLOAT16 else _FLOOR
+        value = builder.op("Max", value, builder.constant(floor, bias.dtype))
+    return bias._replace(value=value)
 
 
 def _widened(builder: Builder, bias: Bias, shape: Shape) -> Bias:

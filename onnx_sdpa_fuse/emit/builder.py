@@ -12,7 +12,7 @@ import onnx_ir as ir
 from .. import sizes
 from ..graphs import MICROSOFT
 from ..sizes import Atom, Derived, Shape, Size, Symbol
-from ..views import Base, Copy, Part, Rotated, View
+from ..views import Base, Copy, Part, Rotated, View, Written
 
 INT64 = ir.DataType.INT64
 
@@ -177,6 +177,8 @@ class Builder:
                 return self.slice(self.view(view), -1, start, stop)
             case Rotated():
                 return self._rotated(base)
+            case Written():
+                return self.shared._written(base)
         assert base is not None
         return base
 
@@ -198,3 +200,16 @@ class Builder:
         return self.op(
             "RotaryEmbedding", value, positions, *tables, domain=MICROSOFT, num_heads=heads
         )
+
+    def _written(self, written: Written) -> ir.Value:
+        """One ScatterND on the cache as it lies, which works in place if input and output share."""
+        batch, heads, count, _ = written.new.shape
+        parts = []
+        for axis, size in enumerate((batch, heads, count)):
+            vector = self.range(size) if axis < 2 else self.view(written.positions)
+            shape = tuple(size if each == axis else 1 for each in range(4))
+            parts.append(
+                self.view(View.of(vector, (size,)).reshape(shape).expand((batch, heads, count, 1)))
+            )
+        indices = self.op("Concat", *parts, axis=3)
+        return self.op("ScatterND", self.view(written.cache), indices, self.view(written.new))

@@ -39,6 +39,9 @@ class PlanEmitter:
             self.replacements[result.value] = builder.converted(
                 view, block.dtype, result.tensor.dtype
             )
+        for result in reversed(block.rewritten):
+            view, dtype = result.tensor.view, result.tensor.dtype
+            self.replacements[result.value] = builder.converted(view, block.key.dtype, dtype)
         if block.cache is not None:
             self.replacements.update(zip(block.cache.present, present, strict=True))
 

@@ -67,13 +67,13 @@ class RouteEmitter:
         return self._through(view, lambda value, _: self._builder.cast(value, wanted))
 
     def _times(self, view: View, factor: Tensor, op_type: str = "Mul") -> View:
-        shared, narrow = self._builder.shared, factor.view.narrowed()
-        return self._through(
-            view,
-            lambda value, order: self._builder.op(
-                op_type, value, shared.converted(narrow.transpose(order), factor.dtype, self._dtype)
-            ),
-        )
+        def multiply(value: ir.Value, order: tuple[int, ...]) -> ir.Value:
+            narrow = factor.view.narrowed().transpose(order)
+            other = self._builder.shared.converted(narrow, factor.dtype, self._dtype)
+            self.mask_inputs[other] = self._dtype
+            return self._builder.op(op_type, value, other)
+
+        return self._through(view, multiply)
 
     def _scaled_query(self) -> View:
         view = self._typed(self._block.query.view, self._block.query.dtype, self._dtype)
@@ -139,9 +139,8 @@ class RouteEmitter:
         block, shared = self._block, self._builder.shared
         bias = biases.prepared(shared, block, self._dtype, extra_keys)
         has_key = None
-        needs_zeros = block.zeroes_empty_rows and block.mask.may_be_infinite and not block.sink
-        if needs_zeros and not self._route.target.zeroes_empty_rows:
-            bias, flags = biases.without_empty_rows(shared, bias)
+        if block.zeroes_empty_rows and block.mask.may_be_infinite and not block.sink:
+            flags = biases.has_visible_key(shared, block)
             has_key = Tensor(biases.as_view(shared, flags, self._dtype), self._dtype)
         view = biases.as_view(shared, bias, self._dtype)
         view = view.expand((block.batch, block.heads, block.queries, bias.shape[3]))

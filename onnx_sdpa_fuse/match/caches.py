@@ -1,4 +1,4 @@
-"""Key and value caches around a block."""
+"""A cache that grows by a Concat in each run."""
 
 import dataclasses
 
@@ -11,14 +11,11 @@ from ..facts.store import Facts
 from ..graphs import attribute, kind, operands, produced_by, readers
 from .layouts import trace
 
-_SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 _EXITS = ("Identity", "Cast", "Slice", "Unsqueeze", "Concat")
 
 
 def with_cache(block: Block, facts: Facts) -> Block:
     """`block` with the Concats that append its key and value to a past taken into it."""
-    if all(_is_written_in_place(tensor, facts) for tensor in (block.key, block.value)):
-        return dataclasses.replace(block, has_fixed_cache=True)
     key, value = (_appending_node(tensor, block, facts) for tensor in (block.key, block.value))
     if key is None or value is None or key is value:
         return block
@@ -71,12 +68,3 @@ def _only_leaves(joined: ir.Value, block: Block) -> bool:
 
 def _is_measured(value: ir.Value) -> bool:
     return any(kind(node) == "Shape" for node in value.consumers())
-
-
-def _is_written_in_place(tensor: Tensor, facts: Facts) -> bool:
-    base = tensor.view.base
-    node = produced_by(base, *_SCATTERS) if isinstance(base, ir.Value) else None
-    if node is None:
-        return False
-    source = trace(operands(node)[0], facts).view.base
-    return isinstance(source, ir.Value) and source.producer() is None and source not in facts.fixed

@@ -11,6 +11,7 @@ from ..facts.store import Facts, UnknownError
 from ..graphs import is_ours, kind
 from ..sizes import TooComplexError
 from .caches import with_cache
+from .fixed_caches import with_fixed_cache
 from .operators import MULTI_HEAD, STANDARD, match_operator
 from .projections import with_projection
 from .rotary import with_rotary
@@ -58,7 +59,8 @@ def _match(node: ir.Node, facts: Facts, masks: Masks) -> Block:
 
 
 def _completed(block: Block, facts: Facts, masks: Masks) -> Block:
-    block = with_projection(with_rotary(with_cache(block, facts), facts), facts)
+    for extend in (with_cache, with_fixed_cache, with_rotary, with_projection):
+        block = extend(block, facts)
     shape = (block.batch, block.heads, block.queries, block.keys)
     has_cache = block.cache is not None or block.has_fixed_cache
     return dataclasses.replace(block, mask=masks.meaning(block.bias, shape, has_cache))

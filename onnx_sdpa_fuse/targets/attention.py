@@ -14,7 +14,6 @@ from .base import Emitted, Kernel, Operands, Target
 class Attention(Target):
     name = "attention"
     operator = "Attention"
-    zeroes_empty_rows = True
 
     def opset(self, form: Form) -> int:
         return 24 if form.lengths else 23

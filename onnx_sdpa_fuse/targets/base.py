@@ -54,8 +54,6 @@ class Emitted(NamedTuple):
 class Target(abc.ABC):
     name: ClassVar[str]
     operator: ClassVar[str]
-    # Whether a row of -inf gives zeros on every provider.
-    zeroes_empty_rows: ClassVar[bool] = False
 
     @abc.abstractmethod
     def objections(self, block: Block, form: Form, setting: Setting) -> list[str]:

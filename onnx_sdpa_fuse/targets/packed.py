@@ -5,11 +5,14 @@ import onnx_ir as ir
 from ..block import Block
 from ..emit.builder import Builder
 from ..graphs import MICROSOFT
-from ..routes import Form, Setting
+from ..routes import Form, Setting, Spelling
 from ..views import View
 from . import base
-from .base import Emitted, Operands
+from .base import Emitted, Kernel, Operands
 from .mha import MultiHeadAttention
+
+# For packed inputs, onnxruntime takes flash attention only from this length.
+_SHORTEST_FLASH = 513
 
 
 class PackedAttention(MultiHeadAttention):
@@ -25,6 +28,12 @@ class PackedAttention(MultiHeadAttention):
         if base.has_odd_heads(block):
             found.append("it cannot pad an odd head size")
         return found + super().objections(block, form, setting)
+
+    def kernel(self, block: Block, form: Form, spelling: Spelling, setting: Setting) -> Kernel:
+        kernel = super().kernel(block, form, spelling, setting)
+        is_short = isinstance(block.queries, int) and block.queries < _SHORTEST_FLASH
+        is_passed_over = is_short and kernel.older == "flash"
+        return kernel._replace(older="memory-efficient") if is_passed_over else kernel
 
     def emit(
         self, builder: Builder, block: Block, form: Form, operands: Operands, setting: Setting
