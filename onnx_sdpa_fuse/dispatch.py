@@ -4,7 +4,7 @@ import dataclasses
 
 from . import forms
 from .block import Block, Refusal
-from .options import Options
+from .options import Device, Options
 from .routes import Form, Plan, Route, Setting
 from .targets.attention import Attention
 from .targets.base import Target
@@ -14,7 +14,11 @@ from .targets.packed import PackedAttention
 
 PACKED = PackedAttention()
 # The first target with neither an objection nor a drawback serves; else the first without objection.
-TARGETS: tuple[Target, ...] = (MultiHeadAttention(), Attention(), GroupQueryAttention())
+_MHA, _ATTENTION, _GQA = MultiHeadAttention(), Attention(), GroupQueryAttention()
+TARGETS: dict[Device, tuple[Target, ...]] = {
+    "cuda": (_MHA, _ATTENTION, _GQA),
+    "cpu": (_ATTENTION, _GQA, _MHA),
+}
 # Below this many scores for each head, a guard costs more than a bias does.
 _FEWEST_GUARDED_SCORES = 128 * 128
 
@@ -34,17 +38,28 @@ def dispatch(
         options.target == "gqa" or _guard_pays(block, options, is_steady, shares_mask)
     )
     setting = Setting(options.device, is_steady, guards, opset_objections)
-    targets = tuple(target for target in TARGETS if options.target in ("auto", target.name))
+    every = TARGETS[options.device]
+    targets = tuple(target for target in every if options.target in ("auto", target.name))
 
     routes = _shortcut_routes(block, setting, targets)
     if not routes or routes[-1].form.tests:
         # GroupQueryAttention takes no bias, so what its guard turns away needs another operator.
         routes += _general_routes(
-            block, setting, TARGETS if routes and options.target == "gqa" else targets
+            block, setting, every if routes and options.target == "gqa" else targets
         )
     if options.target == "auto":
         routes = _packed(block, setting, routes)
+        _check_pays(block, setting, routes[-1])
     return Plan(block, setting, tuple(routes), _passed_over(block, setting, routes[0], options))
+
+
+def _check_pays(block: Block, setting: Setting, last: Route) -> None:
+    """On the CPU, an operator with a drawback is no better than the original nodes."""
+    drawbacks = last.target.drawbacks(block, last.form, setting)
+    if setting.device == "cpu" and drawbacks:
+        raise Refusal(
+            block.anchor, f"Only {last.target.operator} can serve it, and {drawbacks[0]}."
+        )
 
 
 def _guard_pays(block: Block, options: Options, is_steady: bool, shares_mask: bool) -> bool:
@@ -121,7 +136,7 @@ def _passed_over(
     block: Block, setting: Setting, first: Route, options: Options
 ) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for target in (PACKED, *TARGETS):
+    for target in (PACKED, *TARGETS[options.device]):
         if target is not first.target:
             reasons = objections(target, block, first.form, setting)
             reasons = reasons or target.drawbacks(block, first.form, setting)

@@ -31,7 +31,8 @@ class Attention(Target):
         return found
 
     def drawbacks(self, block: Block, form: Form, setting: Setting) -> list[str]:
-        return []
+        is_slow = setting.device == "cpu" and block.is_half
+        return ["on the CPU, its 16-bit kernel is slower than no fusion"] if is_slow else []
 
     def spelling(self, block: Block, form: Form, setting: Setting) -> Spelling:
         folds = block.cache is not None and not (form.lengths or form.square or block.sink)

@@ -41,7 +41,8 @@ class GroupQueryAttention(Target):
         return (AtMost(several, 0, "not several tokens onto a batch's past"),)
 
     def drawbacks(self, block: Block, form: Form, setting: Setting) -> list[str]:
-        return []
+        is_slow = setting.device == "cpu" and not block.is_half
+        return ["on the CPU, its float32 kernel is slower on short lengths"] if is_slow else []
 
     def spelling(self, block: Block, form: Form, setting: Setting) -> Spelling:
         return Spelling(folds_cache=block.cache is not None)

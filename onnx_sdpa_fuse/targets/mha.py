@@ -39,8 +39,8 @@ class MultiHeadAttention(Target):
 
     def drawbacks(self, block: Block, form: Form, setting: Setting) -> list[str]:
         if setting.device == "cpu":
-            is_plain = not (form.bias or form.causal or block.cache or block.is_grouped)
-            return [] if is_plain else ["on the CPU its tiled kernel takes no mask, past or groups"]
+            is_plain = block.is_half or not (form.bias or form.causal or block.cache)
+            return [] if is_plain else ["on the CPU, a float32 mask or past makes it no faster"]
         found = []
         if not block.is_half:
             found.append("in float32 it runs unfused below 256 tokens")

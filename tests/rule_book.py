@@ -1,0 +1,52 @@
+"""The files of rules/ as test cases."""
+
+import json
+import re
+from typing import NamedTuple
+
+from .support import ROOT, rule
+
+_NEAR_MISS = re.compile(r"# near miss: (.*)\n#   becomes: (.*)\n#   expect: (.*)")
+_FIELD = re.compile(r'(\w+)=("[^"]*"|\[.*?\]|\S+)')
+
+
+class Entry(NamedTuple):
+    name: str
+    replacements: tuple
+    outcome: str
+
+    def __str__(self):
+        return " ".join([self.name, *(new for _, new in self.replacements)])
+
+    @property
+    def model(self):
+        return rule(self.name, *self.replacements)
+
+    @property
+    def refusal(self):
+        return (
+            json.loads(self.outcome.removeprefix("refused"))
+            if self.outcome.startswith("refused")
+            else None
+        )
+
+    @property
+    def fields(self):
+        return {"blocks": 1} | {
+            name: json.loads(text) for name, text in _FIELD.findall(self.outcome)
+        }
+
+
+def _entries():
+    for path in sorted((ROOT / "rules").glob("*.onnxtxt")):
+        text = path.read_text()
+        yield Entry(path.stem, (), re.search("^# expect: (.*)", text, re.MULTILINE)[1])
+        near_misses = _NEAR_MISS.findall(text)
+        assert near_misses, f"{path.name} has no near miss"
+        yield from (Entry(path.stem, ((old, new),), outcome) for old, new, outcome in near_misses)
+
+
+ENTRIES = list(_entries())
+FUSED = [entry for entry in ENTRIES if entry.refusal is None]
+REFUSED = [entry for entry in ENTRIES if entry.refusal is not None]
+FORMS = [entry for entry in FUSED if not entry.replacements]
