@@ -101,7 +101,17 @@ def _shortcut_routes(block: Block, setting: Setting, targets: tuple[Target, ...]
                 break
         if routes and not routes[-1].form.tests:
             break
-    return routes
+    return [
+        route
+        for at, route in enumerate(routes)
+        if not any(_covers(each, route) for each in routes[at + 1 :])
+    ]
+
+
+def _covers(later: Route, earlier: Route) -> bool:
+    """Whether `later` runs the same operator on the same operands whenever `earlier` would."""
+    is_alike = (later.target, later.spelling) == (earlier.target, earlier.spelling)
+    return is_alike and set(later.form.tests) <= set(earlier.form.tests)
 
 
 def _general_routes(block: Block, setting: Setting, targets: tuple[Target, ...]) -> list[Route]:

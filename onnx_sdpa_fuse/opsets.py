@@ -13,7 +13,7 @@ from .graphs import attribute, label, operand, optional_input
 ATTENTION_OPSETS = (23, 24)
 _IR_VERSIONS = {23: 11, 24: 12}
 # onnxruntime 1.32 has no kernel for these from opset 22 on.
-_KERNELS_LOST = {
+KERNELS_LOST = {
     **dict.fromkeys(("MaxPool", "InstanceNormalization", "Dropout", "Elu", "Selu"), "CUDA"),
     **dict.fromkeys(("ThresholdedRelu", "EyeLike"), "CUDA"),
     **dict.fromkeys(graphs.RANDOM_OPERATORS, "CPU"),
@@ -52,8 +52,8 @@ def objections(model: ir.Model, facts: dict[ir.Graph, Facts]) -> dict[int, str]:
 
 def _problem(node: ir.Node, current: int, facts: Facts | None) -> str:
     name = node.op_type
-    if current < 22 and name in _KERNELS_LOST and not _is_idle_dropout(node, facts):
-        return f"has no {_KERNELS_LOST[name]} kernel"
+    if current < 22 and name in KERNELS_LOST and not _is_idle_dropout(node, facts):
+        return f"has no {KERNELS_LOST[name]} kernel"
     has_references = any(each.is_ref() for each in node.attributes.values())
     if (
         has_references

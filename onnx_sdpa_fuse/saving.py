@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -57,22 +57,24 @@ def _append(tensor: ir.ExternalTensor, data: BinaryIO) -> int:
 class Staging:
     """Files that appear at their destinations on `commit`, and otherwise not at all."""
 
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, cleanup: contextlib.ExitStack) -> None:
+        self._scratch, self._cleanup = scratch, cleanup
         self._moves: list[tuple[Path, Path]] = []
         self._superseded: set[Path] = set()
-        self._inputs: set[Path] = set()
 
     def _place_for(self, destination: Path) -> Path:
         if destination.is_dir():
             raise FuseError(f"cannot write {destination}: it is a folder")
         return Path(tempfile.mkdtemp(dir=self._scratch)) / destination.name
 
-    def add_model(self, model: ir.Model, destination: Path) -> Path:
+    def add_model(self, model: ir.Model, source: Path, destination: Path) -> Path:
         """Stage `model`, and return the path from which it can be loaded until `commit`."""
         logger.info("Writing %s", destination)
-        sources = {Path(tensor.path) for tensor in loading.external_tensors(model)}
-        self._inputs |= sources
+        tensors, folder = loading.external_tensors(model), destination.absolute().parent.resolve()
+        sources = {Path(tensor.path) for tensor in tensors}
+        is_in_place = source.absolute().parent.resolve() / source.name == folder / destination.name
+        if is_in_place and {Path(tensor.base_dir) for tensor in tensors} == {folder}:
+            return self._add_graph(model, destination)
         staged = self._place_for(destination)
         # A data file that exists is never written to: until the last rename, a model needs it.
         data_name = _unused_data_name(destination, sources)
@@ -80,6 +82,14 @@ class Staging:
             self._moves.append((staged.with_name(data_name), destination.with_name(data_name)))
         self._moves.append((staged, destination))
         self._superseded |= _own_data_files(destination)
+        return staged
+
+    def _add_graph(self, model: ir.Model, destination: Path) -> Path:
+        """No weight changes, so a model that replaces itself goes on using its data files."""
+        staged = destination.with_name(f"{self._scratch.name}-{destination.name}")
+        self._cleanup.callback(staged.unlink, missing_ok=True)
+        _write_graph(model, staged)
+        self._moves.append((staged, destination))
         return staged
 
     def add_copy(self, source: Path, destination: Path) -> None:
@@ -92,7 +102,8 @@ class Staging:
         staged.write_text(text, encoding="utf-8")
         self._moves.append((staged, destination))
 
-    def commit(self) -> None:
+    def commit(self, spared: Collection[Path] = ()) -> None:
+        """Data files of replaced models are removed, but for those in `spared`."""
         for staged, destination in self._moves:
             with staged.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -101,7 +112,7 @@ class Staging:
             destination.parent.mkdir(parents=True, exist_ok=True)
         for staged, destination in self._moves:
             staged.replace(destination)
-        for path in self._superseded - self._inputs:
+        for path in self._superseded.difference(spared):
             path.unlink(missing_ok=True)
 
 
@@ -110,8 +121,9 @@ def staging(destination: Path) -> Iterator[Staging]:
     """Stage on the file system of `destination`, where a rename is atomic."""
     folder = destination if destination.is_dir() else destination.absolute().parent
     try:
-        with tempfile.TemporaryDirectory(prefix=".onnx-fuse-sdpa-", dir=folder) as scratch:
-            yield Staging(Path(scratch))
+        with contextlib.ExitStack() as cleanup:
+            scratch = tempfile.TemporaryDirectory(prefix=".onnx-fuse-sdpa-", dir=folder)
+            yield Staging(Path(cleanup.enter_context(scratch)), cleanup)
     except OSError as error:
         raise FuseError(f"cannot write {destination}: {error.strerror or error}") from error
 
