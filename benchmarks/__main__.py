@@ -16,9 +16,15 @@ import transformers
 
 from onnx_sdpa_fuse.runtime.sessions import CUDA, best_provider
 
-from . import blocks, generation, measure, scaling, variants, whole
+from . import blocks, fixed_cache, generation, measure, scaling, variants, whole
 
-SUITES = {"blocks": blocks, "models": whole, "generation": generation, "scaling": scaling}
+SUITES = {
+    "blocks": blocks,
+    "models": whole,
+    "generation": generation,
+    "cache": fixed_cache,
+    "scaling": scaling,
+}
 
 
 def _make_models(folder, jobs):
@@ -37,7 +43,9 @@ def main():
     parser.add_argument("--keep", type=Path, help="keep the exported models here, and reuse them")
     given, provider = parser.parse_args(), best_provider()
     suites = [
-        SUITES[name] for name in given.suites or SUITES if provider == CUDA or name != "generation"
+        SUITES[name]
+        for name in given.suites or SUITES
+        if provider == CUDA or name not in ("generation", "cache")
     ]
     measure.quiet()
     results = {

@@ -47,9 +47,10 @@ def set_cudnn(is_on):
     os.environ.update({} if is_on else {CUDNN_SWITCH: "0"})
 
 
-def open_session(path, provider):
+def open_session(path, provider, has_one_stream=False):
     # Grow the arena by just what is asked for, so that its size is the peak of what was needed.
     settings = {"arena_extend_strategy": "kSameAsRequested"} if provider == sessions.CUDA else {}
+    settings |= {"use_ep_level_unified_stream": 1} if has_one_stream else {}
     return sessions.Session(path, provider, settings=settings)
 
 

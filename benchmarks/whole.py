@@ -37,9 +37,11 @@ class Group(NamedTuple):
     variants: tuple[str, ...]
     dtype: str = "float16"
     has_cudnn: bool = True
+    has_one_stream: bool = False
 
     def case(self, cell):
-        return f"{self.subject} {self.dtype} {cell}" + ("" if self.has_cudnn else ", cuDNN off")
+        notes = ", cuDNN off" * (not self.has_cudnn) + ", one stream" * self.has_one_stream
+        return f"{self.subject} {self.dtype} {cell}{notes}"
 
 
 def _text_cells(batch, length):
@@ -71,6 +73,7 @@ def groups(provider):
             Group(name, cells, ours, has_cudnn=False)
             for name, cells in (("bert", bert), ("gpt2", gpt2))
         ),
+        Group("bert", bert[:1], ours[:2], has_one_stream=True),
         Group("vit", vit, ours[::2], has_cudnn=False),
         *(
             Group(name, cells, ours[:2], "float32")
@@ -104,7 +107,7 @@ def _time(session, group, cell):
 
 def _rows(path, group, variant, expected, provider):
     before = measure.used_mib(provider)
-    session = measure.open_session(path, provider)
+    session = measure.open_session(path, provider, group.has_one_stream)
     for cell in group.cells:
         row, feed = Row("models", group.case(cell), variant), _feed(group, cell, cell.length)
         row.milliseconds = _time(session, group, cell)

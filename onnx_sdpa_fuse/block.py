@@ -94,7 +94,7 @@ class Mask:
     # All that the bias does while every switch is visible throughout.
     band: Band | None = None
     switches: tuple[Switch, ...] = ()
-    # Set if the bias hides exactly the padding of this [batch, keys] switch.
+    # Set if the bias hides exactly the padding of this [batch, 1, 1, keys] switch.
     padding: Switch | None = None
     # Every value that the bias can take, where those are known.
     levels: frozenset[float] | None = None

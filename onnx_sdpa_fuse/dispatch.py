@@ -7,7 +7,7 @@ from .block import Block, Refusal
 from .options import Device, Options
 from .routes import Form, Plan, Route, Setting
 from .targets.attention import Attention
-from .targets.base import Target
+from .targets.base import Target, is_aligned
 from .targets.gqa import GroupQueryAttention
 from .targets.mha import MultiHeadAttention
 from .targets.packed import PackedAttention
@@ -34,10 +34,9 @@ def dispatch(
         )
     is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
     is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
-    guards = options.guards and (
-        options.target == "gqa" or _guard_pays(block, options, is_steady, shares_mask)
-    )
-    setting = Setting(options.device, is_steady, guards, opset_objections)
+    guards = options.guards and _guard_pays(block, options, is_steady, shares_mask)
+    needs_gain = options.device == "cpu" and options.target == "auto"
+    setting = Setting(options.device, is_steady, guards, shares_mask, needs_gain, opset_objections)
     every = TARGETS[options.device]
     targets = tuple(target for target in every if options.target in ("auto", target.name))
 
@@ -49,30 +48,20 @@ def dispatch(
         )
     if options.target == "auto":
         routes = _packed(block, setting, routes)
-        _check_pays(block, setting, routes[-1])
     return Plan(block, setting, tuple(routes), _passed_over(block, setting, routes[0], options))
 
 
-def _check_pays(block: Block, setting: Setting, last: Route) -> None:
-    """On the CPU, an operator with a drawback is no better than the original nodes."""
-    drawbacks = last.target.drawbacks(block, last.form, setting)
-    if setting.device == "cpu" and drawbacks:
-        raise Refusal(
-            block.anchor, f"Only {last.target.operator} can serve it, and {drawbacks[0]}."
-        )
-
-
 def _guard_pays(block: Block, options: Options, is_steady: bool, shares_mask: bool) -> bool:
-    if options.device == "cpu" or block.cache or block.has_fixed_cache:
+    """A guard costs a dozen small kernels and one wait for the device, once per run."""
+    if options.device == "cpu" or options.target == "gqa" or block.cache or block.has_fixed_cache:
         return True
     scores = block.queries * block.keys
     if isinstance(scores, int) and scores < _FEWEST_GUARDED_SCORES:
         return False
-    # The guard's one wait for the device outweighs what a lone block gains over cuDNN with a bias.
-    is_causal = block.mask.resembles == "causal" or (
-        block.mask.band and block.mask.band.offset is not None
-    )
-    return shares_mask or bool(is_causal) or not (is_steady and block.is_half)
+    band = block.mask.band
+    is_causal = block.mask.resembles == "causal" or (band is not None and band.offset is not None)
+    has_fast_bias = is_steady and block.is_half and is_aligned(block.queries)
+    return shares_mask or is_causal or not has_fast_bias
 
 
 def _route(block: Block, form: Form, setting: Setting, targets: tuple[Target, ...]) -> Route | None:
@@ -86,6 +75,8 @@ def _route(block: Block, form: Form, setting: Setting, targets: tuple[Target, ..
 
 def objections(target: Target, block: Block, form: Form, setting: Setting) -> list[str]:
     found = target.objections(block, form, setting)
+    if setting.needs_gain:
+        found = found or target.drawbacks(block, form, setting)
     if not found and not setting.guards and (form.tests or target.conditions(block, form)):
         return ["it would need a guard"]
     return found

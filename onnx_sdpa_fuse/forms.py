@@ -16,7 +16,8 @@ def shortcuts(block: Block, setting: Setting) -> Iterator[Choices]:
     """Forms without a bias. Of each `Choices`, the first entry that has an operator counts."""
     mask = block.mask
     if block.has_fixed_cache and mask.band is None and mask.resembles is not None:
-        yield [[Form((BiasMatches(True, True),), offset=0, lengths=True)]]
+        tests = (BiasMatches(True, True), _has_enough_keys(block))
+        yield [[Form(tests, offset=0, lengths=True)]]
     elif mask.band == Band() and not mask.switches:
         yield [[Form()]]
     elif mask.band == Band():
@@ -43,6 +44,10 @@ def _one_query(block: Block) -> AtMost:
     return AtMost(block.queries, 1, "one query")
 
 
+def _has_enough_keys(block: Block) -> AtMost:
+    return AtMost(block.queries, block.keys, "no more queries than keys")
+
+
 def _padded(
     block: Block, setting: Setting, unpadded: tuple[Test, ...], by_length: Test | None
 ) -> Iterator[Choices]:
@@ -51,7 +56,7 @@ def _padded(
     is_safe = block.cache is None and (block.queries == block.keys or setting.is_steady)
     if by_length is None or not is_safe or setting.device == "cpu":
         yield [no_mask]
-    elif not (setting.is_steady and block.is_half):
+    elif not (setting.is_steady and block.is_half and setting.shares_mask):
         yield [[Form((by_length,), lengths=True)], no_mask]
     else:
         yield [no_mask]
@@ -63,7 +68,7 @@ def _padded(
 def _causal(
     block: Block, setting: Setting, band: Band, tests: tuple[Test, ...]
 ) -> Iterator[Choices]:
-    has_keys = AtMost(block.queries, block.keys, "no more queries than keys")
+    has_keys = _has_enough_keys(block)
     if not sizes.at_most(0, band.offset or 0) and has_keys not in tests:
         tests = (*tests, has_keys)
     if band.window is not None:

@@ -69,6 +69,8 @@ class Setting:
     device: Device
     is_steady: bool
     guards: bool
+    shares_mask: bool  # Whether other blocks share the cost of this block's guards.
+    needs_gain: bool  # On the CPU, an operator with a drawback is no better than no fusion.
     # For each opset that the model cannot take, why not.
     opset_objections: dict[int, str]
 

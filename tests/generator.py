@@ -19,7 +19,7 @@ class Graph:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.nodes, self.constants, self.inputs, self.outputs = [], [], {}, []
-        self.heads, self.size = self.pick([1, 2, 4, 6]), self.pick([4, 8, 16, 5])
+        self.heads, self.size = self.pick([1, 2, 4, 6]), self.pick([4, 8, 16, 5, 6])
         self.group = self.pick([g for g in (1, 1, 2, self.heads) if self.heads % g == 0])
         self.value_size = self.pick([self.size] * 3 + [8])
         self.layout = self.pick(LAYOUTS)
@@ -28,7 +28,7 @@ class Graph:
         self.fault = self.pick(FAULTS) if self.chance(0.3) else None
         self.must_fuse = self.fault in (None, "tiled")
         self.has_bias = self.has_selection = self.has_cap = self.is_reshaped = False
-        self.selection = None
+        self.selection, self.has_band = None, False
         self.outputs.insert(0, self.build())
 
     def pick(self, choices):
@@ -225,6 +225,7 @@ class Graph:
         )
 
     def band(self, scores):
+        self.has_band = True
         queries, keys = (
             self.op("Gather", self.op("Shape", each), 2) for each in (self.query, self.key)
         )

@@ -89,6 +89,14 @@ def test_cache_outputs_come_from_the_fused_node_or_its_guard(options):
     assert makers <= {"If", "Attention"}
 
 
+def test_a_cache_of_odd_head_size_stays_outside_the_operator():
+    """CUDA's Attention would append it wrongly, which no run on the CPU shows."""
+    fused = fuse_sdpa(rule("growing_cache", (",16]", ",5]"), ("-1, 16}", "-1, 5}")))
+    assert {
+        len(node.output) for node in support.nodes(fused.graph) if node.op_type == "Attention"
+    } == {1}
+
+
 def test_mask_is_prepared_once_and_only_where_it_is_needed():
     fused = fuse_sdpa(example("encoder"))
     assert count(fused, "If") == 3  # One for each layer, and one around the mask.

@@ -90,9 +90,9 @@ def test_says_what_to_pass_when_it_cannot_make_inputs():
         "textbook",
         (
             "y = MatMul(weights, v)",
-            "heads = MatMul(weights, v)\nrow = Gather <axis = 2> (heads, far)\ny = Add(heads, row)",
+            "heads = MatMul(weights, v)\nrows = Reshape(heads, odd) shape = Shape(q) y = Reshape(rows, shape)",
         ),
-        ("{0.25}", "{0.25}, int64[1] far = {92}"),
+        ("{0.25}", "{0.25}, int64[2] odd = {93, -1}"),
     )
     with pytest.raises(FuseError, match="--dim NAME=SIZE for: B, S, T"):
         verify(model, model)

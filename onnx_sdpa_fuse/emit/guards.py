@@ -33,9 +33,7 @@ def _test(builder: Builder, block: Block, test: Test) -> Guard:
         case AtMost(small, large):
             return Guard(builder.op("Less", builder.shape((small - large,)), builder.shape((1,))))
         case Unpadded(switch):
-            return Guard(
-                _none(builder, _differs(builder, switch, switch.tensor.view, switch.visible))
-            )
+            return Guard(_none(builder, _differs(builder, switch, switch.visible)))
         case RightPadded(switch):
             return _right_padded(builder, block, switch)
         case _:
@@ -46,21 +44,25 @@ def _none(builder: Builder, flags: ir.Value) -> ir.Value:
     return builder.op("Less", builder.sum(builder.cast(flags, FLOAT)), builder.constant(0.5))
 
 
-def _differs(builder: Builder, switch: Switch, view: View, number: int) -> ir.Value:
+def _equals(builder: Builder, switch: Switch, number: int) -> ir.Value:
+    view, dtype = switch.tensor.view, switch.tensor.dtype
+    if dtype == BOOL:
+        return builder.view(view) if number else builder.op("Not", builder.view(view))
+    return builder.op("Equal", builder.converted(view, dtype, FLOAT), builder.constant(number))
+
+
+def _differs(builder: Builder, switch: Switch, number: int) -> ir.Value:
     if switch.tensor.dtype == BOOL:
-        return builder.op("Not", builder.view(view)) if number else builder.view(view)
-    value = builder.converted(view, switch.tensor.dtype, FLOAT)
-    return builder.op("Not", builder.op("Equal", value, builder.constant(number)))
+        return _equals(builder, switch, 1 - number)
+    return builder.op("Not", _equals(builder, switch, number))
 
 
 def _right_padded(builder: Builder, block: Block, switch: Switch) -> Guard:
-    view = switch.tensor.view.reshape((block.batch, 1, 1, block.keys))
-    visible = builder.op("Not", _differs(builder, switch, view, switch.visible))
-    lengths = _lengths(builder, visible, builder.constant(1))
-    expected = builder.op("Less", _positions(builder, block.keys, 3), lengths)
-    wrong = builder.op("Xor", expected, visible)
+    visible = _equals(builder, switch, switch.visible)
+    lengths = _lengths(builder, visible, 1)
+    wrong = builder.op("Xor", _before(builder, block, lengths), visible)
     if switch.tensor.dtype != BOOL:
-        others = (_differs(builder, switch, view, number) for number in (0, 1))
+        others = (_differs(builder, switch, number) for number in (0, 1))
         wrong = builder.op("Or", wrong, builder.op("And", *others))
     return Guard(_none(builder, wrong), _per_batch(builder, block, lengths, block.batch))
 
@@ -71,44 +73,33 @@ def _bias_matches(builder: Builder, block: Block, test: BiasMatches) -> Guard:
     visible = builder.op("Equal", value, builder.constant(0))
     if not (test.causal or test.lengths):
         return Guard(_none(builder, builder.op("Not", visible)))
-    ends = builder.cast(builder.shape((block.keys,)), FLOAT)
-    lengths = None
+    ends, lengths = builder.shape((block.keys,)), None
     if test.lengths:
         last_row = builder.slice(builder.slice(visible, 2, -1, bias.shape[2]), 1, 0, 1)
-        fewest = builder.cast(builder.shape((block.queries if test.causal else 1,)), FLOAT)
-        ends = _lengths(builder, last_row, fewest)
+        ends = _lengths(builder, last_row, block.queries if test.causal else 1)
         lengths = _per_batch(builder, block, ends, bias.shape[0])
     if test.causal:
-        later = builder.op(
-            "Sub",
-            builder.cast(builder.shape((block.queries - 1,)), FLOAT),
-            _positions(builder, block.queries, 2),
-        )
-        ends = builder.op("Sub", ends, later)
-    expected = builder.op("Less", _positions(builder, block.keys, 3), ends)
+        first = builder.op("Sub", ends, builder.shape((block.queries - 1,)))
+        ends = builder.op("Add", first, biases.positions(builder, block.queries, 2))
     hidden = builder.op("Less", value, builder.constant(HIDING + 0.5))
-    wrong = builder.op(
-        "Or",
-        builder.op("Xor", expected, visible),
-        builder.op("Not", builder.op("Or", visible, hidden)),
-    )
-    passes = _none(builder, wrong)
-    if test.lengths and test.causal:
-        passes = builder.op(
-            "And", passes, _test(builder, block, AtMost(block.queries, block.keys, "")).passes
-        )
-    return Guard(passes, lengths)
+    is_soft = builder.op("Not", builder.op("Or", visible, hidden))
+    wrong = builder.op("Xor", _before(builder, block, ends), visible)
+    return Guard(_none(builder, builder.op("Or", wrong, is_soft)), lengths)
 
 
-def _positions(builder: Builder, size: Size, axis: int) -> ir.Value:
-    return builder.cast(biases.positions(builder, size, axis), FLOAT)
+def _before(builder: Builder, block: Block, ends: ir.Value) -> ir.Value:
+    return builder.op("Less", biases.positions(builder, block.keys, 3), ends)
 
 
-def _lengths(builder: Builder, visible: ir.Value, fewest: ir.Value) -> ir.Value:
-    """A row with fewer visible keys than `fewest` gets a length that it then fails to match."""
-    return builder.op("Max", builder.sum(builder.cast(visible, FLOAT), 3), fewest)
+def _lengths(builder: Builder, visible: ir.Value, fewest: Size) -> ir.Value:
+    """A row with fewer visible keys than `fewest` gets a length that it then fails to match.
+
+    Counting in integers keeps the lengths exact if the model is later converted to float16.
+    """
+    count = builder.sum(builder.cast(visible, INT64), 3)
+    return builder.op("Max", count, builder.shape((fewest,)))
 
 
 def _per_batch(builder: Builder, block: Block, lengths: ir.Value, count: Size) -> ir.Value:
-    view = View.of(builder.cast(lengths, INT64), (count, 1, 1, 1))
+    view = View.of(lengths, (count, 1, 1, 1))
     return builder.view(view.reshape((count,)).expand((block.batch,)))

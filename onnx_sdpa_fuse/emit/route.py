@@ -108,19 +108,18 @@ class RouteEmitter:
 
     def _padded(self, view: View, extra_keys: Size) -> View:
         """Zeros change neither a product over the head, nor a sum of hidden keys' values."""
-        amounts = (
-            0,
-            0,
-            extra_keys,
-            _shortfall(view.shape[3]) if self._route.spelling.pads_heads else 0,
-        )
-        if amounts == (0, 0, 0, 0):
+        builder, (batch, heads, length, size) = self._builder, view.shape
+        if self._route.spelling.pads_heads and (extra := _shortfall(size)) != 0:
+            size += extra
+            shape = (batch, heads, length, size)
+            view = self._through(view, lambda value, _: builder.pad(value, (0, 0, 0, extra)), shape)
+        if extra_keys == 0:
             return view
-        return self._through(
-            view,
-            lambda value, order: self._builder.pad(value, tuple(amounts[axis] for axis in order)),
-            tuple(size + amount for size, amount in zip(view.shape, amounts, strict=True)),
-        )
+        # On CUDA, Pad is fifteen times slower on any but the last two axes.
+        shape = (batch, heads, length + extra_keys, size)
+        if view.is_plain:
+            return View.of(builder.pad(builder.view(view), (0, 0, extra_keys, 0)), shape)
+        return View.by_head(builder.pad(builder.rows(view), (0, extra_keys, 0)), shape)
 
     def _repeated(self, view: View) -> View:
         if not self._route.spelling.repeats_heads:

@@ -101,7 +101,7 @@ class Masks:
                 return None
         if not all(hides(case.leaf) for case in _given(found, {value: 1 - outcome})):
             return None
-        view = switch.tensor.view.reshape(shape[::3])
+        view = switch.tensor.view.reshape((shape[0], 1, 1, shape[3]))
         return Switch(Tensor(view, switch.tensor.dtype), outcome)
 
     def _resemblance(

@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from ..block import Block, Refusal
 from ..facts.masks import Masks
-from ..facts.store import Facts, UnknownError
+from ..facts.store import RULE_FAILURES, Facts
 from ..graphs import is_ours, kind
-from ..sizes import TooComplexError
 from .caches import with_cache
 from .fixed_caches import with_fixed_cache
 from .operators import MULTI_HEAD, STANDARD, match_operator
@@ -36,8 +35,11 @@ def search(facts: dict[ir.Graph, Facts]) -> Iterator[tuple[ir.Node, Block | Refu
                     yield node, _completed(_match(node, known, masks), known, masks)
                 except Refusal as refusal:
                     yield node, refusal
-                except (UnknownError, TooComplexError):
-                    yield node, Refusal(node, "The shapes of its inputs are unproven.")
+                except RULE_FAILURES as error:
+                    yield (
+                        node,
+                        Refusal(node, f"The nodes around it are malformed or unproven: {error}."),
+                    )
 
 
 def _match(node: ir.Node, facts: Facts, masks: Masks) -> Block:

@@ -26,7 +26,8 @@ class Attention(Target):
             found.append("it has no sliding window")
         if block.sink and not form.bias:
             found.append("it takes a sink only as one more key of a bias")
-        if form.causal and not form.lengths and form.offset not in (0, block.past):
+        offsets = (0, block.past) if base.can_fold_cache(block) else (0,)
+        if form.causal and not form.lengths and form.offset not in offsets:
             found.append("without a past, its causal flag starts at the first key")
         return found
 
@@ -35,7 +36,7 @@ class Attention(Target):
         return ["on the CPU, its 16-bit kernel is slower than no fusion"] if is_slow else []
 
     def spelling(self, block: Block, form: Form, setting: Setting) -> Spelling:
-        folds = block.cache is not None and not (form.lengths or form.square or block.sink)
+        folds = base.can_fold_cache(block) and not (form.lengths or form.square or block.sink)
         folds = folds and form.offset in (None, block.past)
         if setting.device == "cpu":
             return Spelling(folds_cache=folds)

@@ -119,6 +119,11 @@ def flash_limit(block: Block, form: Form, spelling: Spelling) -> str:
     return head_limit(block, spelling, LARGEST_FLASH_HEAD)
 
 
+def can_fold_cache(block: Block) -> bool:
+    """On CUDA, Attention appends grouped heads of an odd size to their past wrongly."""
+    return block.cache is not None and is_aligned(block.head_size) and is_aligned(block.value_size)
+
+
 def appends_in_step(block: Block, form: Form) -> bool:
     """Whether the causal triangle is that of new keys, one per query, after the block's past."""
     return form.offset == block.past and block.key.view.shape[2] == block.queries

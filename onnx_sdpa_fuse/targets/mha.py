@@ -99,7 +99,9 @@ class MultiHeadAttention(Target):
 
 
 def _can_fold(block: Block) -> bool:
-    return block.cache is not None and not block.is_grouped and block.head_size == block.value_size
+    return (
+        base.can_fold_cache(block) and not block.is_grouped and block.head_size == block.value_size
+    )
 
 
 def _without_cudnn(block: Block, form: Form, spelling: Spelling) -> tuple[KernelName, str]:
