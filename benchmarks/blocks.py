@@ -44,7 +44,8 @@ CASES = [
 _MASKS = {
     "none": "masked = Identity(scaled)",
     "padding": """flags = Cast<to=9>(mask) axes = Constant<value_ints=[1,2]>()
-        keep = Unsqueeze(flags, axes) bias = Where(keep, zero, lowest) masked = Add(scaled, bias)""",
+        keep = Unsqueeze(flags, axes) bias = Where(keep, zero, lowest)
+        masked = Add(scaled, bias)""",
     "causal": """square = Shape<start=2>(scaled) full = Expand(lowest, square)
         one = Constant<value_int=1>() bias = Trilu(full, one) masked = Add(scaled, bias)""",
 }

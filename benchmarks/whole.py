@@ -25,7 +25,8 @@ class Cell(NamedTuple):
 
     def __str__(self):
         if self.new_lengths:
-            return f"{self.batch}x{min(self.new_lengths)}-{max(self.new_lengths)} never seen, {self.padding}"
+            lengths = f"{min(self.new_lengths)}-{max(self.new_lengths)}"
+            return f"{self.batch}x{lengths} never seen, {self.padding}"
         return f"{self.batch}x{self.length}, {self.padding}"
 
 

@@ -95,8 +95,11 @@ def _dimension(argument: str) -> tuple[str, int]:
 
 
 def _read_inputs(path: Path | None) -> dict[str, Array]:
+    if path is None:
+        return {}
     try:
-        return {} if path is None else dict(np.lib.npyio.NpzFile(path))
+        with path.open("rb") as file:
+            return dict(np.lib.npyio.NpzFile(file))
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise FuseError(f"cannot read {path} as an .npz file of inputs: {error}") from error
 

@@ -13,8 +13,8 @@ from .targets.mha import MultiHeadAttention
 from .targets.packed import PackedAttention
 
 PACKED = PackedAttention()
-# The first target with neither an objection nor a drawback serves; else the first without objection.
 _MHA, _ATTENTION, _GQA = MultiHeadAttention(), Attention(), GroupQueryAttention()
+# The first target with no objection and no drawback serves; else the first with no objection.
 TARGETS: dict[Device, tuple[Target, ...]] = {
     "cuda": (_MHA, _ATTENTION, _GQA),
     "cpu": (_ATTENTION, _GQA, _MHA),

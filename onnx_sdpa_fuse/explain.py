@@ -126,12 +126,13 @@ def _notes(plan: Plan, options: Options) -> list[str]:
             notes.append("Before Hopper, a route on the math kernel can be slower than no fusion.")
     elif any(kernel.hopper == "cudnn" for _, kernel in kernels):
         notes.append(
-            "On Hopper and later, cuDNN builds a plan of 45 ms or more for every new length of these"
-            " blocks. If lengths vary, set the CUDA provider option sdpa_kernel=19."
+            "On Hopper and later, cuDNN builds a plan of 45 ms or more for every new length of"
+            " these blocks. If lengths vary, set the CUDA provider option sdpa_kernel=19."
         )
     elif options.lengths == "auto" and block.cache is None:
         notes.append(
-            "Lengths are taken to vary. If only a few repeat, --lengths steady uses cuDNN on Hopper:"
-            " about a quarter less time in attention, after 45 ms or more for each new shape."
+            "Lengths are taken to vary. If only a few repeat, --lengths steady uses cuDNN on"
+            " Hopper: about a quarter less time in attention, after 45 ms or more for each new"
+            " shape."
         )
     return notes

@@ -1,5 +1,6 @@
 """Raising a model's opset for the standard Attention, only where every other node survives it."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -65,6 +66,11 @@ def _problem(node: ir.Node, current: int, facts: Facts | None) -> str:
         return "means something else"
     if name in _SOFTMAX_FAMILY and current < 13 and not _is_over_last_axis(node, facts):
         return "normalises over other axes"
+    return _schema_problem(name, current)
+
+
+@functools.cache
+def _schema_problem(name: str, current: int) -> str:
     if onnx.defs.has(name) and not onnx.defs.has(name, current):
         return "" if name == "LayerNormalization" else "means something else"
     if onnx.defs.has(name) and onnx.defs.get_schema(name, max(ATTENTION_OPSETS)).deprecated:
@@ -95,8 +101,9 @@ def raise_to(model: ir.Model, opset: int) -> None:
         if not node.domain:
             _convert(node, current)
             node.version = None
-    for owner in (model, *model.functions.values()):
-        owner.opset_imports[""] = opset
+    model.opset_imports[""] = opset
+    for function in model.functions.values():
+        function.opset_imports[""] = opset
     if model.ir_version > 3:  # From version 4 on, listed initializers would be overridable.
         model.ir_version = max(model.ir_version, _IR_VERSIONS[opset])
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ _PROOF_DEPTH = 7
 _MOST_TERMS = 64
 _MOST_FACTORS = 12
 _serials = itertools.count()
+_BY_AGE = operator.attrgetter("serial")
 
 Operation: TypeAlias = Literal["min", "max", "broadcast", "quotient", "floor"]
 
@@ -64,20 +66,26 @@ class Polynomial:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self._hash = hash(frozenset(terms.items()))
+        self._hash: int | None = None
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        return from_terms([*self.terms.items(), *terms(other).items()])
+        return from_terms([*self.terms.items(), *terms(other).items()]) if other else self
 
     def __mul__(self, other: Size) -> Size:
-        pairs = itertools.product(self.terms.items(), terms(other).items())
-        return from_terms((_ordered(a + b), x * y) for (a, x), (b, y) in pairs)
+        if isinstance(other, Polynomial):
+            pairs = itertools.product(self.terms.items(), other.terms.items())
+            return from_terms([(_ordered(a + b), x * y) for (a, x), (b, y) in pairs])
+        if other in (0, 1):
+            return self if other else 0
+        return Polynomial({monomial: count * other for monomial, count in self.terms.items()})
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -105,7 +113,7 @@ _derived: weakref.WeakValueDictionary[object, Derived] = weakref.WeakValueDictio
 
 
 def _ordered(monomial: Iterable[Atom]) -> Monomial:
-    return tuple(sorted(monomial, key=lambda atom: atom.serial))
+    return tuple(sorted(monomial, key=_BY_AGE))
 
 
 def terms(size: Size) -> dict[Monomial, int]:
@@ -118,7 +126,8 @@ def from_terms(items: Iterable[tuple[Monomial, int]]) -> Size:
     total: dict[Monomial, int] = {}
     for monomial, count in items:
         total[monomial] = total.get(monomial, 0) + count
-    total = {monomial: count for monomial, count in total.items() if count}
+    if 0 in total.values():
+        total = {monomial: count for monomial, count in total.items() if count}
     if not any(total):
         return total.get((), 0)
     if len(total) > _MOST_TERMS or max(map(len, total)) > _MOST_FACTORS:
@@ -177,6 +186,8 @@ def divide_with_rest(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if divisor == 0:
         return quotient, dividend
     lead = max(terms(divisor), key=rank)
+    if len(terms(divisor)) == 1:
+        return _divide_by_term(dividend, lead, terms(divisor)[lead])
     while dividend != 0:
         monomial = max(terms(dividend), key=rank)
         count, lead_count = terms(dividend)[monomial], terms(divisor)[lead]
@@ -188,6 +199,17 @@ def divide_with_rest(dividend: Size, divisor: Size) -> tuple[Size, Size]:
             term = from_terms([(left, count // lead_count)])
             quotient, dividend = quotient + term, dividend - term * divisor
     return quotient, rest
+
+
+def _divide_by_term(dividend: Size, divisor: Monomial, divisor_count: int) -> tuple[Size, Size]:
+    quotient, rest = [], []
+    for monomial, count in terms(dividend).items():
+        left = _without(monomial, divisor)
+        if left is None or count % divisor_count:
+            rest.append((monomial, count))
+        else:
+            quotient.append((left, count // divisor_count))
+    return from_terms(quotient), from_terms(rest)
 
 
 def _without(monomial: Monomial, part: Monomial) -> Monomial | None:

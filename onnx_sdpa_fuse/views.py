@@ -7,6 +7,7 @@ at most one Transpose and one Expand to build, and nothing when the chain cancel
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -56,7 +57,7 @@ class Rotated:
 
 @dataclass(frozen=True)
 class Written:
-    """A [batch, heads, capacity, size] cache with `new` written at `positions` of its third axis."""
+    """A [batch, heads, capacity, size] cache with `new` written at `positions` of its axis 2."""
 
     cache: View
     positions: View
@@ -85,16 +86,16 @@ class View:
 
     @staticmethod
     def by_head(base: Base, shape: Shape) -> View:
-        """A base of [batch, length, heads * size], seen as `shape`: [batch, heads, length, size]."""
+        """A base of [batch, length, heads * size], seen in `shape` [batch, heads, length, size]."""
         batch, heads, length, size = shape
         axes = View.of(None, (batch, length, heads, size)).transpose((0, 2, 1, 3)).axes
         return View(base, (batch, length, heads * size), axes)
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return tuple(sizes.product(factor.size for factor in axis) for axis in self.axes)
 
-    @property
+    @functools.cached_property
     def factors(self) -> Axis:
         return merged(factor for axis in self.axes for factor in axis)
 

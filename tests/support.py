@@ -77,7 +77,7 @@ def visible_keys(shape, style, random):
 
 
 def feed_for(model, sizes, style="open", fill=None, seed=0):
-    """Random inputs; `fill` is what a float mask holds at hidden keys, by default the lowest value."""
+    """Random inputs; `fill` is what a float mask holds at hidden keys, by default the lowest."""
     random, feed = np.random.default_rng(seed), {}
     sizes = sizes | {"PS": sizes.get("P", 0) + sizes.get("S", 0)}
     for value in model.graph.input:

@@ -69,7 +69,8 @@ def test_flags_reach_the_model(tmp_path, capsys):
 
 
 def test_json_report_of_version_1(tmp_path):
-    assert main([DECODER, "--report", str(path := tmp_path / "report.json"), "--verify"]) == 0
+    path = tmp_path / "report.json"
+    assert main([DECODER, "--report", str(path), "--verify"]) == 0
     report = json.loads(path.read_text())
     assert report["version"] == 1
     assert set(report) >= {

@@ -64,11 +64,20 @@ def test_differently_named_dimensions_may_differ():
 
 def test_only_nodes_that_must_run_prove_equalities():
     product = "p = MatMul(a, b)"
-    branch = f"<then_branch = t () => (float[1,1] p) {{{product}}}, else_branch = e () => (float[?,?] r) {{r = Neg(a)}}>"
+    branch = f"""<then_branch = t () => (float[1,1] p) {{{product}}},
+        else_branch = e () => (float[?,?] r) {{r = Neg(a)}}>"""
     text = "(float[1,A] a, float[B,1] b, bool c) => (float[?,?] y, float[?,?] z) {{y = Neg(b) {}}}"
     assert shape_of("y", text.format(f"{product} z = Neg(p)")) == "(A, 1)"
     assert shape_of("y", text.format(f"{product} z = Neg(a)")) == "(B, 1)"
     assert shape_of("y", text.format(f"z = If (c) {branch}")) == "(B, 1)"
+
+
+def test_an_if_on_a_known_size_has_the_shape_of_its_branch():
+    text = """(float[A,1] a) => (float[?] y) <int64 one = {1}, int64[1] axes = {1}> {
+        shape = Shape(a) size = Gather(shape, one) is_one = Equal(size, one)
+        y = If (is_one) <then_branch = t () => (float[?] s) {s = Squeeze(a, axes)},
+                         else_branch = e () => (float[?,?] i) {i = Identity(a)}> }"""
+    assert shape_of("y", text) == "(A,)"
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -190,7 +190,10 @@ def test_large_model_is_streamed(tmp_path):
     with (tmp_path / "table.bin").open("wb") as file:
         file.seek(rows * 64 - 4)
         file.write(np.float32(7).tobytes())
-    script = "import sys; from onnx_sdpa_fuse.cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    script = (
+        "import sys; from onnx_sdpa_fuse.cli import main; main(sys.argv[1:]);"
+        " print(open('/proc/self/status').read())"
+    )
     command = [sys.executable, "-c", script, tmp_path / "in.onnx", tmp_path / "out.onnx"]
     status = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT).stdout
     assert int(status.split("VmHWM:")[1].split()[0]) < 400 * 1024

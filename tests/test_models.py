@@ -9,7 +9,16 @@ import pytest
 
 from onnx_sdpa_fuse import FuseError, FuseSdpaPass, analyze, fuse_sdpa, verify
 
-from .support import assert_same_outputs, count, example, feed_for, parse, rule, session
+from .support import (
+    OPTION_SETS,
+    assert_same_outputs,
+    count,
+    example,
+    feed_for,
+    parse,
+    rule,
+    session,
+)
 
 SIZES = {"B": 2, "S": 3, "T": 5}
 
@@ -51,6 +60,13 @@ def test_weights_metadata_and_other_nodes_stay():
     assert count(fused, "Neg") == 1
 
 
+@pytest.mark.parametrize("options", OPTION_SETS, ids=str)
+def test_every_node_of_the_result_is_needed(options):
+    model = fuse_sdpa(ir.from_proto(example("decoder")), **options)
+    for node in model.graph.all_nodes():
+        assert any(value.uses() or value.is_graph_output() for value in node.outputs), node
+
+
 def test_an_overridable_initializer_is_no_constant():
     model = rule("textbook", ("float[B,4,S,16] q", "float scale, float[B,4,S,16] q"))
     assert analyze(model).fused[0].scale_on_query
@@ -84,8 +100,10 @@ def test_nodes_in_any_order():
 def test_onnxscript_sdpa_nodes_become_runnable(key_format, scale):
     key = "[B,4,T,16]" if key_format == "BHSd" else "[B,T,4,16]"
     model = parse(f"""<ir_version: 9, opset_import: ["": 18, "ai.onnxruntime._fusion": 1]>
-        g (float[B,4,S,16] q, float{key} k, float[B,4,T,16] v, float[S,T] mask) => (float[B,4,S,16] y)
-        {{ y = ai.onnxruntime._fusion.SDPA <key_format = "{key_format}"{scale}> (q, k, v, mask) }}""")
+        g (float[B,4,S,16] q, float{key} k, float[B,4,T,16] v, float[S,T] mask)
+        => (float[B,4,S,16] y)
+        {{ y = ai.onnxruntime._fusion.SDPA <key_format = "{key_format}"{scale}>
+            (q, k, v, mask) }}""")
     fused, feed = fuse_sdpa(model), feed_for(model, SIZES, "left")
     keys = feed["k"].transpose((0, 1, 3, 2) if key_format == "BHSd" else (0, 2, 3, 1))
     weights = np.exp(feed["q"] @ keys * (0.5 if scale else 0.25) + feed["mask"])

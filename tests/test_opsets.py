@@ -42,7 +42,8 @@ def with_tail(tail, opset):
         (14, "y = SimplifiedLayerNormalization(x, gain)"),
         (
             16,
-            'g = ReduceMax <axes = [3]> (x) h = Concat <axis = 3> (g, g) y = GridSample <mode = "bilinear"> (x, h)',
+            "g = ReduceMax <axes = [3]> (x) h = Concat <axis = 3> (g, g)"
+            ' y = GridSample <mode = "bilinear"> (x, h)',
         ),
     ],
 )
@@ -72,7 +73,8 @@ def test_otherwise_the_opset_stays_and_the_report_says_why(opset, tail, words):
 def test_functions_that_stay_are_converted_too():
     model = with_tail("y = local.mean(x)", 14)
     model.opset_import.add(domain="local", version=1)
-    text = '<domain: "local", opset_import: ["": 14]> mean (a) => (b) {b = ReduceMean <axes = [1]> (a)}'
+    text = """<domain: "local", opset_import: ["": 14]>
+        mean (a) => (b) {b = ReduceMean <axes = [1]> (a)}"""
     model.functions.append(onnx.parser.parse_function(text))
     fused = fuse_sdpa(model)
     assert (len(fused.functions), fused.functions[0].opset_import[0].version) == (1, 23)

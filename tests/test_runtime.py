@@ -90,7 +90,8 @@ def test_says_what_to_pass_when_it_cannot_make_inputs():
         "textbook",
         (
             "y = MatMul(weights, v)",
-            "heads = MatMul(weights, v)\nrows = Reshape(heads, odd) shape = Shape(q) y = Reshape(rows, shape)",
+            "heads = MatMul(weights, v)\nrows = Reshape(heads, odd)"
+            " shape = Shape(q) y = Reshape(rows, shape)",
         ),
         ("{0.25}", "{0.25}, int64[2] odd = {93, -1}"),
     )

@@ -144,6 +144,8 @@ class Builder:
     def view(self, view: View) -> ir.Value:
         """Write a view out, with at most one Transpose and one Expand."""
         value, shape = self._base(view.base), view.base_shape
+        if view.is_plain:
+            return self.reshape(value, shape, view.shape)
         factors, order = view.stored_order()
         if len(order) > 1:
             stored = tuple(factors[index].size for index in order)
@@ -191,8 +193,9 @@ class Builder:
             rows = table.axes[1] if is_shared else table.axes[0] + table.axes[1]
             whole = shared.view(table.with_axes((rows, table.axes[2])))
             tables.append(shared.slice(whole, 1, 0, sizes.derive("quotient", size, 2)))
-        positions = self.shape((0,))
-        if not is_shared:
+        if is_shared:
+            positions = self.shape((0,))
+        else:
             positions = shared.op(
                 "Reshape", shared.range(batch * length), shared.shape((batch, length))
             )

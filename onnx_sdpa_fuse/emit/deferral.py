@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from .. import graphs
+from ..facts.store import Facts
 from .builder import Builder
 from .plans import Spared
 
@@ -12,7 +13,9 @@ _SIZE_ARITHMETIC = frozenset(
 )
 
 
-def defer(graph: ir.Graph, builder: Builder, passes: ir.Value, spared: Spared) -> None:
+def defer(
+    graph: ir.Graph, builder: Builder, passes: ir.Value, spared: Spared, facts: Facts
+) -> None:
     """Move what only `spared` needs into one `If`, which yields stand-ins while `passes` holds."""
     users = {
         node for root in spared.branches for inner, _ in graphs.all_graphs(root) for node in inner
@@ -20,7 +23,7 @@ def defer(graph: ir.Graph, builder: Builder, passes: ir.Value, spared: Spared) -
     upstream = graphs.ancestors(spared.masks)
     if not users.isdisjoint(upstream):
         return  # A later layer's mask depends on an earlier layer.
-    moved = _private([node for node in graph if node in upstream], users, spared)
+    moved = _private([node for node in graph if node in upstream], users, spared, facts)
     results = [value for value in spared.masks if value.producer() in moved]
     if not results:
         return
@@ -43,7 +46,9 @@ def defer(graph: ir.Graph, builder: Builder, passes: ir.Value, spared: Spared) -
     graph.append(ir.node("If", [passes], branches, outputs=outputs, name=builder.names("If")))
 
 
-def _private(candidates: list[ir.Node], users: set[ir.Node], spared: Spared) -> dict[ir.Node, None]:
+def _private(
+    candidates: list[ir.Node], users: set[ir.Node], spared: Spared, facts: Facts
+) -> dict[ir.Node, None]:
     """Those of `candidates` that serve nothing but the masks, in their order."""
     private: set[ir.Node] = set()
     for node in reversed(candidates):
@@ -65,7 +70,14 @@ def _private(candidates: list[ir.Node], users: set[ir.Node], spared: Spared) -> 
         is_size = node.op_type in ("Shape", "Constant") or (
             node.op_type in _SIZE_ARITHMETIC and sizes.issuperset(sources)
         )
-        if is_size and private.isdisjoint(sources):
+        if is_size and private.isdisjoint(sources) and not _is_idle_cast(node, facts):
             sizes.add(node)
             private.discard(node)
     return {node: None for node in candidates if node in private}
+
+
+def _is_idle_cast(node: ir.Node, facts: Facts) -> bool:
+    """onnxruntime removes these, and warns if a branch reads them from outside."""
+    return node.op_type == "Cast" and facts.dtype(graphs.operand(node)) == graphs.attribute(
+        node, "to"
+    )

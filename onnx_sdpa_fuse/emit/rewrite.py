@@ -1,6 +1,7 @@
 """Put the plans' nodes into a model, and take out what they make needless."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 
 import onnx_ir as ir
@@ -36,9 +37,10 @@ def rewrite(model: ir.Model, plans: list[Plan], facts: dict[ir.Graph, Facts]) ->
     model.graph.sort()
     for graph, emitter in emitters.items():
         for passes, spared in emitter.spared.items():
-            defer(graph, emitter.builder, passes, spared)
+            defer(graph, emitter.builder, passes, spared, facts[graph])
     _remove_unused(conditions)
-    model.graph.sort()
+    if conditions:
+        model.graph.sort()
     if any(node.domain == graphs.MICROSOFT for node in graphs.all_nodes(model)):
         model.opset_imports.setdefault(graphs.MICROSOFT, 1)
 
@@ -72,7 +74,7 @@ def _redirect(graph: ir.Graph, emitter: PlanEmitter) -> None:
             graph.append(ir.node("Identity", [new], name=names("Identity")))
             new = graph[-1].outputs[0]
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        if new.is_graph_output() and new not in named or not (new in named or is_size):
+        if new not in named and (new.is_graph_output() or not is_size):
             new.name, old.name = old.name, emitter.builder.names("replaced")
             new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
             new.metadata_props.update(old.metadata_props)
@@ -82,15 +84,21 @@ def _redirect(graph: ir.Graph, emitter: PlanEmitter) -> None:
 def _remove_unused(values: Iterable[ir.Value], keep: Container[ir.Value] = ()) -> None:
     """Remove what computes `values`, and so on upwards, as far as nothing else needs it."""
     pending = list(values)
+    unused: dict[ir.Graph | ir.Function, set[ir.Node]] = defaultdict(set)
     while pending:
         value = pending.pop()
         node = value.producer()
         if value.is_initializer() and value.graph is not None and value.name is not None:
             if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
                 del value.graph.initializers[value.name]
-        elif node is not None and node.graph is not None and not graphs.subgraphs(node):
-            if not any(
-                each.uses() or each.is_graph_output() or each in keep for each in node.outputs
-            ):
-                pending += graphs.operands(node)
-                node.graph.remove(node, safe=True)
+        elif node is not None and node.graph is not None and _is_unused(node, keep):
+            pending += graphs.operands(node)
+            node.resize_inputs(0)
+            unused[node.graph].add(node)
+    for graph, nodes in unused.items():  # At once, as each call looks at all the graph's outputs.
+        graph.remove(nodes, safe=True)
+
+
+def _is_unused(node: ir.Node, keep: Container[ir.Value]) -> bool:
+    is_read = any(each.uses() or each.is_graph_output() or each in keep for each in node.outputs)
+    return not (is_read or graphs.subgraphs(node))

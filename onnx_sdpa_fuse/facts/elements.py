@@ -42,6 +42,7 @@ class Elements:
         self._reads_inputs = reads_inputs
         self._known: dict[Read, Cases] = {}
         self._stored: dict[ir.Value, StoredMask | None] = {}
+        self._everywhere: dict[ir.Value, Cases] = {}
         self._depth = 0
         self._steps = 0
 
@@ -53,7 +54,9 @@ class Elements:
 
     def uniform(self, value: ir.Value) -> float | None:
         """The one number that fills `value`, whatever its shape."""
-        leaves = {case.leaf for case in self.at(value, self.anywhere(value))}
+        if value not in self._everywhere:  # Each layer asks this of the mask that they share.
+            self._everywhere[value] = self.at(value, self.anywhere(value))
+        leaves = {case.leaf for case in self._everywhere[value]}
         leaf = leaves.pop() if len(leaves) == 1 else None
         return None if leaf is None or isinstance(leaf, Polynomial) else float(leaf)
 

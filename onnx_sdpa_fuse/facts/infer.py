@@ -131,8 +131,14 @@ class _Inference:
                 state = merged
             self._loops -= 1
             return state
-        results = [run_body(body, []) for body in bodies]
-        return [_agreed(*pair) for pair in zip(*results, strict=True)] if kind(node) == "If" else []
+        results = {body: run_body(body, []) for body in bodies}
+        if kind(node) != "If":
+            return []
+        # TorchScript guards many a squeeze with an If on a size that is known.
+        if (condition := facts.number(operand(node))) is not None:
+            taken = graphs.attribute(node, "then_branch" if condition else "else_branch")
+            return [_seen_from_outside(guess, taken) for guess in results[taken]]
+        return [_agreed(*pair) for pair in zip(*results.values(), strict=True)]
 
 
 def _name_of(dim: int | ir.SymbolicDim) -> str | None:
@@ -171,6 +177,17 @@ def _declared(value: ir.Value) -> Guess:
 
 def _known(value: ir.Value, facts: Facts) -> Guess:
     return facts.dtype(value), list(facts.shape(value)) if facts.has_shape(value) else None
+
+
+def _seen_from_outside(guess: Guess, branch: ir.Graph) -> Guess:
+    inner = {graph for graph, _ in graphs.all_graphs(branch)}
+
+    def is_visible(size: Size | None) -> bool:
+        sources = (symbol.source for symbol in sizes.symbols(size or 0))
+        return all(source is None or source.graph not in inner for source in sources)
+
+    dtype, shape = guess
+    return dtype, None if shape is None else [each if is_visible(each) else None for each in shape]
 
 
 def _agreed(first: Guess, second: Guess) -> Guess:

@@ -4,8 +4,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import onnx_ir as ir
 
@@ -150,7 +150,7 @@ def _precision(steps: Sequence[BiasStep]) -> ir.DataType:
 
 
 def _after(step: BiasStep, bias: Cases, elements: Elements, index: Shape) -> Cases:
-    def combined(function: object, other: Cases) -> Cases:
+    def combined(function: Callable[[Any, Any], Any], other: Cases) -> Cases:
         return cases.apply(functools.partial(arithmetic, function), bias, other)
 
     match step:

@@ -48,6 +48,12 @@ def _equal(first: Size, second: Size) -> bool:
     raise UnknownError
 
 
+def _less(first: Size, second: Size) -> bool:
+    if sizes.at_most(first + 1, second) or sizes.at_most(second, first):
+        return not sizes.at_most(second, first)
+    raise UnknownError
+
+
 def _unchanged(node: ir.Node, facts: Facts) -> Array:
     return facts.data(operand(node))
 
@@ -114,6 +120,8 @@ RULES: dict[str, Rule] = {
     "Div": _on_sizes(_divide, np.divide),
     "Equal": _on_sizes(_equal, np.equal),
     "Gather": _gather,
+    "Greater": _on_sizes(lambda first, second: _less(second, first), np.greater),
+    "Less": _on_sizes(_less, np.less),
     "Max": _on_sizes(functools.partial(sizes.derive, "max"), np.maximum),
     "Min": _on_sizes(functools.partial(sizes.derive, "min"), np.minimum),
     "Mod": lambda node, facts: _on_numbers(np.fmod if attribute(node, "fmod") else np.mod)(
@@ -121,6 +129,7 @@ RULES: dict[str, Rule] = {
     ),
     "Mul": _on_sizes(operator.mul, np.multiply),
     "Neg": lambda node, facts: np.asarray(-_unchanged(node, facts)),
+    "Not": _on_numbers(np.logical_not),
     "Pow": _on_numbers(np.power),
     "Reciprocal": _on_numbers(np.reciprocal),
     "ReduceProd": _reduce_product,

@@ -44,7 +44,9 @@ def _appending_node(tensor: Tensor, block: Block, facts: Facts) -> ir.Node | Non
     past, new = (facts.shape(value) for value in operands(node))
     if new != (*view.shape[:2], new[2], view.shape[3]) or not sizes.at_most(1, new[2]):
         return None
-    return node if _only_leaves(joined, block) else None
+    # Two sequences that are joined in one run, as text and image are, make no cache.
+    is_stored = operands(node)[0].producer() is None or not sizes.at_most(1, past[2])
+    return node if is_stored and _only_leaves(joined, block) else None
 
 
 def _only_leaves(joined: ir.Value, block: Block) -> bool:

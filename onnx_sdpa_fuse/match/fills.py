@@ -12,6 +12,7 @@ import onnx_ir as ir
 from .. import sizes
 from ..block import ABSORBING, HALF_TYPES, HIDING, Add, BiasStep, Refusal, Scale, Select
 from ..facts.bands import hides
+from ..facts.cases import OTHER
 from ..graphs import label
 from .scores import Scores
 
@@ -60,6 +61,8 @@ def _check_stands_alone(scores: Scores, position: int) -> None:
     span = steps[masking[0] : masking[-1] + 1]
     if len({step.fill if isinstance(step, Select) else None for step in span}) == 1:
         return
+    if all(_is_zero_or_far_lower(scores, steps[at]) for at in masking if at != position):
+        return
     alone = scores.masks.meaning((steps[position],), scores.geometry.shape, False)
     has_no_empty_row = (
         alone.band and sizes.at_most(0, alone.band.offset or 0) and not alone.switches
@@ -72,3 +75,11 @@ def _check_stands_alone(scores: Scores, position: int) -> None:
             f"{label(origin)} fills with a value that another mask or bias can rival, which no"
             " added mask reproduces in a fully masked row. Fill with -inf or the lowest float.",
         )
+
+
+def _is_zero_or_far_lower(scores: Scores, step: BiasStep) -> bool:
+    """Such a mask outranks the fill, and wipes it out, as much after lowering as before."""
+    found = scores.masks.cases([step], scores.geometry.shape, reads_inputs=True)
+    leaves = [case.leaf for case in found if OTHER not in case.answers.values()]
+    is_far = [isinstance(leaf, float) and leaf <= ABSORBING * 1e8 for leaf in leaves]
+    return any(is_far) and all(far or leaf == 0 for far, leaf in zip(is_far, leaves, strict=True))

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ..block import HALF_TYPES, Add, BiasStep, Refusal, Scale, Tensor
 from ..facts.bands import hides
+from ..facts.cases import OTHER
 from ..graphs import attribute, label, produced_by, readers
 from ..sizes import Size
 from .layouts import REARRANGING
@@ -65,5 +66,5 @@ def _fits(step: BiasStep, half: ir.DataType, scores: Scores) -> bool:
     if cast is not None and cast.inputs[0] and scores.facts.dtype(cast.inputs[0]) == half:
         return True
     found = scores.masks.cases([step], scores.geometry.shape, reads_inputs=True)
-    known = [case.leaf for case in found if min(case.answers.values(), default=0) >= 0]
+    known = [case.leaf for case in found if OTHER not in case.answers.values()]
     return all(leaf == 0 or hides(leaf) for leaf in known)

@@ -71,7 +71,9 @@ def _linear(value: object, facts: Facts) -> _Linear:
     if node.op_type == "Add":
         product, bias = sorted(operands(node), key=facts.fixed.__contains__)
         node = produced_by(product, "MatMul")
-        source, weights = operands(node) if node else ()
+        if node is None:
+            raise UnknownError
+        source, weights = operands(node)
         matrix = facts.view(weights)
     else:
         (source, weights, bias), product = operands(node), node.outputs[0]

@@ -88,14 +88,14 @@ def _follow(view: View, links: list[Link], facts: Facts) -> dict[ir.Value, View]
     can_widen = True
     for link in links[:-1]:
         node, name = link.node, kind(link.node)
+        keeps_shape = name not in _MOVING and facts.shape(link.result) == facts.shape(link.source)
         if name in _MOVING:
             following = rearranged(view, node, facts)
             if following is None:
                 raise Refusal(node, f"{label(node)} cannot be shown to keep the scores' axes.")
             view = following
-        elif name not in _SINK_STEPS and not can_widen:
-            if facts.shape(link.result) != facts.shape(link.source):
-                raise Refusal(node, f"{label(node)} may broadcast the scores after a reshape.")
+        elif not (can_widen or name in _SINK_STEPS or keeps_shape):
+            raise Refusal(node, f"{label(node)} may broadcast the scores after a reshape.")
         can_widen = can_widen and name not in _MOVING + _SINK_STEPS
         views[link.result] = view
     return views

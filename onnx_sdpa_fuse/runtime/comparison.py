@@ -44,21 +44,14 @@ class Comparison:
     def _counts(self, shape: tuple[int, ...]) -> Array:
         """Which elements of an output of `shape` belong to real tokens."""
         tokens = self.real_tokens
-        if (
-            tokens is not None
-            and len(shape) == 2
-            and shape[0] > len(tokens)
-            and shape[0] % len(tokens) == 0
-        ):
-            by_token = (len(tokens), shape[0] // len(tokens), 1)
+        if tokens is None or len(shape) < 2:
+            return np.array(True)
+        batch, keys = tokens.shape
+        if len(shape) == 2 and shape[0] > batch and shape[0] % batch == 0:
+            by_token = (batch, shape[0] // batch, 1)
             return np.broadcast_to(self._counts(by_token), by_token).reshape(-1, 1)
         axis = 2 if len(shape) == 4 else 1
-        if (
-            tokens is None
-            or len(shape) < 3
-            or shape[0] != len(tokens)
-            or shape[axis] > tokens.shape[1]
-        ):
+        if len(shape) < 3 or shape[0] != batch or shape[axis] > keys:
             return np.array(True)
         others = [each for each in range(1, len(shape)) if each != axis]
-        return np.expand_dims(tokens[:, tokens.shape[1] - shape[axis] :], others)
+        return np.expand_dims(tokens[:, keys - shape[axis] :], others)

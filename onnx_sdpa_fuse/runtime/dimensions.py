@@ -89,7 +89,7 @@ class Dimensions:
                 yield sizing
 
     def shortened(self, sizing: Sizing, by: int) -> Sizing | None:
-        """`sizing` with its past, or else its length, `by` shorter; None if that is not possible."""
+        """`sizing` with its past, or else its length, `by` shorter; None if that cannot be."""
         chosen = {role: self._size_in(sizing, symbol) for symbol, role in self._roles.items()}
         role: Role = "past" if sizing.past > by else "length"
         if chosen.get(role, 0) <= by:

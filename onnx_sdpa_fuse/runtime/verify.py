@@ -161,15 +161,14 @@ class _Judge:
             for name in (*blocks, *errors):
                 self._largest = max(self._largest, errors[name])
                 if errors[name] > self._tolerance:
-                    what = (
-                        f"the block '{blocks[name]}' is the first that"
-                        if name in blocks
-                        else f"the output '{name}'"
-                    )
-                    problem = f"{what} differs, by {errors[name]:.1e} (limit {self._tolerance:.0e}), on {sample.label}."
-                    return self._verdict(problem=problem, block=blocks.get(name))
+                    return self._mismatch(name, blocks.get(name), errors[name], sample)
         if not blocks and not probes.is_random:
             return self._verdict(
                 problem=f"outputs differ once onnxruntime optimises them, on {samples[0].label}."
             )
         return self._verdict(by_blocks=True)
+
+    def _mismatch(self, name: str, block: str | None, error: float, sample: Sample) -> Verification:
+        what = f"the block '{block}' is the first that" if block else f"the output '{name}'"
+        problem = f"{what} differs, by {error:.1e} (limit {self._tolerance:.0e})"
+        return self._verdict(problem=f"{problem}, on {sample.label}.", block=block)

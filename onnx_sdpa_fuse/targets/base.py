@@ -26,7 +26,7 @@ PLAN_COST = "cuDNN would build a plan, of 45 ms or more, for every new length"
 
 
 class Kernel(NamedTuple):
-    """The CUDA kernels to expect with cuDNN attention (Hopper) and without, and what limits them."""
+    """The CUDA kernels to expect with cuDNN (Hopper) and without, and what limits them."""
 
     hopper: KernelName
     older: KernelName
