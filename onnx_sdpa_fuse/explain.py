@@ -11,7 +11,7 @@ from .routes import AtMost, BiasMatches, Form, Plan, RightPadded, Route, Test
 from .targets.base import Kernel
 
 # The first release of onnxruntime that loads each opset, and each version of the file format.
-_RELEASE_BY_OPSET = {24: (1, 24), 25: (1, 24), 26: (1, 27), 27: (1, 30), 28: (1, 32)}
+_RELEASE_BY_OPSET = {24: (1, 24), 25: (1, 24), 26: (1, 25), 27: (1, 32), 28: (1, 32)}
 _RELEASE_BY_IR_VERSION = {12: (1, 24), 13: (1, 24), 14: (1, 32)}
 
 

@@ -4,7 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
-from .support import ROOT, rule
+import numpy as np
+
+from .support import MASK_STYLES, ROOT, feed_for, rule
 
 _NEAR_MISS = re.compile(r"# near miss: (.*)\n#   becomes: (.*)\n#   expect: (.*)")
 _FIELD = re.compile(r'(\w+)=("[^"]*"|\[.*?\]|\S+)')
@@ -50,3 +52,17 @@ ENTRIES = list(_entries())
 FUSED = [entry for entry in ENTRIES if entry.refusal is None]
 REFUSED = [entry for entry in ENTRIES if entry.refusal is not None]
 FORMS = [entry for entry in FUSED if not entry.replacements]
+SIZES = [
+    {"B": 2, "S": 7, "T": 9, "P": 0, "M": 1, "N": 7},
+    {"B": 3, "S": 3, "T": 3, "P": 5, "M": 3, "N": 1},
+    {"B": 1, "S": 1, "T": 6, "P": 11, "M": 2, "N": 4},
+]
+
+
+def feeds_for(model):
+    masks = [(style, None) for style in MASK_STYLES] + [("holes", -np.inf)]
+    return [
+        feed_for(model, sizes, *mask, seed=seed)
+        for sizes in SIZES
+        for seed, mask in enumerate(masks)
+    ]

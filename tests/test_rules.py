@@ -9,23 +9,8 @@ import pytest
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 
 from . import support
-from .rule_book import FORMS, FUSED, REFUSED
+from .rule_book import FORMS, FUSED, REFUSED, SIZES, feeds_for
 from .support import OPTION_SETS, assert_same_outputs, count, feed_for
-
-SIZES = [
-    {"B": 2, "S": 7, "T": 9, "P": 0, "M": 1, "N": 7},
-    {"B": 3, "S": 3, "T": 3, "P": 5, "M": 3, "N": 1},
-    {"B": 1, "S": 1, "T": 6, "P": 11, "M": 2, "N": 4},
-]
-
-
-def feeds_for(model):
-    masks = [(style, None) for style in support.MASK_STYLES] + [("holes", -np.inf)]
-    return [
-        feed_for(model, sizes, *mask, seed=seed)
-        for sizes in SIZES
-        for seed, mask in enumerate(masks)
-    ]
 
 
 def distinct_fusions(model):

@@ -52,7 +52,7 @@ class GroupQueryAttention(Target):
         return Kernel("cudnn" if is_plain else "flash", "flash")
 
     def oldest_onnxruntime(self, block: Block, form: Form) -> tuple[int, int]:
-        return 1, 23
+        return (1, 24) if form.window else (1, 23)  # In 1.23, a window gives other results.
 
     def emit(
         self, builder: Builder, block: Block, form: Form, operands: Operands, setting: Setting
