@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from .block import Band, Block, Refusal
-from .graphs import kind, name_of
+from .graphs import all_nodes, kind, name_of
 from .match.search import SOFTMAXES
 from .options import Options
 from .report import FusedBlock, Report, RouteReport, Unfused
@@ -13,6 +13,8 @@ from .targets.base import Kernel
 # The first release of onnxruntime that loads each opset, and each version of the file format.
 _RELEASE_BY_OPSET = {24: (1, 24), 25: (1, 24), 26: (1, 25), 27: (1, 32), 28: (1, 32)}
 _RELEASE_BY_IR_VERSION = {12: (1, 24), 13: (1, 24), 14: (1, 32)}
+# Operators of an attention block whose kernel came later than their opset.
+_RELEASE_BY_OPERATOR = {"TensorScatter": (1, 25)}
 
 
 def explain(
@@ -24,20 +26,23 @@ def explain(
 ) -> Report:
     """`model` is not yet changed, and `opset` is what it will have."""
     left = [(kind(node) in SOFTMAXES, _unfused(node, refusal)) for node, refusal in refusals]
-    releases = [r.target.oldest_onnxruntime(p.block, r.form) for p in plans for r in p.routes]
-    needed = (
-        _RELEASE_BY_OPSET.get(opset, (0, 0)),
-        _RELEASE_BY_IR_VERSION.get(model.ir_version, (0, 0)),
-    )
     return Report(
         fused=tuple(map(_fused, plans)),
         unfused=tuple(each for is_softmax, each in left if is_softmax),
         kept=tuple(each for is_softmax, each in left if not is_softmax),
         opset_before=model.opset_imports.get("", opset),
         opset_after=opset,
-        oldest_onnxruntime="{}.{}".format(*max(*releases, *needed)) if releases else None,
+        oldest_onnxruntime=_oldest_onnxruntime(model, plans, opset) if plans else None,
         notes=tuple(dict.fromkeys(note for plan in plans for note in _notes(plan, options))),
     )
+
+
+def _oldest_onnxruntime(model: ir.Model, plans: list[Plan], opset: int) -> str:
+    releases = [r.target.oldest_onnxruntime(p.block, r.form) for p in plans for r in p.routes]
+    releases.append(_RELEASE_BY_OPSET.get(opset, (0, 0)))
+    releases.append(_RELEASE_BY_IR_VERSION.get(model.ir_version, (0, 0)))
+    releases += [_RELEASE_BY_OPERATOR.get(kind(node), (0, 0)) for node in all_nodes(model)]
+    return "{}.{}".format(*max(releases))
 
 
 def _unfused(node: ir.Node, refusal: Refusal) -> Unfused:
