@@ -6,4 +6,5 @@ from .report import Report
 from .runtime.benchmark import benchmark
 from .runtime.verify import verify
 
+__version__ = "0.1.0"
 __all__ = ["FuseError", "FuseSdpaPass", "Report", "analyze", "benchmark", "fuse_sdpa", "verify"]

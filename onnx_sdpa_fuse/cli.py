@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import json
 import logging
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import jobs, saving, text
+from . import __version__, jobs, saving, text
 from .errors import FuseError
 from .facts.store import Array
 from .options import CHOICES, Options
@@ -48,11 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("input", type=Path, help="a model, or a folder of models")
     add("output", type=Path, nargs="?", help="where to write; without it, only report")
-    add(
-        "--version",
-        action="version",
-        version=f"{_PROGRAM} {importlib.metadata.version('onnx-sdpa-fuse')}",
-    )
+    add("--version", action="version", version=f"{_PROGRAM} {__version__}")
     add("--quiet", action="store_true", help="print only errors and failed checks")
     add("--report", type=Path, metavar="FILE.json", help="also write the report as JSON")
 

@@ -134,7 +134,7 @@ def _notes(plan: Plan, options: Options) -> list[str]:
             "On Hopper and later, cuDNN builds a plan of 45 ms or more for every new length of"
             " these blocks. If lengths vary, set the CUDA provider option sdpa_kernel=19."
         )
-    elif options.lengths == "auto" and block.cache is None:
+    elif options.lengths == "auto" and not (block.cache or block.has_fixed_cache):
         notes.append(
             "Lengths are taken to vary. If only a few repeat, --lengths steady uses cuDNN on"
             " Hopper: about a quarter less time in attention, after 45 ms or more for each new"
