@@ -1,5 +1,6 @@
 """The time that the pass itself takes, on a decoder and on one with ten times its layers."""
 
+import gc
 import time
 
 import onnx_ir as ir
@@ -24,8 +25,9 @@ def run(folder, provider):
             )
             exporting.export_with_cache(decoder.half()).save(path)
         times = []
-        for _ in range(3):
+        for _ in range(5):
             model = ir.load(path)
+            gc.collect()  # The model of the round before.
             nodes, start = len(model.graph), time.perf_counter()
             fuse_sdpa(model)
             times.append(time.perf_counter() - start)
