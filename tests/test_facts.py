@@ -62,6 +62,12 @@ def test_differently_named_dimensions_may_differ():
     assert shape_of("y", "(float[A] a, float[B] b) => (float[A] y) {y = Add(a, b)}") == "(?,)"
 
 
+def test_a_broadcast_that_must_keep_a_size_kept_it_at_every_step():
+    text = """(float[1,T] a, float[M] m, float[N] n, float[T,1] v) => (float[1,1] y) {
+        first = Add(a, m) second = Add(first, n) y = MatMul(second, v) }"""
+    assert shape_of("first", text) == "(1, T)"
+
+
 def test_only_nodes_that_must_run_prove_equalities():
     product = "p = MatMul(a, b)"
     branch = f"""<then_branch = t () => (float[1,1] p) {{{product}}},

@@ -99,6 +99,11 @@ class Equalities:
     def _learn(self, atom: Atom, size: Size) -> None:
         self._learned[atom] = size
         self._resolved.clear()
+        if isinstance(atom, Derived) and atom.operation == "broadcast":
+            # A broadcast shrinks no part, so a part that is no smaller than it is equal to it.
+            for part in map(self.resolve, atom.arguments):
+                if sizes.at_most(size, part):
+                    self.equate(part, size)
 
 
 def _may_replace(atom: Atom, size: Size) -> bool:
