@@ -140,4 +140,10 @@ def _notes(plan: Plan, options: Options) -> list[str]:
             " Hopper: about a quarter less time in attention, after 45 ms or more for each new"
             " shape."
         )
+    if len(plan.routes) > 1:
+        notes.append(
+            "On CUDA each guard (an If) holds about 64 MiB, unless the provider option"
+            " use_ep_level_unified_stream is 1. On very short inputs guards can cost more time than"
+            " they save; --no-guards leaves them out."
+        )
     return notes

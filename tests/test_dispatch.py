@@ -58,6 +58,12 @@ def test_report_says_what_steady_lengths_would_bring():
     assert "--lengths steady" in analyze(to_float16(rule("split_heads"))).notes[0]
 
 
+@pytest.mark.parametrize("guards", [True, False])
+def test_report_says_what_guards_cost(guards):
+    notes = analyze(to_float16(rule("mask_padding")), guards=guards).notes
+    assert any("use_ep_level_unified_stream" in note for note in notes) == guards
+
+
 def test_cpu_leaves_a_block_that_only_a_slower_operator_serves():
     (left,) = analyze(to_float16(rule("soft_cap")), device="cpu").unfused
     assert "slower than no fusion" in left.reason

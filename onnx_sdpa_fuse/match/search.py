@@ -56,7 +56,7 @@ def _match(node: ir.Node, facts: Facts, masks: Masks) -> Block:
     if is_ours(node):
         raise Refusal(node, "This tool emitted it. For other options, fuse the original model.")
     if kind(node) not in (STANDARD, MULTI_HEAD):
-        raise Refusal(node, "It has a cache, lengths or options that were chosen with care.")
+        raise Refusal(node, "Only Attention and MultiHeadAttention nodes are dispatched anew.")
     return match_operator(node, facts)
 
 
