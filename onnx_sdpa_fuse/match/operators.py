@@ -73,7 +73,7 @@ def _check_readable(node: ir.Node) -> None:
     has_outputs = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
     is_plain = given - {mask_input} == {0, 1, 2} and set(node.attributes) <= known | _WITHOUT_EFFECT
     if has_outputs or not is_plain:
-        raise Refusal(node, "It has a cache, lengths or options that were chosen with care.")
+        raise Refusal(node, "It has a cache, key lengths or options that are not rewritten.")
 
 
 def _heads_first(traced: Traced, node: ir.Node, position: int) -> View:
