@@ -42,6 +42,8 @@ def main():
     parser.add_argument("--out", type=Path, help="write the results as JSON")
     parser.add_argument("--keep", type=Path, help="keep the exported models here, and reuse them")
     given, provider = parser.parse_args(), best_provider()
+    if unknown := set(given.suites) - SUITES.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
     suites = [
         SUITES[name]
         for name in given.suites or SUITES
