@@ -120,7 +120,7 @@ class Projection:
 
     source: View
     weights: tuple[View, ...]
-    biases: tuple[View, ...]
+    biases: tuple[View | None, ...]
 
 
 @dataclass(frozen=True)

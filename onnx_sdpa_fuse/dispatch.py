@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from . import forms
+from . import forms, sizes
 from .block import Block, Refusal
 from .options import Device, Options
 from .routes import Form, Plan, Route, Setting
@@ -21,6 +21,8 @@ TARGETS: dict[Device, tuple[Target, ...]] = {
 }
 # Below this many scores for each head, a guard costs more than a bias does.
 _FEWEST_GUARDED_SCORES = 128 * 128
+# Packed and unpacked routes each hold the weights. This many take 8 MiB; a guard takes 64.
+_MOST_WEIGHTS_HELD_TWICE = 4 * 2**20
 
 
 def dispatch(
@@ -125,12 +127,23 @@ def _no_operator(block: Block, setting: Setting, targets: tuple[Target, ...]) ->
 
 
 def _packed(block: Block, setting: Setting, routes: list[Route]) -> list[Route]:
-    """Pack all routes or none: a mix would keep the weights in memory twice."""
-    for route in routes:
-        is_mha = isinstance(route.target, MultiHeadAttention)
-        if not is_mha or PACKED.objections(block, route.form, setting):
-            return routes
-    return [dataclasses.replace(route, target=PACKED) for route in routes]
+    """Pack the routes of MultiHeadAttention. Any other route then projects for itself."""
+    packs = [
+        isinstance(route.target, MultiHeadAttention)
+        and not PACKED.objections(block, route.form, setting)
+        for route in routes
+    ]
+    if block.projection is None or not any(packs):
+        return routes
+    weights = sum(sizes.product(each.shape) for each in block.projection.weights)
+    if not (all(packs) or sizes.at_most(weights, _MOST_WEIGHTS_HELD_TWICE)):
+        return routes
+    return [
+        Route(PACKED, route.form, PACKED.spelling(block, route.form, setting))
+        if is_packed
+        else Route(route.target, route.form, dataclasses.replace(route.spelling, projects=True))
+        for route, is_packed in zip(routes, packs, strict=True)
+    ]
 
 
 def _passed_over(

@@ -123,8 +123,8 @@ def _notes(plan: Plan, options: Options) -> list[str]:
     notes = []
     if not block.is_half:
         notes.append(
-            "In float32, fusing saves memory but little time, and with a mask or on the math kernel"
-            " it can be slower than no fusion. Convert to float16 first, then fuse."
+            "In float32, fusing saves memory but little time, and can be slower than no fusion."
+            " Convert to float16 first, then fuse."
         )
     elif setting.is_steady:
         if any(kernel.older == "math" for _, kernel in kernels):

@@ -84,6 +84,8 @@ class Spelling:
     stacks_groups: bool = False  # The query heads of one key head become more queries.
     pads_keys: bool = False
     pads_heads: bool = False
+    pads_tokens: bool = False  # Before a packed projection, and so queries and keys alike.
+    projects: bool = False  # The linear layers run in this route, as the others pack them.
     widens: bool = False  # A 16-bit block runs in float32.
 
 

@@ -110,6 +110,14 @@ def test_mask_is_prepared_once_and_only_where_it_is_needed():
     assert {"GatherND", "Where"}.isdisjoint(node.op_type for node in fused.graph.node)
 
 
+@pytest.mark.parametrize(("device", "expected"), [("cuda", 1), ("cpu", 0)])
+def test_an_inner_guard_on_the_mask_is_brought_to_the_host_once(device, expected):
+    """Else each layer waits for the device, which no output shows."""
+    model = to_float16(example("encoder"))
+    fused = fuse_sdpa(model, lengths="steady", device=device)
+    assert count(fused, "ConstantOfShape") - count(model, "ConstantOfShape") == expected
+
+
 def test_node_without_a_faster_spelling_is_kept():
     model = rule("standard_attention", ("(q, k, v, bias)", "(q, k, v)"))
     assert analyze(model).kept[0].reason == "No faster spelling is known."

@@ -54,6 +54,14 @@ def with_all_keys(builder: Builder, bias: Bias, keys: Size) -> Bias:
     return _widened(builder, bias, (*bias.shape[:3], keys))
 
 
+def with_more_queries(builder: Builder, bias: Bias, count: Size) -> Bias:
+    batch, heads, queries, keys = bias.shape
+    if count == 0 or queries == 1:
+        return bias
+    value = builder.pad(bias.value, (0, 0, count, 0))
+    return Bias(value, (batch, heads, queries + count, keys), bias.dtype)
+
+
 def has_visible_key(builder: Builder, block: Block) -> Bias:
     """For each row of the bias, whether any of it is above -inf."""
     bias = combined(builder, block)

@@ -28,6 +28,16 @@ def guard(builder: Builder, block: Block, tests: tuple[Test, ...]) -> Guard:
     return Guard(passes, next((each.lengths for each in results if each.lengths), None))
 
 
+def on_host(builder: Builder, passes: ir.Value) -> ir.Value:
+    """`passes` by way of a shape, which onnxruntime keeps on the host.
+
+    An `If` inside a branch would otherwise wait for the device in every layer.
+    """
+    count = builder.op("Reshape", builder.cast(passes, INT64), builder.shape((1,)))
+    shape = builder.op("Shape", builder.op("ConstantOfShape", count))
+    return builder.op("Less", builder.shape((0,)), shape)
+
+
 def _test(builder: Builder, block: Block, test: Test) -> Guard:
     match test:
         case AtMost(small, large):

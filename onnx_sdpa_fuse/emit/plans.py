@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ..block import Block
-from ..routes import Plan, Route
+from ..routes import AtMost, Plan, Route
 from ..targets.base import Emitted
 from ..views import View
 from .builder import Builder
-from .guards import guard
+from .guards import guard, on_host
 from .route import RouteEmitter
 
 
@@ -70,13 +70,18 @@ class PlanEmitter:
             spared.branches.append(branches[1])
         output, *present = builder.node(
             "If",
-            passes,
+            passes if earlier is None else self._inner_condition(passes, plan, route),
             outputs=len(branches[0].outputs),
             then_branch=branches[0],
             else_branch=branches[1],
         )
         _declare([output, *present], plan.block)
         return Emitted(View.by_head(output, first.output.shape), tuple(present))
+
+    def _inner_condition(self, passes: ir.Value, plan: Plan, route: Route) -> ir.Value:
+        reads_data = not all(isinstance(test, AtMost) for test in route.form.tests)
+        is_on_device = reads_data and plan.setting.device == "cuda"
+        return on_host(self.builder, passes) if is_on_device else passes
 
 
 def _one_route(

@@ -11,6 +11,7 @@ from ..sizes import Size
 from ..targets.base import ALIGNMENT, Emitted, Operands
 from ..views import Factor, View
 from . import bias as biases
+from . import projections
 from .builder import Builder
 
 # Between [batch, heads, length, size] and [batch, length, heads, size], either way.
@@ -19,6 +20,8 @@ _SWAP = (0, 2, 1, 3)
 
 class RouteEmitter:
     def __init__(self, builder: Builder, block: Block, route: Route) -> None:
+        if route.spelling.projects:
+            block = projections.carried_out(builder, block)
         self._builder, self._block, self._route = builder, block, route
         self._dtype = ir.DataType.FLOAT if route.spelling.widens else block.dtype
         # Shared tensors that only this kind of route reads, with their types.
@@ -31,22 +34,23 @@ class RouteEmitter:
         extra_keys += _shortfall(block.keys + extra_keys) if spelling.pads_keys else 0
         query = self._padded(self._scaled_query(), 0)
         key, value = (self._repeated(self._padded(view, extra_keys)) for view in (key, value))
-        bias, has_key = self._bias(extra_keys) if route.form.bias else (None, None)
+        extra_tokens = _shortfall(block.keys) if spelling.pads_tokens else 0
+        bias, has_key = self._bias(extra_keys, extra_tokens) if route.form.bias else (None, None)
         if spelling.stacks_groups:
             query = self._stacked(query)
         is_default = block.has_default_scale and query.shape[3] == block.head_size
-        operands = Operands(
-            query, key, value, past, bias, lengths, None if is_default else block.scale
-        )
+        scale = None if is_default else block.scale
+        operands = Operands(query, key, value, past, bias, lengths, scale, extra_tokens)
+        known = len(self._builder.nodes)
         emitted = route.target.emit(self._builder, block, route.form, operands, setting)
-        self._name_after_block()
+        self._name_after_block(self._builder.nodes[known:])
         return Emitted(self._finished(emitted.output, has_key), emitted.present or present)
 
-    def _name_after_block(self) -> None:
+    def _name_after_block(self, nodes: list[ir.Node]) -> None:
         """So that profiles, and onnxruntime's account of its kernels, say which block ran."""
-        node = self._builder.nodes[-1]
-        if graphs.kind(node) == self._route.target.operator:
-            node.name = f"{graphs.name_of(self._block.anchor)}/{node.name}"
+        for node in nodes:
+            if graphs.kind(node) == self._route.target.operator:
+                node.name = f"{graphs.name_of(self._block.anchor)}/{node.name}"
 
     def _through(
         self,
@@ -134,15 +138,16 @@ class RouteEmitter:
         group = self._block.heads // self._block.kv_heads
         return view.reshape((batch, self._block.kv_heads, group * queries, last))
 
-    def _bias(self, extra_keys: Size) -> tuple[ir.Value, Tensor | None]:
+    def _bias(self, extra_keys: Size, extra_tokens: Size) -> tuple[ir.Value, Tensor | None]:
         block, shared = self._block, self._builder.shared
-        bias = biases.prepared(shared, block, self._dtype, extra_keys)
+        bias = biases.prepared(shared, block, self._dtype, extra_keys + extra_tokens)
+        bias = biases.with_more_queries(shared, bias, extra_tokens)
         has_key = None
         if block.zeroes_empty_rows and block.mask.may_be_infinite and not block.sink:
             flags = biases.has_visible_key(shared, block)
             has_key = Tensor(biases.as_view(shared, flags, self._dtype), self._dtype)
         view = biases.as_view(shared, bias, self._dtype)
-        view = view.expand((block.batch, block.heads, block.queries, bias.shape[3]))
+        view = view.expand((block.batch, block.heads, block.queries + extra_tokens, bias.shape[3]))
         if self._route.spelling.stacks_groups:
             view = self._stacked(view)
         value = shared.view(view.narrowed([0, 1]))

@@ -15,7 +15,7 @@ from .layouts import trace
 class _Linear(NamedTuple):
     source: View
     weights: View
-    bias: View
+    bias: View | None
     product: ir.Value
 
 
@@ -45,7 +45,9 @@ def _projection(tensors: tuple[Tensor, ...], block: Block, facts: Facts) -> Proj
     layers = [_linear(base, facts) for base in bases]
     if len({layer.source for layer in layers}) > 1 or tensors[0].dtype != block.dtype:
         raise UnknownError
-    if any(layer.weights.shape[1] != width or layer.bias.shape != (width,) for layer in layers):
+    if any(layer.weights.shape[1] != width for layer in layers):
+        raise UnknownError
+    if {layer.bias.shape for layer in layers if layer.bias} != {(width,)}:
         raise UnknownError
     if not all(_feeds_only(layer.product, block) for layer in layers):
         raise UnknownError  # The original projections would run as well.
@@ -65,27 +67,25 @@ def _plain_base(view: View, facts: Facts) -> object:
 
 
 def _linear(value: object, facts: Facts) -> _Linear:
-    node = produced_by(value, "Add", "Gemm") if isinstance(value, ir.Value) else None
-    if node is None:
+    if not isinstance(value, ir.Value):
         raise UnknownError
-    if node.op_type == "Add":
-        product, bias = sorted(operands(node), key=facts.fixed.__contains__)
-        node = produced_by(product, "MatMul")
-        if node is None:
-            raise UnknownError
-        source, weights = operands(node)
-        matrix = facts.view(weights)
-    else:
-        (source, weights, bias), product = operands(node), node.outputs[0]
-        if attribute(node, "transA") or {
-            attribute(node, name, 1) for name in ("alpha", "beta")
-        } != {1}:
-            raise UnknownError
-        matrix = facts.view(weights).transpose((1, 0) if attribute(node, "transB") else (0, 1))
-    if len(matrix.axes) != 2 or not facts.fixed.issuperset((weights, bias)):
+    product, biases = value, []
+    if addition := produced_by(value, "Add"):
+        product, *biases = sorted(operands(addition), key=facts.fixed.__contains__)
+    node = produced_by(product, "MatMul", "Gemm")
+    if node is None or attribute(node, "transA"):
         raise UnknownError
+    source, weights, *own_biases = operands(node)
+    biases += own_biases
+    is_scaled = any(attribute(node, name, 1) != 1 for name in ("alpha", "beta"))
+    if is_scaled or len(biases) > 1 or len(facts.shape(weights)) != 2:
+        raise UnknownError
+    if not facts.fixed.issuperset((weights, *biases)):
+        raise UnknownError
+    matrix = facts.view(weights).transpose((1, 0) if attribute(node, "transB") else (0, 1))
     rows = trace(source, facts).view
-    return _Linear(rows if rows.is_plain else facts.view(source), matrix, facts.view(bias), product)
+    bias = facts.view(biases[0]) if biases else None
+    return _Linear(rows if rows.is_plain else facts.view(source), matrix, bias, product)
 
 
 def _feeds_only(product: ir.Value, block: Block) -> bool:

@@ -44,6 +44,7 @@ class Operands:
     bias: ir.Value | None  # [1 or batch, 1 or heads, queries, keys]
     lengths: ir.Value | None  # [batch]
     scale: float | None  # None for the operator's default.
+    extra_tokens: sizes.Size = 0  # How many more queries and keys the bias has than the views.
 
 
 class Emitted(NamedTuple):

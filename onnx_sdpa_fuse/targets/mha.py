@@ -115,6 +115,6 @@ def _without_cudnn(block: Block, form: Form, spelling: Spelling) -> tuple[Kernel
     if not is_float16 and not any(sizes.at_most(_SHORTEST_EFFICIENT, each) for each in lengths):
         return "math", f"only float16 runs fused below {_SHORTEST_EFFICIENT} tokens"
     unit = base.ALIGNMENT * (1 if block.is_half and not spelling.widens else 2)
-    if form.bias and not sizes.is_multiple(block.queries, unit):
+    if form.bias and not (spelling.pads_tokens or sizes.is_multiple(block.queries, unit)):
         return "math", f"with a bias, only multiples of {unit} queries run memory-efficient"
     return "memory-efficient", limit

@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from ..block import Block
+from ..emit import projections
 from ..emit.builder import Builder
 from ..graphs import MICROSOFT
 from ..routes import Form, Setting, Spelling
-from ..views import View
 from . import base
 from .base import Emitted, Kernel, Operands
 from .mha import MultiHeadAttention
@@ -29,6 +29,10 @@ class PackedAttention(MultiHeadAttention):
             found.append("it cannot pad an odd head size")
         return found + super().objections(block, form, setting)
 
+    def spelling(self, block: Block, form: Form, setting: Setting) -> Spelling:
+        # Without cuDNN, a bias on any other length would run on the math kernel.
+        return Spelling(pads_tokens=form.bias and not base.is_aligned(block.queries))
+
     def kernel(self, block: Block, form: Form, spelling: Spelling, setting: Setting) -> Kernel:
         kernel = super().kernel(block, form, spelling, setting)
         is_short = isinstance(block.queries, int) and block.queries < _SHORTEST_FLASH
@@ -39,21 +43,16 @@ class PackedAttention(MultiHeadAttention):
         self, builder: Builder, block: Block, form: Form, operands: Operands, setting: Setting
     ) -> Emitted:
         assert block.projection is not None
+        source, extra = builder.view(block.projection.source), operands.extra_tokens
         output = builder.op(
             "Attention",
-            builder.view(block.projection.source),
-            _joined(builder.shared, block.projection.weights),
-            _joined(builder.shared, block.projection.biases),
+            source if extra == 0 else builder.pad(source, (0, extra, 0)),
+            *projections.packed(builder.shared, block.projection, block.dtype),
             *(None, None, operands.bias),
             domain=MICROSOFT,
             num_heads=block.heads,
             scale=operands.scale,
             unidirectional=1 if form.causal else None,
         )
+        output = output if extra == 0 else builder.slice(output, 1, 0, block.queries)
         return Emitted(base.from_rows(output, operands))
-
-
-def _joined(builder: Builder, views: tuple[View, ...]) -> ir.Value:
-    """onnxruntime folds this Concat when it loads the model, so the file keeps its weights."""
-    values = [builder.view(view) for view in views]
-    return builder.op("Concat", *values, axis=-1) if len(values) > 1 else values[0]
