@@ -16,11 +16,12 @@ import transformers
 
 from onnx_sdpa_fuse.runtime.sessions import CUDA, best_provider
 
-from . import blocks, fixed_cache, generation, measure, scaling, variants, whole
+from . import blocks, fixed_cache, generation, measure, new_lengths, scaling, variants, whole
 
 SUITES = {
     "blocks": blocks,
     "models": whole,
+    "lengths": new_lengths,
     "generation": generation,
     "cache": fixed_cache,
     "scaling": scaling,
@@ -47,7 +48,7 @@ def main():
     suites = [
         SUITES[name]
         for name in given.suites or SUITES
-        if provider == CUDA or name not in ("generation", "cache")
+        if provider == CUDA or name not in ("lengths", "generation", "cache")
     ]
     measure.quiet()
     results = {

@@ -41,6 +41,7 @@ CASES = [
     Case(64, 197, "padding", dtype="float32"),
     Case(8, 1024, "causal", dtype="float32"),
 ]
+_BACKENDS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 _MASKS = {
     "none": "masked = Identity(scaled)",
     "padding": """flags = Cast<to=9>(mask) axes = Constant<value_ints=[1,2]>()
@@ -91,7 +92,7 @@ def _feed(case):
 
 
 def _pytorch(case, feed):
-    """The best of its kernels, given a mask that is ready to add."""
+    """A run of its SDPA, given a mask that is ready to add."""
     query, key, value = (
         torch.from_numpy(feed[name]).cuda().unflatten(2, (-1, case.size)).transpose(1, 2)
         for name in "qkv"
@@ -110,41 +111,41 @@ def _pytorch(case, feed):
         ).transpose(1, 2).flatten(2)
         torch.cuda.synchronize()
 
+    return run
+
+
+def _best_backend(run):
     times = {}
-    for backend in (
-        SDPBackend.CUDNN_ATTENTION,
-        SDPBackend.FLASH_ATTENTION,
-        SDPBackend.EFFICIENT_ATTENTION,
-    ):
+    for backend in _BACKENDS:
         with sdpa_kernel(backend), contextlib.suppress(RuntimeError):
-            times[backend.name.lower().removesuffix("_attention")] = median_milliseconds(run)
-    best = min(times, key=times.get, default="")
-    return Row("blocks", str(case), "PyTorch", times.get(best), kernels=best)
+            times[backend] = median_milliseconds(run)
+    return min(times, key=times.get, default=SDPBackend.MATH)
+
+
+def _rows(case, path, provider):
+    original, feed = model_of(case), _feed(case)
+    fused = fuse_sdpa(original, device="cuda" if provider == CUDA else "cpu")
+    variants = [("unfused", original, True), ("fused", fused, True)]
+    variants += [("fused, cuDNN off", fused, False)] * (provider == CUDA)
+    runs, outputs, kernels, backend = {}, {}, {}, SDPBackend.MATH
+    for variant, model, has_cudnn in variants:
+        measure.set_cudnn(has_cudnn)
+        onnx.save(model, path)
+        session = measure.open_session(path, provider)
+        runs[variant], outputs[variant] = session.bound(feed), session.run(feed)["y"]
+        kernels[variant] = measure.kernels_of(path, feed, provider)
+    measure.set_cudnn(True)
+    if provider == CUDA:
+        runs["PyTorch"] = _pytorch(case, feed)
+        backend = _best_backend(runs["PyTorch"])
+        kernels["PyTorch"] = backend.name.lower().removesuffix("_attention")
+    with sdpa_kernel(backend):
+        times = measure.in_turns(runs)
+    errors = {name: measure.error_of(outputs["unfused"], each) for name, each in outputs.items()}
+    for name, time in times.items():
+        yield Row("blocks", str(case), name, time, kernels=kernels[name], error=errors.get(name))
 
 
 def run(folder, provider):
     for case in CASES:
-        original, feed, expected = model_of(case), _feed(case), None
-        fused = fuse_sdpa(original, device="cuda" if provider == CUDA else "cpu")
-        variants = [("unfused", original, True), ("fused", fused, True)]
-        variants += [("fused, cuDNN off", fused, False)] * (provider == CUDA)
-        for variant, model, has_cudnn in variants:
-            measure.set_cudnn(has_cudnn)
-            onnx.save(model, path := folder / "block.onnx")
-            session = measure.open_session(path, provider)
-            output = session.run(feed)["y"]
-            expected = output if expected is None else expected
-            time = median_milliseconds(session.bound(feed))
-            kernels = "" if model is original else measure.kernels_of(path, feed, provider)
-            yield Row(
-                "blocks",
-                str(case),
-                variant,
-                time,
-                None,
-                kernels,
-                measure.error_of(expected, output),
-            )
-        measure.set_cudnn(True)
-        if provider == CUDA:
-            yield _pytorch(case, feed)
+        yield from _rows(case, folder / "block.onnx", provider)

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 
 CASES = {
     "bert float16 16x512, unpadded": "BERT-base\n16×512",
-    "bert float16 16x304-507 never seen, right-padded": "BERT-base\nnew lengths",
+    "bert float16 16x300-512 never seen, right-padded": "BERT-base\nnew lengths",
     "vit float16 64x197, unpadded": "ViT-base\n64×197",
     "whisper float16 4x1500, unpadded": "Whisper encoder\n4×1500",
     "gpt2 float16 8x1024, unpadded": "GPT-2\n8×1024",

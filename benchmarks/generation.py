@@ -12,11 +12,12 @@ from onnx_sdpa_fuse.runtime.benchmark import median_milliseconds, milliseconds
 
 from . import measure
 from .measure import Row
-from .variants import GENERATOR, path_of
-from .whole import PEERS
+from .variants import GENERATOR, PEERS, path_of
 
 PROMPT, STEPS, WARM_UP_STEPS = 2048, 128, 8
-VARIANTS = ("unfused", "fused", *PEERS, "genai builder")
+_STEPS_IN_A_TURN = 8
+# The fused model goes first, so that it gains nothing from a shape that another has used.
+VARIANTS = ("fused", "unfused", *PEERS, "genai builder")
 _CELLS = ((1, "unpadded"), (8, "unpadded"), (8, "left-padded"))
 _HEAD_SIZE = GENERATOR["hidden_size"] // GENERATOR["num_attention_heads"]
 
@@ -43,16 +44,18 @@ class _Loop:
             _HEAD_SIZE,
         )
         self._buffers = torch.zeros(shape, dtype=torch.float16, device="cuda")
+        torch.cuda.synchronize()
         self._mask = np.pad(
             measure.token_mask(batch, PROMPT, padding), ((0, 0), (0, STEPS)), constant_values=1
         )
         self._ids = np.random.default_rng(0).integers(0, GENERATOR["vocab_size"], self._mask.shape)
         self._turn = 0
-        self.binding = None
+        self._binding = None
+        self.steps = []
 
     def prepared(self, past, total):
         """The run that takes the cache from `past` to `total` tokens."""
-        binding = self.binding = self._native.io_binding()
+        binding = self._binding = self._native.io_binding()
         positions = np.maximum(self._mask.cumsum(1) - 1, 0)
         feed = {
             "input_ids": self._ids[:, past:total],
@@ -71,37 +74,61 @@ class _Loop:
             )
             self._bind(binding.bind_output, f"present{layer}", self._buffers[self._turn, at], total)
 
-        def run():
-            sessions.attempt(lambda: self._native.run_with_iobinding(binding))
+        def run(options=None):
+            sessions.attempt(lambda: self._native.run_with_iobinding(binding, options))
             binding.synchronize_outputs()
 
         return run
+
+    def prefill(self):
+        """The median time. Its memory is then given back, as all variants share the device."""
+        run, options = self.prepared(0, PROMPT), onnxruntime.RunOptions()
+        time = median_milliseconds(run)
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
+        run(options)
+        return time
+
+    def step(self):
+        past = PROMPT + len(self.steps)
+        if sum(self.steps) < measure.PATIENCE:
+            self.steps.append(milliseconds(self.prepared(past, past + 1)))
+
+    def last_logits(self):
+        return self._binding.get_outputs()[0].numpy()
 
     def _bind(self, bind, name, buffer, length):
         shape = buffer.shape if self._shares_buffer else (*buffer.shape[:2], length, _HEAD_SIZE)
         bind(name, "cuda", 0, np.float16, tuple(shape), buffer.data_ptr())
 
 
-def _rows(path, variant, expected):
-    session = sessions.Session(path, sessions.CUDA)
-    for batch, padding in _CELLS:
-        loop = _Loop(session, batch, padding, shares_buffer=variant == "genai builder")
-        case = f"batch {batch}, {padding}"
-        yield Row(
-            "generation", f"prefill, {case}", variant, median_milliseconds(loop.prepared(0, PROMPT))
-        )
-        steps = []
-        for past in range(PROMPT, PROMPT + STEPS):
-            steps.append(milliseconds(loop.prepared(past, past + 1)))
-            if sum(steps) > 4000:
-                break  # It builds a cuDNN plan for each step; the rest would show nothing new.
-        logits, steps = loop.binding.get_outputs()[0].numpy(), steps[WARM_UP_STEPS:] or steps
-        is_whole = past == PROMPT + STEPS - 1
-        error = measure.error_of(expected.setdefault(case, logits), logits) if is_whole else None
-        note = f"slowest step {max(steps) / statistics.median(steps):.1f}x the median"
-        yield Row(
-            "generation", f"step, {case}", variant, statistics.median(steps), error=error, note=note
-        )
+def _step_row(case, variant, loop, expected):
+    steps = loop.steps[WARM_UP_STEPS:] or loop.steps
+    median, is_whole = statistics.median(steps), len(loop.steps) == STEPS
+    error = measure.error_of(expected, loop.last_logits()) if is_whole else None
+    note = f"slowest step {max(steps) / median:.1f}x the median"
+    return Row("generation", f"step, {case}", variant, median, error=error, note=note)
+
+
+def _cell_rows(folder, batch, padding):
+    case, loops, rows = f"batch {batch}, {padding}", {}, []
+    for variant in VARIANTS:
+        path = path_of(folder, "generator", "float16", variant)
+        rows.append(row := Row("generation", f"prefill, {case}", variant))
+        try:
+            measure.check_made(path)
+            session = sessions.Session(path, sessions.CUDA)
+            loop = _Loop(session, batch, padding, shares_buffer=variant == "genai builder")
+            row.milliseconds = loop.prefill()
+            loop.step()
+            loops[variant] = loop
+        except FuseError as error:
+            row.note = measure.brief(error)
+    for start in range(1, STEPS, _STEPS_IN_A_TURN):
+        for loop in loops.values():
+            for _ in range(min(_STEPS_IN_A_TURN, STEPS - start)):
+                loop.step()
+    expected = loops["unfused"].last_logits()
+    return rows + [_step_row(case, *each, expected) for each in loops.items()]
 
 
 def _reading_floor(batch):
@@ -124,12 +151,6 @@ def _reading_floor(batch):
 
 
 def run(folder, provider):
-    expected = {}
-    for variant in VARIANTS:
-        path = path_of(folder, "generator", "float16", variant)
-        try:
-            measure.check_made(path)
-            yield from _rows(path, variant, expected)
-        except FuseError as error:
-            yield Row("generation", "any further cell", variant, note=measure.brief(error))
+    for cell in _CELLS:
+        yield from measure.in_new_process(_cell_rows, folder, *cell)
     yield from map(_reading_floor, (1, 8))

@@ -1,19 +1,27 @@
 """What all suites share: sessions, timing, memory and the record of one measurement."""
 
+import concurrent.futures
 import dataclasses
 import gc
 import logging
+import multiprocessing
 import os
+import statistics
+import time
 import warnings
 
 import numpy as np
 import torch
 
 from onnx_sdpa_fuse.runtime import sessions
+from onnx_sdpa_fuse.runtime.benchmark import milliseconds
 from onnx_sdpa_fuse.runtime.comparison import TOLERANCES, Comparison
 from onnx_sdpa_fuse.runtime.kernels import observe
 
 CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
+# A model that builds a cuDNN plan for every length shows nothing new after this many milliseconds.
+PATIENCE = 4000
+_FEWEST_ROUNDS, _MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 3, 30, 5, 0.5
 
 
 @dataclasses.dataclass
@@ -54,6 +62,25 @@ def open_session(path, provider, has_one_stream=False):
     return sessions.Session(path, provider, settings=settings)
 
 
+def in_turns(runs):
+    """The median milliseconds of each run. They take turns, as the machine's speed drifts."""
+    times, deadline = {name: [] for name in runs}, time.monotonic() + _SECONDS_EACH * len(runs)
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
+        for name, run in runs.items():
+            run()
+            times[name] += [milliseconds(run) for _ in range(_RUNS_IN_A_TURN)]
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def in_new_process(function, *arguments):
+    """CUDA's libraries remember shapes for as long as a process lives."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context, quiet) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def used_mib(provider):
     gc.collect()
     if provider != sessions.CUDA:
@@ -79,6 +106,11 @@ def token_mask(batch, length, padding):
     visible = np.arange(length) < (length if padding == "unpadded" else kept)
     visible = np.broadcast_to(visible, (batch, length)).astype(np.int64)
     return visible[:, ::-1].copy() if padding == "left-padded" else visible
+
+
+def text_feed(batch, length, padding):
+    ids = np.random.default_rng(0).integers(0, 8000, (batch, length))
+    return {"input_ids": ids, "attention_mask": token_mask(batch, length, padding)}
 
 
 def brief(error):

@@ -12,6 +12,7 @@ import transformers
 from models import exporting
 from onnx_sdpa_fuse import fuse_sdpa
 
+PEERS = ("onnxscript", "ort.transformers", "torch opset 23")
 _LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 8192}
 GENERATOR = _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 4}
 

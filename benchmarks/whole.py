@@ -1,19 +1,16 @@
 """Whole models beside the unfused model and the peers."""
 
-import statistics
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx_sdpa_fuse import FuseError
-from onnx_sdpa_fuse.runtime.benchmark import median_milliseconds, milliseconds
 from onnx_sdpa_fuse.runtime.sessions import CUDA
 
 from . import measure
 from .measure import Row
-from .variants import path_of
+from .variants import PEERS, path_of
 
-PEERS = ("onnxscript", "ort.transformers", "torch opset 23")
 _IMAGES = {"vit": ("pixel_values", (3, 224, 224)), "whisper": ("input_features", (80, 3000))}
 
 
@@ -21,17 +18,13 @@ class Cell(NamedTuple):
     batch: int
     length: int
     padding: str = "unpadded"
-    new_lengths: tuple[int, ...] = ()  # If given, each is run once after `length` has warmed up.
 
     def __str__(self):
-        if self.new_lengths:
-            lengths = f"{min(self.new_lengths)}-{max(self.new_lengths)}"
-            return f"{self.batch}x{lengths} never seen, {self.padding}"
         return f"{self.batch}x{self.length}, {self.padding}"
 
 
 class Group(NamedTuple):
-    """Each variant runs all cells in one session. The first is checked, and its memory taken."""
+    """Each variant runs all cells in one session. The first gives its memory and kernels."""
 
     subject: str
     cells: tuple[Cell, ...]
@@ -60,11 +53,9 @@ def groups(provider):
     encoders = (*ours, *PEERS, "fused steady + onnxscript", "torch opset 23 + fused")
     bert, gpt2, llama = _text_cells(16, 512), _text_cells(8, 1024), _text_cells(2, 2048)
     bert += (Cell(16, 512, "right-padded"), Cell(16, 301, "left-padded"))
-    unseen = Cell(16, 512, "right-padded", tuple(range(507, 300, -29)))
     vit = (Cell(64, 197), Cell(1, 197))
     return [
         Group("bert", bert, encoders),
-        Group("bert", (unseen,), ("unfused", "fused", *PEERS)),
         Group("vit", vit, tuple(each for each in encoders if each != "fused")),
         Group("whisper", (Cell(4, 1500),), tuple(each for each in encoders if each != "fused")),
         Group("gpt2", gpt2, (*ours, *PEERS)),
@@ -87,50 +78,54 @@ def needed(provider):
     return [(g.subject, g.dtype, variant) for g in groups(provider) for variant in g.variants]
 
 
-def _feed(group, cell, length):
+def _feed(group, cell):
     random = np.random.default_rng(0)
     if group.subject in _IMAGES:
         name, shape = _IMAGES[group.subject]
         return {name: random.standard_normal((cell.batch, *shape), np.float32).astype(group.dtype)}
-    return {
-        "input_ids": random.integers(0, 8000, (cell.batch, length)),
-        "attention_mask": measure.token_mask(cell.batch, length, cell.padding),
-    }
+    return measure.text_feed(*cell)
 
 
-def _time(session, group, cell):
-    repeated = median_milliseconds(session.bound(_feed(group, cell, cell.length)))
-    firsts = [
-        milliseconds(session.bound(_feed(group, cell, length))) for length in cell.new_lengths
-    ]
-    return statistics.mean(firsts) if firsts else repeated
-
-
-def _rows(path, group, variant, expected, provider):
-    before = measure.used_mib(provider)
+def _opened(path, group, provider):
+    """A session, with its peak memory and its kernels on the first cell."""
+    measure.check_made(path)
+    feed, before = _feed(group, group.cells[0]), measure.used_mib(provider)
     session = measure.open_session(path, provider, group.has_one_stream)
+    run = session.bound(feed)
+    for _ in range(3):  # From its second run on, onnxruntime allocates by a plan.
+        run()
+    peak = measure.used_mib(provider) - before or None
+    return session, {"peak_mib": peak, "kernels": measure.kernels_of(path, feed, provider)}
+
+
+def _cell_rows(group, cell, sessions, details):
+    feed, outputs = _feed(group, cell), {}
+    for variant, session in sessions.items():
+        try:
+            outputs[variant] = next(iter(session.run(feed).values()))
+        except FuseError as error:
+            yield Row("models", group.case(cell), variant, note=measure.brief(error))
+    times = measure.in_turns({variant: sessions[variant].bound(feed) for variant in outputs})
+    for variant, output in outputs.items():
+        error = measure.error_of(outputs["unfused"], output, feed.get("attention_mask"))
+        extra = details[variant] if cell == group.cells[0] else {}
+        yield Row("models", group.case(cell), variant, times[variant], error=error, **extra)
+
+
+def _group_rows(folder, group, provider):
+    sessions, details = {}, {}
+    for variant in group.variants:
+        path = path_of(folder, group.subject, group.dtype, variant)
+        try:
+            sessions[variant], details[variant] = _opened(path, group, provider)
+        except FuseError as error:
+            yield Row("models", group.case(group.cells[0]), variant, note=measure.brief(error))
     for cell in group.cells:
-        row, feed = Row("models", group.case(cell), variant), _feed(group, cell, cell.length)
-        row.milliseconds = _time(session, group, cell)
-        if cell is group.cells[0]:
-            row.peak_mib = measure.used_mib(provider) - before or None
-            row.kernels = "" if variant == "unfused" else measure.kernels_of(path, feed, provider)
-        output = next(iter(session.run(feed).values()))
-        row.error = measure.error_of(
-            expected.setdefault(cell, output), output, feed.get("attention_mask")
-        )
-        yield row
+        yield from _cell_rows(group, cell, sessions, details)
 
 
 def run(folder, provider):
     for group in groups(provider):
         measure.set_cudnn(group.has_cudnn)
-        expected = {}
-        for variant in group.variants:
-            path = path_of(folder, group.subject, group.dtype, variant)
-            try:
-                measure.check_made(path)
-                yield from _rows(path, group, variant, expected, provider)
-            except FuseError as error:
-                yield Row("models", group.case(group.cells[0]), variant, note=measure.brief(error))
+        yield from _group_rows(folder, group, provider)
     measure.set_cudnn(True)
