@@ -131,3 +131,16 @@ def test_bfloat16_stays_on_cuda_and_close_to_float32(name, options, tmp_path):
     support.assert_same_outputs(model, fused, feeds, 5e-2)
     onnx.save(fused, path := tmp_path / "fused.onnx")
     assert observe(path, feeds[-1], CUDA)[1] == []
+
+
+def test_a_cpu_node_in_a_branch_waits_for_its_inputs():
+    """In float32, GroupQueryAttention has no CUDA kernel. Its past is slow to arrive."""
+    late_past = """wide = Constant <value_ints = [2048, 2048]> () seed = ReduceMax(v)
+        faint = Mul(seed, zero) m0 = Expand(faint, wide) m1 = MatMul(m0, m0) m2 = MatMul(m1, m1)
+        m3 = MatMul(m2, m2) late = ReduceMax(m3) late_v = Add(past_v, late)
+        present_v = Concat <axis = 2> (late_v, v)"""
+    model = rule("growing_cache", ("present_v = Concat <axis = 2> (past_v, v)", late_past))
+    fused = fuse_sdpa(model, target="gqa", device="cpu")
+    assert support.count(fused, "GroupQueryAttention") == 1
+    feeds = [feed_for(model, {"B": 2, "S": 1, "P": 40}, seed=seed) for seed in range(4)]
+    support.assert_same_outputs(model, fused, feeds)

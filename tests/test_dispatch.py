@@ -1,5 +1,6 @@
 """Which operator serves which block, and what the report says of it."""
 
+import onnx
 import pytest
 
 from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa
@@ -116,6 +117,19 @@ def test_an_inner_guard_on_the_mask_is_brought_to_the_host_once(device, expected
     model = to_float16(example("encoder"))
     fused = fuse_sdpa(model, lengths="steady", device=device)
     assert count(fused, "ConstantOfShape") - count(model, "ConstantOfShape") == expected
+
+
+def test_the_branch_that_builds_the_mask_reads_the_device_through_a_fence():
+    """See test_cuda.py for what happens otherwise."""
+    fused = fuse_sdpa(example("encoder"))
+    guard = next(node for node in fused.graph.node if node.output[0].endswith("_mask"))
+    branch = onnx.helper.get_node_attr_value(guard, "else_branch")
+    (flags,) = (
+        node.output[0]
+        for node in fused.graph.node
+        if "attention_mask" in node.input[:1] and node.op_type == "Cast"
+    )
+    assert [node.op_type for node in branch.node if flags in node.input] == ["Shape", "Reshape"]
 
 
 def test_node_without_a_faster_spelling_is_kept():

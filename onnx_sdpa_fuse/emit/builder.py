@@ -67,6 +67,14 @@ class Builder:
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.op("Cast", value, to=int(dtype))
 
+    def fenced(self, value: ir.Value) -> ir.Value:
+        """A value from outside this branch, safe to read for a node that has no CUDA kernel.
+
+        onnxruntime copies such a node's inputs to the host without waiting until the device has
+        written them. It does wait for this Reshape, which moves no data.
+        """
+        return self.op("Reshape", value, self.op("Shape", value))
+
     def sum(self, value: ir.Value, axis: int | None = None) -> ir.Value:
         """Over one axis, which stays; or over all, to a scalar."""
         if axis is None:

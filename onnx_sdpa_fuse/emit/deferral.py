@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from .. import graphs
-from ..facts.store import Facts
+from ..facts.store import EVALUATION_LIMIT, Facts
 from .builder import Builder
 from .plans import Spared
 
@@ -23,7 +23,8 @@ def defer(
     upstream = graphs.ancestors(spared.masks)
     if not users.isdisjoint(upstream):
         return  # A later layer's mask depends on an earlier layer.
-    moved = _private([node for node in graph if node in upstream], users, spared, facts)
+    candidates = [node for node in graph if node in upstream]
+    moved = _private(candidates, users, spared, facts)
     results = [value for value in spared.masks if value.producer() in moved]
     if not results:
         return
@@ -38,10 +39,11 @@ def defer(
         for node, index in list(value.uses()):
             if node in users:
                 node.replace_input_with(index, output)
+    nodes = [*_fences(builder.branch(), moved, _on_host(candidates)), *moved]
     graph.remove(list(moved))
     branches = {
         "then_branch": ir.Graph([], stand_ins, nodes=skipping.nodes, name=builder.names("branch")),
-        "else_branch": ir.Graph([], results, nodes=list(moved), name=builder.names("branch")),
+        "else_branch": ir.Graph([], results, nodes=nodes, name=builder.names("branch")),
     }
     graph.append(ir.node("If", [passes], branches, outputs=outputs, name=builder.names("If")))
 
@@ -74,6 +76,34 @@ def _private(
             sizes.add(node)
             private.discard(node)
     return {node: None for node in candidates if node in private}
+
+
+def _on_host(nodes: list[ir.Node]) -> set[ir.Value]:
+    """The values that are computed from shapes and small constants alone."""
+    found: set[ir.Value] = set()
+    for node in nodes:
+        is_size = node.op_type in _SIZE_ARITHMETIC and all(
+            value in found or _is_small_constant(value) for value in graphs.operands(node)
+        )
+        if is_size or node.op_type == "Shape":
+            found.update(node.outputs)
+    return found
+
+
+def _is_small_constant(value: ir.Value) -> bool:
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor is not None and tensor.size <= EVALUATION_LIMIT
+
+
+def _fences(branch: Builder, moved: dict[ir.Node, None], on_host: set[ir.Value]) -> list[ir.Node]:
+    """Any of the model's own nodes may lack a CUDA kernel, so fence all that the device writes."""
+    for node in moved:
+        for index, value in enumerate(node.inputs):
+            if value is None or value.producer() in moved or value in on_host:
+                continue
+            if not (value.is_initializer() or graphs.produced_by(value, "Constant")):
+                node.replace_input_with(index, branch.fenced(value))
+    return branch.nodes
 
 
 def _is_idle_cast(node: ir.Node, facts: Facts) -> bool:

@@ -64,13 +64,18 @@ class GroupQueryAttention(Target):
         if block.sink is not None:
             by_head = block.sink.view.with_axes(block.sink.view.axes[1:2])
             sink = shared.converted(by_head, block.sink.dtype, block.dtype)
-        output, *present = builder.node(
-            "GroupQueryAttention",
+        inputs = [
             *map(builder.rows, (operands.query, operands.key, operands.value)),
             *(operands.past or (None, None)),
             shared.op("Expand", last_key, shared.shape((block.batch,))),
             shared.cast(total, ir.DataType.INT32),
             *(None, None, None, None, sink),
+        ]
+        if builder is not shared and not block.is_half:  # It then runs on the CPU, even with CUDA.
+            inputs = [each and builder.fenced(each) for each in inputs]
+        output, *present = builder.node(
+            "GroupQueryAttention",
+            *inputs,
             domain=MICROSOFT,
             outputs=3,  # CUDA needs the present even without a past.
             num_heads=block.heads,
