@@ -1,11 +1,9 @@
 """Run the benchmarks: `python -m benchmarks [SUITE ...]`. See docs/benchmarks.md."""
 
 import argparse
-import concurrent.futures
 import dataclasses
 import itertools
 import json
-import multiprocessing
 import os
 import tempfile
 from pathlib import Path
@@ -30,8 +28,7 @@ SUITES = {
 
 def _make_models(folder, jobs):
     """In parallel, and before anything is timed."""
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(os.cpu_count(), context, measure.quiet) as pool:
+    with measure.new_processes(os.cpu_count()) as pool:
         ordered = sorted(dict.fromkeys(jobs), key=lambda job: variants.stage(job[2]))
         for _, stage in itertools.groupby(ordered, lambda job: variants.stage(job[2])):
             list(pool.map(variants.make, itertools.repeat(folder), *zip(*stage, strict=True)))

@@ -133,7 +133,7 @@ def _rows(case, path, provider):
         onnx.save(model, path)
         session = measure.open_session(path, provider)
         runs[variant], outputs[variant] = session.bound(feed), session.run(feed)["y"]
-        kernels[variant] = measure.kernels_of(path, feed, provider)
+        kernels[variant] = "" if model is original else measure.kernels_of(path, feed, provider)
     measure.set_cudnn(True)
     if provider == CUDA:
         runs["PyTorch"] = _pytorch(case, feed)

@@ -74,10 +74,15 @@ def in_turns(runs):
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def new_processes(count):
+    return concurrent.futures.ProcessPoolExecutor(
+        count, multiprocessing.get_context("spawn"), quiet
+    )
+
+
 def in_new_process(function, *arguments):
     """CUDA's libraries remember shapes for as long as a process lives."""
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, quiet) as pool:
+    with new_processes(1) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -86,7 +86,7 @@ def _feed(group, cell):
     return measure.text_feed(*cell)
 
 
-def _opened(path, group, provider):
+def _opened(path, group, variant, provider):
     """A session, with its peak memory and its kernels on the first cell."""
     measure.check_made(path)
     feed, before = _feed(group, group.cells[0]), measure.used_mib(provider)
@@ -95,7 +95,8 @@ def _opened(path, group, provider):
     for _ in range(3):  # From its second run on, onnxruntime allocates by a plan.
         run()
     peak = measure.used_mib(provider) - before or None
-    return session, {"peak_mib": peak, "kernels": measure.kernels_of(path, feed, provider)}
+    kernels = "" if variant == "unfused" else measure.kernels_of(path, feed, provider)
+    return session, {"peak_mib": peak, "kernels": kernels}
 
 
 def _cell_rows(group, cell, sessions, details):
@@ -117,7 +118,7 @@ def _group_rows(folder, group, provider):
     for variant in group.variants:
         path = path_of(folder, group.subject, group.dtype, variant)
         try:
-            sessions[variant], details[variant] = _opened(path, group, provider)
+            sessions[variant], details[variant] = _opened(path, group, variant, provider)
         except FuseError as error:
             yield Row("models", group.case(group.cells[0]), variant, note=measure.brief(error))
     for cell in group.cells:
