@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 import transformers
 
-from onnx_sdpa_fuse.runtime.sessions import CUDA, best_provider
+from onnx_sdpa_fuse.check.sessions import CUDA, best_provider
 
 from . import blocks, fixed_cache, generation, measure, new_lengths, scaling, variants, whole
 

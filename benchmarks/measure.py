@@ -13,10 +13,10 @@ import warnings
 import numpy as np
 import torch
 
-from onnx_sdpa_fuse.runtime import sessions
-from onnx_sdpa_fuse.runtime.benchmark import milliseconds
-from onnx_sdpa_fuse.runtime.comparison import TOLERANCES, Comparison
-from onnx_sdpa_fuse.runtime.kernels import observe
+from onnx_sdpa_fuse.check import sessions
+from onnx_sdpa_fuse.check.benchmark import milliseconds
+from onnx_sdpa_fuse.check.comparison import TOLERANCES, Comparison
+from onnx_sdpa_fuse.check.kernels import observe
 
 CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
 # A model that builds a cuDNN plan for every length shows nothing new after this many milliseconds.

@@ -5,8 +5,8 @@ import statistics
 import numpy as np
 
 from onnx_sdpa_fuse import FuseError
-from onnx_sdpa_fuse.runtime import sessions
-from onnx_sdpa_fuse.runtime.benchmark import median_milliseconds, milliseconds
+from onnx_sdpa_fuse.check import sessions
+from onnx_sdpa_fuse.check.benchmark import median_milliseconds, milliseconds
 
 from . import measure
 from .measure import Row

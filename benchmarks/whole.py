@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_sdpa_fuse import FuseError
-from onnx_sdpa_fuse.runtime.sessions import CUDA
+from onnx_sdpa_fuse.check.sessions import CUDA
 
 from . import measure
 from .measure import Row

@@ -1,10 +1,10 @@
 """Fuse the attention in ONNX models onto onnxruntime's fastest GPU kernels."""
 
-from .api import FuseSdpaPass, analyze, fuse_sdpa
-from .errors import FuseError
-from .report import Report
-from .runtime.benchmark import benchmark
-from .runtime.verify import verify
+from onnx_sdpa_fuse.api import FuseSdpaPass, analyze, fuse_sdpa
+from onnx_sdpa_fuse.check.benchmark import benchmark
+from onnx_sdpa_fuse.check.verify import verify
+from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.report.report import Report
+from onnx_sdpa_fuse.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = ["FuseError", "FuseSdpaPass", "Report", "analyze", "benchmark", "fuse_sdpa", "verify"]

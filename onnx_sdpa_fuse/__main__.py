@@ -1,3 +1,3 @@
-from .cli import main
+from onnx_sdpa_fuse.cli import main
 
 raise SystemExit(main())

@@ -6,9 +6,11 @@ from typing import Protocol, TypeVar, Unpack
 import onnx
 import onnx_ir as ir
 
-from . import fuser
-from .options import Keywords, Options
-from .report import Report
+from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.graph import validation
+from onnx_sdpa_fuse.graph.copies import copy_of
+from onnx_sdpa_fuse.options import Keywords, Options
+from onnx_sdpa_fuse.report.report import Report
 
 
 class Program(Protocol):
@@ -27,7 +29,7 @@ def fuse_sdpa(model: AnyModel, **options: Unpack[Keywords]) -> AnyModel:
     `torch.onnx.ONNXProgram` is changed in place.
     """
     graph = _as_ir(model)
-    _, is_changed = fuser.fuse(graph, Options(**options))
+    _, is_changed = pipeline.run(graph, Options(**options))
     if not isinstance(model, onnx.ModelProto):
         return model
     result = type(model)()
@@ -40,7 +42,11 @@ def fuse_sdpa(model: AnyModel, **options: Unpack[Keywords]) -> AnyModel:
 
 def analyze(model: onnx.ModelProto | ir.Model | Program, **options: Unpack[Keywords]) -> Report:
     """What `fuse_sdpa` would do with the same options. `model` is not changed."""
-    return fuser.report_on(_as_ir(model), Options(**options))
+    graph = _as_ir(model)
+    if not isinstance(model, onnx.ModelProto):
+        validation.validate(graph)
+        graph = copy_of(graph)
+    return pipeline.run(graph, Options(**options))[0]
 
 
 @dataclasses.dataclass
@@ -62,7 +68,7 @@ class FuseSdpaPass(ir.passes.InPlacePass):
         return result
 
     def call(self, model: ir.Model) -> FuseSdpaResult:
-        self.report, is_changed = fuser.fuse(model, self._options)
+        self.report, is_changed = pipeline.run(model, self._options)
         return FuseSdpaResult(model, is_changed, self.report)
 
 

@@ -1,5 +1,13 @@
-"""The errors that callers can act on."""
+"""The errors that this package raises on purpose. Any other one is a bug."""
 
 
 class FuseError(ValueError):
     """A model, file or option cannot be used. The message names the cause."""
+
+
+class UnprovenError(FuseError):
+    """Something that a rule needs cannot be shown. `reason` is a clause for the report."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypedDict, get_args
 
-from .errors import FuseError
+from onnx_sdpa_fuse.errors import FuseError
 
 Device: TypeAlias = Literal["cuda", "cpu"]
 TargetName: TypeAlias = Literal["auto", "attention", "mha", "gqa"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .support import MASK_STYLES, ROOT, feed_for, rule
+from tests.support import MASK_STYLES, ROOT, feed_for, rule
 
 _NEAR_MISS = re.compile(r"# near miss: (.*)\n#   becomes: (.*)\n#   expect: (.*)")
 _FIELD = re.compile(r'(\w+)=("[^"]*"|\[.*?\]|\S+)')
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def _entries():
-    for path in sorted((ROOT / "rules").glob("*.onnxtxt")):
+    for path in sorted(ROOT.glob("rules/*/*.onnxtxt")):
         text = path.read_text()
         yield Entry(path.stem, (), re.search("^# expect: (.*)", text, re.MULTILINE)[1])
         near_misses = _NEAR_MISS.findall(text)

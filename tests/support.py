@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnx_sdpa_fuse.runtime.sessions import CPU, CUDA, best_provider
+from onnx_sdpa_fuse.check.sessions import CPU, CUDA, best_provider
+from onnx_sdpa_fuse.symbolic import sizes
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models"
@@ -32,7 +33,7 @@ def parse(text):
 
 def rule(name, *replacements):
     """A model of the rule book, with pairs of text replaced."""
-    lines = (ROOT / "rules" / f"{name}.onnxtxt").read_text().splitlines()
+    lines = next(ROOT.glob(f"rules/*/{name}.onnxtxt")).read_text().splitlines()
     text = "\n".join(line for line in lines if not line.startswith("#"))
     for old, new in replacements:
         assert old in text
@@ -137,3 +138,21 @@ def to_float16(model):
 @functools.cache
 def example(name):
     return onnx.load(MODELS / f"{name}.onnx")
+
+
+OPERATIONS = {
+    "min": min,
+    "max": max,
+    "broadcast": max,
+    "floor": int.__floordiv__,
+    "quotient": int.__floordiv__,
+}
+
+
+def evaluate(size, value_of):
+    def atom(each):
+        if isinstance(each, sizes.Symbol):
+            return value_of(each)
+        return OPERATIONS[each.operation](*(evaluate(part, value_of) for part in each.arguments))
+
+    return sizes.substitute(size, atom)

@@ -7,8 +7,7 @@ import shutil
 import pytest
 
 from onnx_sdpa_fuse.cli import main
-
-from .support import MODELS, ROOT
+from tests.support import MODELS, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "rules" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -6,7 +6,7 @@ import venv
 
 import pytest
 
-from .support import MODELS, ROOT
+from tests.support import MODELS, ROOT
 
 pytestmark = pytest.mark.network
 

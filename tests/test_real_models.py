@@ -5,8 +5,7 @@ import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
 from onnx_sdpa_fuse.cli import main
-
-from .support import MASK_STYLES, assert_close, session, visible_keys
+from tests.support import MASK_STYLES, assert_close, session, visible_keys
 
 pytestmark = pytest.mark.network
 

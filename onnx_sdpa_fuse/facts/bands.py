@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from .. import sizes
-from ..block import HIDING, Band
-from ..sizes import Polynomial, Shape, Size
-from .cases import Case, Cases, Leaf
-from .indices import mentions
+from onnx_sdpa_fuse.facts.bias import HIDING, Band
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.cases import Case, Cases, Leaf
+from onnx_sdpa_fuse.symbolic.indices import mentions
+from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape, Size
 
 
 class _Region(NamedTuple):

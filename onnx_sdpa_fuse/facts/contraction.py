@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ..graphs import attribute, kind, label, operands
-from .store import Facts, UnknownError
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.queries import attribute, kind, label, operands
 
-CONTRACTIONS = ("MatMul", "Gemm", "Einsum", "com.microsoft.FusedMatMul")
 # Labels for broadcast axes, which no Einsum equation can use for itself.
 _BATCH_LABELS = "".join(map(chr, range(0x3B1, 0x3CA)))
 
@@ -32,12 +32,14 @@ def batch_labels(count: int) -> str:
 def contraction(node: ir.Node, facts: Facts) -> Contraction:
     first, second, *others = [*operands(node), None]
     if first is None or second is None or (kind(node) == "Einsum" and others != [None]):
-        raise UnknownError(f"{label(node)} does not multiply two tensors")
+        raise UnprovenError(f"{label(node)} does not multiply two tensors")
     ranks = len(facts.shape(first)), len(facts.shape(second))
+    if max(ranks) > len(_BATCH_LABELS):
+        raise UnprovenError(f"{label(node)} has too many axes")
     if kind(node) == "Einsum":
         return Contraction(node, (first, second), *_read_equation(node, ranks))
     if min(ranks) < 2 or attribute(node, "transBatchA") or attribute(node, "transBatchB"):
-        raise UnknownError(f"{label(node)} is no plain product of matrices")
+        raise UnprovenError(f"{label(node)} is no plain product of matrices")
     left = batch_labels(ranks[0] - 2) + ("km" if attribute(node, "transA") else "mk")
     right = batch_labels(ranks[1] - 2) + ("nk" if attribute(node, "transB") else "kn")
     result = batch_labels(max(ranks) - 2) + "mn"
@@ -47,6 +49,8 @@ def contraction(node: ir.Node, facts: Facts) -> Contraction:
 def _read_equation(node: ir.Node, ranks: tuple[int, int]) -> tuple[tuple[str, str], str]:
     inputs, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
     spelled = inputs.split(",")
+    if len(spelled) != 2:
+        raise UnprovenError(f"the equation of {label(node)} does not fit its inputs")
     hidden = [
         rank - len(each.replace("...", "")) for rank, each in zip(ranks, spelled, strict=True)
     ]
@@ -57,7 +61,9 @@ def _read_equation(node: ir.Node, ranks: tuple[int, int]) -> tuple[tuple[str, st
     if not arrow:
         result = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
     result = result.replace("...", batch_labels(max(hidden)))
-    repeats = any(len(set(labels)) < len(labels) for labels in (left, right))
+    if (len(left), len(right)) != ranks or not set(result) <= set(left + right):
+        raise UnprovenError(f"the equation of {label(node)} does not fit its inputs")
+    repeats = any(len(set(labels)) < len(labels) for labels in (left, right, result))
     if repeats or not set(left) ^ set(right) <= set(result):
-        raise UnknownError(f"{label(node)} takes a diagonal or a sum besides its product")
+        raise UnprovenError(f"{label(node)} takes a diagonal or a sum besides its product")
     return (left, right), result

@@ -15,17 +15,28 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from .. import sizes
-from ..graphs import attribute, kind, operand, operands, optional_input
-from ..sizes import Polynomial, Shape, Size
-from ..views import Copy, View
-from . import cases
-from .cases import OTHER, Case, Cases, Leaf, Read, always, exact
-from .indices import any_index, base_index, broadcast_index
-from .shape_rules import permutation, slice_ranges
-from .store import INDEX_TYPES, RULE_FAILURES, Facts, UnknownError, stored_tensor
-from .stored_masks import StoredMask, read_mask
-from .value_rules import fill_of
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.stored_masks import StoredMask, read_mask
+from onnx_sdpa_fuse.facts.value_rules import fill_of
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    axis_in,
+    kind,
+    label,
+    operand,
+    operands,
+    optional_input,
+    permutation,
+)
+from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, Array, stored_tensor
+from onnx_sdpa_fuse.symbolic import cases, sizes
+from onnx_sdpa_fuse.symbolic.cases import OTHER, Case, Cases, Leaf, Read, always, exact
+from onnx_sdpa_fuse.symbolic.indices import any_index, base_index, broadcast_index
+from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape, Size
+from onnx_sdpa_fuse.symbolic.views import Copy, View
 
 _MOST_DEPTH = 48
 _MOST_STEPS = 2000
@@ -73,7 +84,7 @@ class Elements:
             self._depth += 1
             try:
                 found = self._evaluate(read)
-            except RULE_FAILURES:
+            except UnprovenError:
                 found = always(None)
             self._depth -= 1
             self._known[read] = self._or_read(read, found)
@@ -92,16 +103,19 @@ class Elements:
     def _evaluate(self, read: Read) -> Cases:
         value, index = read.value, read.index
         dtype = self.facts.dtype(value)
+        if len(index) != self.facts.rank(value):
+            raise UnprovenError(f"the rank of '{value.name}' does not suit its reader")
         if (number := self.facts.number(value)) is not None:
             return always(rounded(dtype, number))
         if self.facts.raw(value).data is not None and all(isinstance(at, int) for at in index):
-            element = self.facts.data(value).item(*index)  # type: ignore[arg-type]
-            return always(rounded(dtype, element))
+            return always(rounded(dtype, _element(self.facts.data(value), index)))
         node = value.producer()
         if stored_tensor(value) is not None:
             found = self._stored_at(value, index)
-        elif node is None or self._depth > _MOST_DEPTH or self._steps > _MOST_STEPS:
-            raise UnknownError
+        elif node is None or kind(node) not in _RULES or value is not node.outputs[0]:
+            raise UnprovenError(f"the elements of '{value.name}' are known only at run time")
+        elif self._depth > _MOST_DEPTH or self._steps > _MOST_STEPS:
+            raise UnprovenError(f"too many steps lead up to '{value.name}'")
         else:
             found = _RULES[kind(node)](self, node, index)
         return cases.apply(functools.partial(rounded, dtype), found)
@@ -111,6 +125,14 @@ class Elements:
             self._stored[value] = read_mask(value)
         stored = self._stored[value]
         return always(None) if stored is None else stored.at(index)
+
+
+def _element(data: Array, index: Shape) -> Leaf:
+    """None outside the tensor, where only cases that cannot occur lead."""
+    pairs = zip(index, data.shape, strict=True)
+    inside = [at for at, size in pairs if isinstance(at, int) and 0 <= at < size]
+    element: Leaf = data.item(*inside) if len(inside) == data.ndim else None
+    return element
 
 
 def rounded(dtype: ir.DataType | None, leaf: Leaf) -> Leaf:
@@ -136,6 +158,19 @@ def arithmetic(function: Callable[[Any, Any], Any], first: Leaf, second: Leaf) -
         first, second = exact(first), exact(second)
     result: Leaf = None if first is None or second is None else function(first, second)
     return result
+
+
+def on_numbers(function: Callable[[float, float], float]) -> Callable[[Leaf, Leaf], Leaf]:
+    """`function`, with an unknown result for an expression in the index or the sizes."""
+    return lambda first, second: (
+        function(first, second)
+        if isinstance(first, int | float) and isinstance(second, int | float)
+        else None
+    )
+
+
+def divide(dividend: Leaf, divisor: Leaf) -> Leaf:
+    return on_numbers(operator.truediv)(dividend, divisor) if divisor else None
 
 
 def _elementwise(function: Callable[[Any, Any], Any]) -> Rule:
@@ -211,7 +246,7 @@ def _slice(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 
 
 def _concat(elements: Elements, node: ir.Node, index: Shape) -> Cases:
-    axis = attribute(node, "axis") % len(index)
+    axis = elements.facts.axis(node)
     result: Cases = []
     start: Size = 0
     for value in operands(node):
@@ -242,7 +277,7 @@ def _position(leaf: Leaf, size: Size) -> Size:
 
 def _gather(elements: Elements, node: ir.Node, index: Shape) -> Cases:
     shape = elements.facts.shape(operand(node))
-    axis = attribute(node, "axis", 0) % len(shape)
+    axis = elements.facts.axis(node)
     stop = axis + len(index) - len(shape) + 1
 
     def pick(leaf: Leaf) -> Cases:
@@ -254,9 +289,9 @@ def _gather(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 
 def _gather_nd(elements: Elements, node: ir.Node, index: Shape) -> Cases:
     shape = elements.facts.shape(operand(node))
-    *outer, count = elements.facts.shape(operand(node, 1))
+    *outer, count = elements.facts.shape(operand(node, 1)) or (None,)
     if attribute(node, "batch_dims", 0) or not isinstance(count, int):
-        raise UnknownError
+        raise UnprovenError(f"the indices of {label(node)} are not followed")
 
     def pick(*leaves: Leaf) -> Cases:
         return elements.at(operand(node), (*map(_position, leaves, shape), *index[len(outer) :]))
@@ -268,7 +303,7 @@ def _gather_nd(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 def _scatter(elements: Elements, node: ir.Node, index: Shape) -> Cases:
     """Either the old element or some update."""
     if attribute(node, "reduction", "none") != "none":
-        raise UnknownError
+        raise UnprovenError(f"{label(node)} combines its updates with the old elements")
     read, updates = Read(node.outputs[0], index), operand(node, 2)
     is_written = [Case({read: 0}, 0), Case({read: 1}, 1)]
     written = elements.at(updates, elements.anywhere(updates))
@@ -276,28 +311,26 @@ def _scatter(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 
 
 def _range(elements: Elements, node: ir.Node, index: Shape) -> Cases:
-    if elements.facts.dtype(node.outputs[0]) not in INDEX_TYPES:
-        raise UnknownError
-    (start,), (step,) = (elements.facts.sizes(operand(node, at)) for at in (0, 2))
+    start, step = (elements.facts.size(operand(node, at)) for at in (0, 2))
     return always(start + step * index[0])
 
 
 def _triangle(elements: Elements, node: ir.Node, index: Shape) -> Cases:
-    given = optional_input(node, 1)
-    above = index[-1] - index[-2] - (elements.facts.sizes(given)[0] if given else 0)
+    given, row = optional_input(node, 1), index[axis_in(len(index), -2, node)]
+    above = index[-1] - row - (elements.facts.size(given) if given else 0)
     kept = cases.not_negative(above if attribute(node, "upper", 1) else -above)
     return cases.choose(kept, elements.at(operand(node), index), always(0))
 
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("Identity", "Cast", "CastLike", "Expand"), _first),
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(traits.RESHAPES, _reshape),
     "Add": _elementwise(operator.add),
-    "And": _elementwise(operator.and_),
+    "And": _elementwise(operator.mul),
     "Concat": _concat,
     "ConstantOfShape": lambda elements, node, index: always(float(fill_of(node))),
     "CumSum": _running_sum,
-    "Div": _elementwise(operator.truediv),
+    "Div": _elementwise(divide),
     "Equal": _comparison(operator.and_),
     "Gather": _gather,
     "GatherND": _gather_nd,
@@ -305,12 +338,12 @@ _RULES: dict[str, Rule] = {
     "GreaterOrEqual": _comparison(lambda above, below: above),
     "Less": _comparison(lambda above, below: 1 - above),
     "LessOrEqual": _comparison(lambda above, below: below),
-    "Max": _elementwise(max),
-    "Min": _elementwise(min),
+    "Max": _elementwise(on_numbers(max)),
+    "Min": _elementwise(on_numbers(min)),
     "Mul": _elementwise(operator.mul),
     "Neg": _unary(operator.neg),
     "Not": _unary(lambda leaf: 1 - leaf),
-    "Or": _elementwise(operator.or_),
+    "Or": _elementwise(on_numbers(max)),
     "Range": _range,
     "ScatterND": _scatter,
     "Slice": _slice,
@@ -319,5 +352,5 @@ _RULES: dict[str, Rule] = {
     "Transpose": _transpose,
     "Trilu": _triangle,
     "Where": _where,
-    "Xor": _elementwise(operator.xor),
+    "Xor": _elementwise(on_numbers(operator.ne)),
 }

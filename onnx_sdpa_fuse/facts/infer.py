@@ -12,16 +12,20 @@ from collections.abc import Hashable, MutableMapping
 import numpy as np
 import onnx_ir as ir
 
-from .. import graphs, sizes
-from ..graphs import kind, operand, operands
-from ..sizes import Size, Symbol
-from . import shape_rules, store, value_rules
-from .onnx_inference import Guess, infer_with_onnx
-from .store import EVALUATION_LIMIT, INDEX_TYPES, RULE_FAILURES, Fact, Facts
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts import fused_shapes, shape_rules, store, value_rules
+from onnx_sdpa_fuse.facts.onnx_inference import Guess, infer_with_onnx
+from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT, Fact, Facts
+from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands
+from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, stored_array, stored_tensor
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
 
 _ANONYMOUS = (None, "", "?", "None", "-1", "unk", "unknown")
 # Each nested Loop doubles the work of proving that its state keeps its shape.
 _MOST_PROVEN_LOOPS = 3
+_TYPES = {int(each): each for each in ir.DataType if each}
 
 Computations = MutableMapping[Hashable, tuple[ir.Value, ...]]
 
@@ -41,7 +45,7 @@ class _Inference:
         self.results: dict[ir.Graph, Facts] = {}
         self._opsets = model.opset_imports
         # A node that no output needs may never run, so its demands on sizes prove nothing.
-        self._live = graphs.ancestors(model.graph.outputs)
+        self._live = queries.ancestors(model.graph.outputs)
         self._loops = 0
 
     def read_inputs(self, graph: ir.Graph, facts: Facts) -> None:
@@ -78,7 +82,7 @@ class _Inference:
                 continue
             if kind(node) == "Constant":
                 _record_stored(node.outputs[0], facts)
-            elif graphs.subgraphs(node):
+            elif queries.subgraphs(node):
                 _record(node, self._control_flow(node, facts, seen), facts)
             else:
                 self._plain_node(node, facts, seen)
@@ -96,11 +100,11 @@ class _Inference:
             facts.fixed.update(node.outputs)
 
     def _guess(self, node: ir.Node, facts: Facts) -> list[Guess]:
-        rule = shape_rules.RULES.get(kind(node))
+        rule = shape_rules.RULES.get(kind(node)) or fused_shapes.RULES.get(kind(node))
         if rule is not None:
-            with contextlib.suppress(*RULE_FAILURES):
+            with contextlib.suppress(UnprovenError):
                 return [(_result_type(node, facts), shape) for shape in rule(node, facts)]
-        with contextlib.suppress(*RULE_FAILURES):
+        with contextlib.suppress(UnprovenError):
             return infer_with_onnx(node, facts, self._opsets)
         return [(_result_type(node, facts), None)] if rule else []
 
@@ -115,7 +119,7 @@ class _Inference:
             self.run(body, inner, seen.new_child())
             return [_known(value, inner) for value in body.outputs]
 
-        bodies = graphs.subgraphs(node)
+        bodies = queries.subgraphs(node)
         if kind(node) == "Loop":
             state = [_known(value, facts) if value else (None, None) for value in node.inputs[2:]]
             counters = [_declared(value) for value in bodies[0].inputs[:2]]
@@ -136,9 +140,9 @@ class _Inference:
             return []
         # TorchScript guards many a squeeze with an If on a size that is known.
         if (condition := facts.number(operand(node))) is not None:
-            taken = graphs.attribute(node, "then_branch" if condition else "else_branch")
+            taken = queries.attribute(node, "then_branch" if condition else "else_branch")
             return [_seen_from_outside(guess, taken) for guess in results[taken]]
-        return [_agreed(*pair) for pair in zip(*results.values(), strict=True)]
+        return [_agreed(*pair) for pair in zip(*results.values(), strict=False)]
 
 
 def _name_of(dim: int | ir.SymbolicDim) -> str | None:
@@ -153,7 +157,7 @@ def _cache_axes(value: ir.Value) -> set[int]:
     for current, steps in pending:
         for node, index in current.uses():
             if kind(node) == "Concat" and index < len(node.inputs) - 1 and rank:
-                axis = graphs.attribute(node, "axis", 0) % rank
+                axis = queries.attribute(node, "axis", 0) % rank
                 found |= set(range(1, rank)) if steps else {axis}
             elif index == 0 and steps < 4 and kind(node) in _CACHE_CARRIERS:
                 pending += [(output, steps + 1) for output in node.outputs]
@@ -180,7 +184,7 @@ def _known(value: ir.Value, facts: Facts) -> Guess:
 
 
 def _seen_from_outside(guess: Guess, branch: ir.Graph) -> Guess:
-    inner = {graph for graph, _ in graphs.all_graphs(branch)}
+    inner = {graph for graph, _ in queries.all_graphs(branch)}
 
     def is_visible(size: Size | None) -> bool:
         sources = (symbol.source for symbol in sizes.symbols(size or 0))
@@ -200,12 +204,13 @@ def _agreed(first: Guess, second: Guess) -> Guess:
 def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
     match kind(node):
         case "Cast":
-            return ir.DataType(graphs.attribute(node, "to", 0))
+            return _TYPES.get(queries.attribute(node, "to"))
         case "Shape":
             return ir.DataType.INT64
         case "ConstantOfShape":
-            return ir.DataType.from_numpy(value_rules.fill_of(node).dtype)
-        case name if name in (*shape_rules.COMPARISONS, "IsNaN"):
+            fill = queries.attribute(node, "value")
+            return ir.DataType.FLOAT if fill is None else ir.DataType(fill.dtype)
+        case name if name in (*traits.COMPARISONS, "IsNaN"):
             return ir.DataType.BOOL
         case "Where" | "CastLike":
             alike = operands(node)[1:]
@@ -218,7 +223,7 @@ def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
 
 def _record_stored(value: ir.Value, facts: Facts) -> None:
     facts.fixed.add(value)
-    tensor, data = store.stored_tensor(value), store.stored_array(value, EVALUATION_LIMIT)
+    tensor, data = stored_tensor(value), stored_array(value, EVALUATION_LIMIT)
     if tensor is None:
         facts.record(value, _complete(value, _declared(value), 1))
     elif data is None:
@@ -243,7 +248,7 @@ def _record(node: ir.Node, guesses: list[Guess], facts: Facts) -> None:
         declared_type, declared_shape = _declared(value)
         if shape is None and declared_shape is not None:
             # What a loop or branch declares is often the shape of one traced run.
-            shape = [None] * len(declared_shape) if graphs.subgraphs(node) else declared_shape
+            shape = [None] * len(declared_shape) if queries.subgraphs(node) else declared_shape
         lowest = 1
         if shape is not None and any(size is None for size in shape):
             lowest = int(not any(_may_be_empty(each, facts) for each in operands(node)))
@@ -257,17 +262,19 @@ def _may_be_empty(value: ir.Value, facts: Facts) -> bool:
 
 def _small_shape(fact: Fact) -> tuple[int, ...] | None:
     static = tuple(size for size in fact.shape or () if isinstance(size, int))
-    return static if static == fact.shape and math.prod(static) <= EVALUATION_LIMIT else None
+    is_small = static == fact.shape and all(0 <= size <= EVALUATION_LIMIT for size in static)
+    return static if is_small and math.prod(static) <= EVALUATION_LIMIT else None
 
 
 def _evaluated(node: ir.Node, fact: Fact, facts: Facts) -> Fact:
     rule, shape = value_rules.RULES.get(kind(node)), _small_shape(fact)
     if rule is not None and shape is not None and fact.dtype is not None:
-        with contextlib.suppress(*RULE_FAILURES):
+        with contextlib.suppress(UnprovenError):
             data = np.asarray(rule(node, facts))
-            fits = data.size == math.prod(shape)
-            data = data.reshape(shape) if fits else np.broadcast_to(data, shape)
-            return store.constant_fact(fact.dtype, data)
+            if data.size == math.prod(shape):
+                return store.constant_fact(fact.dtype, data.reshape(shape))
+            if sizes.broadcast_shapes(data.shape, shape) == shape:
+                return store.constant_fact(fact.dtype, np.broadcast_to(data, shape))
     return fact
 
 
@@ -277,7 +284,7 @@ def _with_elements(value: ir.Value, fact: Fact, node: ir.Node | None) -> Fact:
     if fact.data is not None or fact.dtype not in INDEX_TYPES or shape is None or len(shape) > 1:
         return fact
     source = operand(node) if node and kind(node) in ("Gather", "Slice") else value
-    lowest = 1 if graphs.produced_by(source, "Shape") else None
+    lowest = 1 if queries.produced_by(source, "Shape") else None
     elements: list[Size] = [
         sizes.of(Symbol("?", lowest, source=value, position=index, is_element=True))
         for index in range(math.prod(shape))
@@ -287,7 +294,7 @@ def _with_elements(value: ir.Value, fact: Fact, node: ir.Node | None) -> Fact:
 
 def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
     """A key that is equal for nodes that are sure to give equal results."""
-    if node.domain or node.op_type in graphs.RANDOM_OPERATORS or node.op_type == "Dropout":
+    if node.domain or node.op_type in traits.RANDOM or node.op_type == "Dropout":
         return None
     if node.op_type == "Concat" and len(facts.raw(operand(node)).shape or ()) == 4:
         return None  # A cache's Concat moves into one fused node, so no other block may share it.

@@ -9,16 +9,29 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from ..block import Add, Band, BiasStep, Floor, HideFuture, Mask, Scale, Select, Switch, Tensor
-from ..sizes import Polynomial, Shape, TooComplexError
-from . import cases
-from .bands import find_band, hides
-from .cases import Cases, Read, always
-from .elements import Elements, arithmetic, rounded
-from .indices import any_index, mentions
-from .store import Facts, UnknownError, stored_tensor
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.bands import find_band, hides
+from onnx_sdpa_fuse.facts.bias import (
+    Add,
+    Band,
+    BiasStep,
+    Floor,
+    HideFuture,
+    Mask,
+    Scale,
+    Select,
+    Tensor,
+    TokenMask,
+)
+from onnx_sdpa_fuse.facts.elements import Elements, arithmetic, divide, on_numbers, rounded
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.tensors import stored_tensor
+from onnx_sdpa_fuse.symbolic import cases
+from onnx_sdpa_fuse.symbolic.cases import Cases, Read, always
+from onnx_sdpa_fuse.symbolic.indices import any_index, mentions
+from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape
 
-_MOST_SWITCHES = 3
+_MOST_TOKEN_MASKS = 3
 
 
 class Masks:
@@ -40,7 +53,7 @@ class Masks:
             for step in steps:
                 bias = _after(step, bias, elements, self.index(shape))
                 bias = cases.apply(functools.partial(rounded, _precision(steps)), bias)
-        except (UnknownError, TooComplexError, ZeroDivisionError):
+        except UnprovenError:
             return always(None)
         return bias
 
@@ -53,43 +66,45 @@ class Masks:
         for found in (plain, detailed):
             if proof := self._prove(found, shape):
                 band, visible = proof
-                switches = tuple(self._switch(*each) for each in visible.items())
+                token_masks = tuple(self._token_mask(*each) for each in visible.items())
                 padding = self._padding(found, visible, shape) if band == Band() else None
-                return Mask(band, switches, padding, levels, resembles)
+                return Mask(band, token_masks, padding, levels, resembles)
         return Mask(levels=levels, resembles=resembles)
 
     def _prove(self, found: Cases, shape: Shape) -> tuple[Band, dict[ir.Value, int]] | None:
-        """A band, and the values that the switches must hold throughout for it to be the bias."""
+        """A band, and the values that token masks must hold throughout for it to be the bias."""
         index = self.index(shape)
         if band := find_band(found, index, shape):
             return band, {}
         reads = _reads(found)
         large = {r.value for r in reads if all(mentions(r.index, at) for at in index[2:])}
-        values = [v for v in dict.fromkeys(r.value for r in reads) if self._can_switch(v)]
-        values = [value for value in values if value not in large][:_MOST_SWITCHES]
+        values = [v for v in dict.fromkeys(r.value for r in reads) if self._can_be_token_mask(v)]
+        values = [value for value in values if value not in large][:_MOST_TOKEN_MASKS]
         for outcomes in itertools.product((1, 0), repeat=len(values)):
             visible = dict(zip(values, outcomes, strict=True))
             if band := find_band(_given(found, visible), index, shape):
                 return band, visible
         return None
 
-    def _can_switch(self, value: ir.Value) -> bool:
+    def _can_be_token_mask(self, value: ir.Value) -> bool:
         """Whether reading `value` answers with the element itself."""
         is_flag = self._facts.dtype(value) == ir.DataType.BOOL and stored_tensor(value) is None
         node = value.producer()
         return value.is_graph_input() or (is_flag and not (node and node.op_type == "ScatterND"))
 
-    def _switch(self, value: ir.Value, visible: int) -> Switch:
+    def _token_mask(self, value: ir.Value, visible: int) -> TokenMask:
         dtype = self._facts.dtype(value)
         assert dtype is not None
-        return Switch(Tensor(self._facts.view(value), dtype), visible)
+        return TokenMask(Tensor(self._facts.view(value), dtype), visible)
 
-    def _padding(self, found: Cases, visible: dict[ir.Value, int], shape: Shape) -> Switch | None:
+    def _padding(
+        self, found: Cases, visible: dict[ir.Value, int], shape: Shape
+    ) -> TokenMask | None:
         if len(visible) != 1:
             return None
         ((value, outcome),) = visible.items()
-        index, switch = self.index(shape), self._switch(value, outcome)
-        own = [size for size in switch.tensor.view.shape if size != 1]
+        index, token_mask = self.index(shape), self._token_mask(value, outcome)
+        own = [size for size in token_mask.tensor.view.shape if size != 1]
         wanted = [(at, size) for at, size in zip(index[::3], shape[::3], strict=True) if size != 1]
         for read in _reads(found):
             at = [
@@ -101,8 +116,8 @@ class Masks:
                 return None
         if not all(hides(case.leaf) for case in _given(found, {value: 1 - outcome})):
             return None
-        view = switch.tensor.view.reshape((shape[0], 1, 1, shape[3]))
-        return Switch(Tensor(view, switch.tensor.dtype), outcome)
+        view = token_mask.tensor.view.reshape((shape[0], 1, 1, shape[3]))
+        return TokenMask(Tensor(view, token_mask.tensor.dtype), outcome)
 
     def _resemblance(
         self, steps: Sequence[BiasStep], found: Cases, shape: Shape, has_cache: bool
@@ -166,11 +181,12 @@ def _after(step: BiasStep, bias: Cases, elements: Elements, index: Shape) -> Cas
                 if isinstance(factor, Tensor)
                 else always(factor)
             )
-            return combined(operator.truediv if divides else operator.mul, by)
+            return combined(divide if divides else operator.mul, by)
         case Floor(lowest):
-            return combined(max, always(lowest))
+            return combined(on_numbers(max), always(lowest))
         case HideFuture(offset):
             is_past = cases.not_negative(index[2] + offset - index[3])
             return cases.choose(is_past, bias, always(-math.inf))
         case _:
-            return combined(lambda x, low: -math.inf if x <= low else x, always(step.lowest))
+            hide = on_numbers(lambda x, lowest: -math.inf if x <= lowest else x)
+            return combined(hide, always(step.lowest))

@@ -6,10 +6,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from .. import graphs
-from ..sizes import Size
-from .shape_rules import Partial
-from .store import Facts, UnknownError
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.shape_rules import Partial
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.queries import label
+from onnx_sdpa_fuse.symbolic.sizes import Size
 
 Guess = tuple[ir.DataType | None, Partial | None]
 
@@ -18,8 +20,8 @@ def infer_with_onnx(node: ir.Node, facts: Facts, opsets: Mapping[str, int]) -> l
     """Sizes travel as named dimensions; onnx keeps a name only where the size is the same."""
     names: dict[Size, str] = {}
     try:
-        schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
-        values = graphs.operands(node)
+        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+        values = queries.operands(node)
         found = onnx.shape_inference.infer_node_outputs(
             schema,
             ir.serde.serialize_node(node),
@@ -32,7 +34,7 @@ def infer_with_onnx(node: ir.Node, facts: Facts, opsets: Mapping[str, int]) -> l
         onnx.checker.ValidationError,
         onnx.shape_inference.InferenceError,
     ) as error:
-        raise UnknownError from error
+        raise UnprovenError(f"onnx cannot infer the result of {label(node)}") from error
     by_name = {name: size for size, name in names.items()}
     return [_read(found.get(str(value.name), onnx.TypeProto()), by_name) for value in node.outputs]
 
@@ -40,7 +42,7 @@ def infer_with_onnx(node: ir.Node, facts: Facts, opsets: Mapping[str, int]) -> l
 def _type_of(value: ir.Value, facts: Facts, names: dict[Size, str]) -> onnx.TypeProto:
     dtype = facts.dtype(value)
     if dtype is None:
-        raise UnknownError
+        raise UnprovenError(f"the type of '{value.name}' is unknown")
     if not facts.has_shape(value):
         return onnx.helper.make_tensor_type_proto(dtype, None)
     shape = [

@@ -1,6 +1,6 @@
 """Output shapes of the operators that carry sizes through a model, one rule each.
 
-A rule raises `UnknownError` when it cannot tell, and leaves None for an axis it cannot size.
+A rule raises `UnprovenError` when it cannot tell, and leaves None for an axis it cannot size.
 Operators without a rule go to onnx's own inference.
 """
 
@@ -9,19 +9,27 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from .. import sizes
-from ..graphs import attribute, operand, operands, optional_input
-from ..sizes import Shape, Size
-from .contraction import CONTRACTIONS, contraction
-from .store import Facts, UnknownError
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.contraction import contraction
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    axis_in,
+    label,
+    operand,
+    operands,
+    optional_input,
+    permutation,
+)
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 
 Partial: TypeAlias = Sequence[Size | None]
 Rule: TypeAlias = Callable[[ir.Node, Facts], Sequence[Partial]]
 
 # Exporters write "to the end" as a huge bound, from 1e9 up to the largest int64.
 _ENDLESS = 10**9
-COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-REDUCTIONS = tuple(f"Reduce{name}" for name in ("Max", "Mean", "Min", "Prod", "Sum", "L2"))
 
 
 class Range(NamedTuple):
@@ -30,7 +38,12 @@ class Range(NamedTuple):
     step: int
 
 
-def _same(node: ir.Node, facts: Facts) -> list[Partial]:
+def _check_counts(node: ir.Node, *lists: Sequence[object]) -> None:
+    if len(set(map(len, lists))) > 1:
+        raise UnprovenError(f"the inputs of {label(node)} do not fit each other")
+
+
+def same_shape(node: ir.Node, facts: Facts) -> list[Partial]:
     return [facts.shape(operand(node))]
 
 
@@ -54,12 +67,12 @@ def _contract(node: ir.Node, facts: Facts) -> list[Partial]:
     product = contraction(node, facts)
     known: dict[str, Size] = {}
     for value, labels in zip(product.operands, product.labels, strict=True):
-        for label, size in zip(labels, facts.shape(value), strict=True):
+        for axis, size in zip(labels, facts.shape(value), strict=True):
             # Einsum alone broadcasts the axes that it sums over.
-            if label in known and label not in product.result and node.op_type != "Einsum":
-                facts.equalities.equate(known[label], size)
-            (known[label],) = _broadcast(facts, [(known.get(label, 1),), (size,)])
-    return [[known[label] for label in product.result]]
+            if axis in known and axis not in product.result and node.op_type != "Einsum":
+                facts.equalities.equate(known[axis], size)
+            (known[axis],) = _broadcast(facts, [(known.get(axis, 1),), (size,)])
+    return [[known[axis] for axis in product.result]]
 
 
 def _reshape(node: ir.Node, facts: Facts) -> list[Partial]:
@@ -67,7 +80,7 @@ def _reshape(node: ir.Node, facts: Facts) -> list[Partial]:
     shape: list[Size | None] = []
     for axis, size in enumerate(facts.sizes(operand(node, 1))):
         if size == 0 and not attribute(node, "allowzero", 0):
-            shape.append(source[axis] if source else None)
+            shape.append(source[axis] if source and axis < len(source) else None)
         else:
             shape.append(size if sizes.at_most(0, size) else None)
     known = [size for size in shape if size is not None]
@@ -84,10 +97,6 @@ def _flatten(node: ir.Node, facts: Facts) -> list[Partial]:
     return [[sizes.product(shape[:axis]), sizes.product(shape[axis:])]]
 
 
-def permutation(node: ir.Node, rank: int) -> list[int]:
-    return list(attribute(node, "perm", reversed(range(rank))))
-
-
 def _transpose(node: ir.Node, facts: Facts) -> list[Partial]:
     shape = facts.shape(operand(node))
     return [[shape[axis] for axis in permutation(node, len(shape))]]
@@ -97,9 +106,9 @@ def _squeeze(node: ir.Node, facts: Facts) -> list[Partial]:
     shape, axes = facts.shape(operand(node)), facts.axes(node)
     if not axes:
         if not all(size == 1 or sizes.at_most(2, size) for size in shape):
-            raise UnknownError
+            raise UnprovenError(f"only the run decides which axes {label(node)} drops")
         axes = [axis for axis, size in enumerate(shape) if size == 1]
-    dropped = {axis % len(shape) for axis in axes}
+    dropped = {axis_in(len(shape), axis, node) for axis in axes}
     for axis in dropped:
         facts.equalities.equate(shape[axis], 1)
     return [[size for axis, size in enumerate(shape) if axis not in dropped]]
@@ -107,14 +116,15 @@ def _squeeze(node: ir.Node, facts: Facts) -> list[Partial]:
 
 def _unsqueeze(node: ir.Node, facts: Facts) -> list[Partial]:
     shape, axes = list(facts.shape(operand(node))), facts.axes(node) or []
-    for axis in sorted([axis % (len(shape) + len(axes)) for axis in axes]):
+    for axis in sorted([axis_in(len(shape) + len(axes), axis, node) for axis in axes]):
         shape.insert(axis, 1)
     return [shape]
 
 
 def _concat(node: ir.Node, facts: Facts) -> list[Partial]:
     shapes = [facts.shape(value) for value in operands(node)]
-    axis = attribute(node, "axis") % len(shapes[0])
+    axis = facts.axis(node)
+    _check_counts(node, *shapes)
     # onnxruntime does not check the other axes of an empty part.
     full = [shape for shape in shapes if sizes.at_most(1, shape[axis])] or shapes
     result = list(full[0])
@@ -130,14 +140,14 @@ def split_lengths(node: ir.Node, facts: Facts) -> list[Size]:
         return facts.sizes(given)
     if "split" in node.attributes:
         return list(attribute(node, "split"))
-    total, count = facts.shape(operand(node))[attribute(node, "axis", 0)], len(node.outputs)
+    total, count = facts.shape(operand(node))[facts.axis(node)], len(node.outputs)
     share = sizes.divide_exactly(total, count) or sizes.derive("floor", total + count - 1, count)
     return [share] * (count - 1) + [total - share * (count - 1)]
 
 
 def _split(node: ir.Node, facts: Facts) -> list[Partial]:
     shape = facts.shape(operand(node))
-    axis = attribute(node, "axis", 0) % len(shape)
+    axis = facts.axis(node)
     return [[*shape[:axis], length, *shape[axis + 1 :]] for length in split_lengths(node, facts)]
 
 
@@ -149,12 +159,19 @@ def _clamp_bound(bound: Size, size: Size) -> Size | None:
     return sizes.derive("max", size + bound, 0) if sizes.at_most(bound, -1) else None
 
 
+def _backward_range(start: Size, stop: Size, step: int, size: Size) -> Range:
+    """Unlike Python, ONNX takes a start before the first element for the first element."""
+    if not (isinstance(start, int) and isinstance(stop, int) and isinstance(size, int)):
+        return Range(None, None, step)
+    if stop >= _ENDLESS or size == 0:  # onnxruntime reads the largest integer as "to the start".
+        return Range(None, None, step)
+    picked = range(size)[max(start, -size) : stop : step]
+    return Range(picked.start, len(picked), step)
+
+
 def _range_of(start: Size, stop: Size, step: int, size: Size) -> Range:
     if step < 0:
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(size, int):
-            picked = range(size)[start:stop:step]
-            return Range(picked.start, len(picked), step)
-        return Range(None, None, step)
+        return _backward_range(start, stop, step, size)
     first, last = _clamp_bound(start, size), _clamp_bound(stop, size)
     if first is None or last is None:
         return Range(first, None, step)
@@ -166,10 +183,13 @@ def slice_ranges(node: ir.Node, facts: Facts) -> dict[int, Range]:
     """What a Slice keeps of each axis that it names."""
     shape = facts.shape(operand(node))
     starts, stops = facts.sizes(operand(node, 1)), facts.sizes(operand(node, 2))
-    axes = facts.axes(node, index=3) or range(len(starts))
+    axes = [
+        axis_in(len(shape), each, node) for each in facts.axes(node, index=3) or range(len(starts))
+    ]
     steps = facts.axes(node, "steps", 4) or [1] * len(starts)
+    _check_counts(node, axes, starts, stops, steps)
     return {
-        axis % len(shape): _range_of(start, stop, step, shape[axis])
+        axis: _range_of(start, stop, step, shape[axis])
         for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True)
     }
 
@@ -181,27 +201,29 @@ def _slice(node: ir.Node, facts: Facts) -> list[Partial]:
 
 def _gather(node: ir.Node, facts: Facts) -> list[Partial]:
     shape = facts.shape(operand(node))
-    axis = attribute(node, "axis", 0) % len(shape)
+    axis = facts.axis(node)
     return [shape[:axis] + facts.shape(operand(node, 1)) + shape[axis + 1 :]]
 
 
 def _range(node: ir.Node, facts: Facts) -> list[Partial]:
-    (start,), (stop,), (step,) = (facts.sizes(value) for value in operands(node))
+    start, stop, step = map(facts.size, operands(node))
     if not isinstance(step, int) or step < 1:
-        raise UnknownError
+        raise UnprovenError(f"{label(node)} does not count up by a constant")
     return [[sizes.derive("floor", sizes.derive("max", stop - start, 0) + step - 1, step)]]
 
 
 def _tile(node: ir.Node, facts: Facts) -> list[Partial]:
-    pairs = zip(facts.shape(operand(node)), facts.sizes(operand(node, 1)), strict=True)
-    return [[size * count for size, count in pairs]]
+    shape, counts = facts.shape(operand(node)), facts.sizes(operand(node, 1))
+    _check_counts(node, shape, counts)
+    return [[size * count for size, count in zip(shape, counts, strict=True)]]
 
 
 def _pad(node: ir.Node, facts: Facts) -> list[Partial]:
     shape, pads = list(facts.shape(operand(node))), facts.sizes(operand(node, 1))
     axes = facts.axes(node, index=3) or range(len(shape))
+    _check_counts(node, pads, [*axes, *axes])
     for index, axis in enumerate(axes):
-        shape[axis] += pads[index] + pads[index + len(axes)]
+        shape[axis_in(len(shape), axis, node)] += pads[index] + pads[index + len(axes)]
     return [shape]
 
 
@@ -209,21 +231,24 @@ def _reduce(node: ir.Node, facts: Facts) -> list[Partial]:
     shape, axes = facts.shape(operand(node)), facts.axes(node)
     if not axes and attribute(node, "noop_with_empty_axes", 0):
         return [shape]
-    reduced = {axis % len(shape) for axis in axes or range(len(shape))}
+    reduced = {axis_in(len(shape), axis, node) for axis in axes or range(len(shape))}
     if attribute(node, "keepdims", 1):
         return [[1 if axis in reduced else size for axis, size in enumerate(shape)]]
     return [[size for axis, size in enumerate(shape) if axis not in reduced]]
 
 
 def _convolve(node: ir.Node, facts: Facts) -> list[Partial]:
+    axis_in(facts.rank(operand(node)), 2, node)
     batch, given, *space = facts.shape(operand(node))
+    _check_counts(node, facts.shape(operand(node)), facts.shape(operand(node, 1)))
     channels, per_group, *kernel = facts.shape(operand(node, 1))
     facts.equalities.equate(given, per_group * attribute(node, "group", 1))
     if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        raise UnknownError
+        raise UnprovenError(f"{label(node)} chooses its own padding")
     rank = len(space)
     pads = attribute(node, "pads", [0] * 2 * rank)
     strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
+    _check_counts(node, pads, [*strides, *strides], [*dilations, *dilations], [*space, *space])
     for axis in range(rank):
         padded = space[axis] + pads[axis] + pads[axis + rank]
         span = padded - dilations[axis] * (kernel[axis] - 1) - 1 + strides[axis]
@@ -237,46 +262,15 @@ def shape_slice(node: ir.Node, facts: Facts) -> Shape:
     return facts.shape(operand(node))[attribute(node, "start", 0) : attribute(node, "end")]
 
 
-def _standard_attention(node: ir.Node, facts: Facts) -> list[Partial]:
-    query, width = facts.shape(operand(node)), facts.shape(operand(node, 2))[-1]
-    if len(query) == 3:
-        head_size = sizes.derive("quotient", width, attribute(node, "kv_num_heads"))
-        width = head_size * attribute(node, "q_num_heads")
-    return [[*query[:-1], width]]
-
-
-def _multi_head_attention(node: ir.Node, facts: Facts) -> list[Partial]:
-    value = facts.shape(operand(node, 2))
-    width = value[-1] * (value[1] if len(value) == 4 else 1)
-    return [[*facts.shape(operand(node))[:2], width]]
-
-
-def _quantised_projection(node: ir.Node, facts: Facts) -> list[Partial]:
-    width = attribute(node, "N") or facts.shape(operand(node, 1))[-1]
-    return [[*facts.shape(operand(node))[:-1], width]]
-
-
-_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "And", "Or", "Where")
-_SAME_SHAPE = (
-    *("Identity", "Cast", "CastLike", "Neg", "Not", "Sqrt", "Reciprocal", "Tanh", "Erf", "IsNaN"),
-    *("Relu", "Sigmoid", "Gelu", "Sin", "Cos", "Softmax", "Trilu", "Clip", "Dropout", "ScatterND"),
-    *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization", "RotaryEmbedding"),
-    *("GroupNormalization", "TensorScatter", "Floor", "Ceil"),
-    *(
-        f"com.microsoft.{name}"
-        for name in (
-            *("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "RotaryEmbedding", "GroupNorm"),
-            *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
-        )
-    ),
-)
+_SAME_SHAPE = (traits.POINTWISE | traits.NORMS | traits.SOFTMAXES) | {
+    *("Trilu", "CumSum", "Dropout", "ScatterND", "TensorScatter", "GroupNormalization")
+}
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(_SAME_SHAPE, _same),
-    **dict.fromkeys(_ELEMENTWISE + COMPARISONS, _elementwise),
-    **dict.fromkeys(CONTRACTIONS, _contract),
-    **dict.fromkeys(REDUCTIONS, _reduce),
-    "Attention": _standard_attention,
+    **dict.fromkeys(_SAME_SHAPE, same_shape),
+    **dict.fromkeys(traits.BROADCASTING, _elementwise),
+    **dict.fromkeys(traits.CONTRACTIONS, _contract),
+    **dict.fromkeys(traits.REDUCTIONS, _reduce),
     "Concat": _concat,
     "ConstantOfShape": lambda node, facts: [facts.sizes(operand(node))],
     "Conv": _convolve,
@@ -293,7 +287,4 @@ RULES: dict[str, Rule] = {
     "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
-    "com.microsoft.DynamicQuantizeMatMul": _quantised_projection,
-    "com.microsoft.MatMulNBits": _quantised_projection,
-    "com.microsoft.MultiHeadAttention": _multi_head_attention,
 }

@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from .. import graphs, sizes
-from ..sizes import Shape, Size, Symbol
-from ..views import View
-from .equalities import Equalities
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, Array
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.equalities import Equalities
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size, Symbol
+from onnx_sdpa_fuse.symbolic.views import View
 
 # Tensors of up to this many elements are evaluated; shapes and scales are far smaller.
 EVALUATION_LIMIT = 64
 # Stored tensors of up to this many elements are read, and only when they feed a mask.
 READING_LIMIT = 2**24
-
-Array: TypeAlias = NDArray[Any]
-INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
-
-
-class UnknownError(Exception):
-    """Something that a rule needs is not known."""
-
-
-# An odd or malformed node makes a rule fail in any of these ways; its result is then unknown.
-RULE_FAILURES = (UnknownError, ArithmeticError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,32 +29,6 @@ class Fact:
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     data: Array | None = None
-
-
-def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor behind a Constant, or behind an initializer that no input overrides."""
-    if value.is_graph_input() or not (value.is_initializer() or value.producer()):
-        return None
-    node = graphs.produced_by(value, "Constant")
-    if node is None:
-        return value.const_value if value.is_initializer() else None
-    return None if "sparse_value" in node.attributes else ir.convenience.get_const_tensor(value)
-
-
-def stored_array(value: ir.Value, limit: int) -> Array | None:
-    tensor = stored_tensor(value)
-    if tensor is None or tensor.size > limit or tensor.dtype == ir.DataType.STRING:
-        return None
-    if not isinstance(tensor, ir.ExternalTensor):
-        return tensor.numpy()
-    if not tensor.base_dir:
-        return None  # A proto loaded without its data does not say where that is.
-    try:
-        array = np.array(tensor.numpy())
-    except (OSError, ValueError):
-        return None  # onnx-ir declines some files that onnxruntime reads, such as hard links.
-    tensor.release()
-    return array
 
 
 def constant_fact(dtype: ir.DataType, data: Array) -> Fact:
@@ -90,7 +54,7 @@ class Facts:
         self._twins[value] = twin or value
 
     def is_live(self, node: ir.Node) -> bool:
-        return node.outputs[0] in self._facts
+        return any(value in self._facts for value in node.outputs)
 
     def raw(self, value: ir.Value) -> Fact:
         return self._facts.get(value, Fact())
@@ -108,8 +72,17 @@ class Facts:
     def shape(self, value: ir.Value) -> Shape:
         shape = self.raw(value).shape
         if shape is None:
-            raise UnknownError(f"the rank of '{value.name}' is unknown")
+            raise UnprovenError(f"the rank of '{value.name}' is unknown")
         return tuple(map(self.equalities.resolve, shape))
+
+    def rank(self, value: ir.Value) -> int:
+        shape = self.raw(value).shape
+        return len(self.shape(value) if shape is None else shape)
+
+    def axis(self, node: ir.Node, default: int = 0) -> int:
+        """The attribute `axis` of `node`, counted from the front of its first input."""
+        rank = self.rank(queries.operand(node))
+        return queries.axis_in(rank, queries.attribute(node, "axis", default), node)
 
     def view(self, value: ir.Value) -> View:
         return View.of(self.original(value), self.shape(value))
@@ -117,19 +90,27 @@ class Facts:
     def data(self, value: ir.Value) -> Array:
         data = self.raw(value).data
         if data is None:
-            raise UnknownError(f"'{value.name}' is known only at run time")
+            raise UnprovenError(f"'{value.name}' is known only at run time")
         if data.dtype != object:
             return data
         return object_array([self.equalities.resolve(each) for each in data.flat], data.shape)
 
     def sizes(self, value: ir.Value) -> list[Size]:
+        if self.dtype(value) not in INDEX_TYPES:
+            raise UnprovenError(f"'{value.name}' does not hold sizes")
         return list(self.data(value).flat)
 
     def integers(self, value: ir.Value) -> list[int]:
         found = self.sizes(value)
         if any(isinstance(each, sizes.Polynomial) for each in found):
-            raise UnknownError(f"'{value.name}' is known only at run time")
-        return [int(each) for each in found if not isinstance(each, sizes.Polynomial)]
+            raise UnprovenError(f"'{value.name}' is known only at run time")
+        return [each for each in found if isinstance(each, int)]
+
+    def size(self, value: ir.Value) -> Size:
+        found = self.sizes(value)
+        if len(found) != 1:
+            raise UnprovenError(f"'{value.name}' is not one number")
+        return found[0]
 
     def number(self, value: ir.Value) -> float | None:
         """The one number that fills a small constant."""
@@ -142,9 +123,9 @@ class Facts:
 
     def axes(self, node: ir.Node, name: str = "axes", index: int = 1) -> list[int] | None:
         """A list that old opsets pass as an attribute and new ones as an input."""
-        if (given := graphs.optional_input(node, index)) is not None:
+        if (given := queries.optional_input(node, index)) is not None:
             return self.integers(given)
-        found = graphs.attribute(node, name)
+        found = queries.attribute(node, name)
         return None if found is None else list(found)
 
 

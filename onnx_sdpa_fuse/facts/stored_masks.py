@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..sizes import Shape
-from . import cases
-from .cases import Case, Cases, Read
-from .store import READING_LIMIT, Array, stored_array
+from onnx_sdpa_fuse.facts.store import READING_LIMIT
+from onnx_sdpa_fuse.graph.tensors import Array, stored_array
+from onnx_sdpa_fuse.symbolic import cases
+from onnx_sdpa_fuse.symbolic.cases import Case, Cases, Read
+from onnx_sdpa_fuse.symbolic.sizes import Shape
 
 _MOST_LEVELS = 4
 

@@ -1,6 +1,7 @@
 """Elements of small tensors: the arithmetic that exporters do on shapes and scales."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -8,14 +9,29 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from .. import sizes
-from ..graphs import attribute, operand, operands
-from ..sizes import Size
-from .shape_rules import shape_slice, slice_ranges
-from .store import INDEX_TYPES, Array, Facts, UnknownError, object_array
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.shape_rules import shape_slice, slice_ranges
+from onnx_sdpa_fuse.facts.store import Facts, object_array
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    axis_in,
+    kind,
+    label,
+    operand,
+    operands,
+    permutation,
+    produced_by,
+)
+from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, Array
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 
 # A rule may return its elements in any shape that reshapes or broadcasts to the output's.
 Rule: TypeAlias = Callable[[ir.Node, Facts], Array]
+
+
+def _elements(value: ir.Value, facts: Facts) -> Array:
+    return facts.data(value)
 
 
 def _numeric(value: ir.Value, facts: Facts) -> Array:
@@ -24,12 +40,24 @@ def _numeric(value: ir.Value, facts: Facts) -> Array:
 
 
 def _on_numbers(function: Callable[..., Any]) -> Rule:
-    return lambda node, facts: function(*(_numeric(value, facts) for value in operands(node)))
+    return lambda node, facts: function(*_broadcastable(node, facts, _numeric))
+
+
+def _broadcastable(
+    node: ir.Node, facts: Facts, read: Callable[[ir.Value, Facts], Array] = _elements
+) -> list[Array]:
+    arrays = [read(value, facts) for value in operands(node)]
+    for dims in itertools.zip_longest(*(each.shape[::-1] for each in arrays), fillvalue=1):
+        if len(set(dims) - {1}) > 1:
+            raise UnprovenError(f"the inputs of {label(node)} do not broadcast")
+    return arrays
 
 
 def _on_sizes(symbolic: Callable[[Size, Size], object], numeric: Callable[..., Any]) -> Rule:
     def rule(node: ir.Node, facts: Facts) -> Array:
-        arrays = [facts.data(value) for value in operands(node)]
+        arrays = _broadcastable(node, facts)
+        if len({each.dtype for each in arrays}) > 1 or arrays[0].dtype == bool:
+            raise UnprovenError(f"the inputs of {label(node)} are not numbers of one type")
         function = np.frompyfunc(symbolic, 2, 1) if arrays[0].dtype == object else numeric
         return np.asarray(functools.reduce(function, arrays))
 
@@ -38,20 +66,20 @@ def _on_sizes(symbolic: Callable[[Size, Size], object], numeric: Callable[..., A
 
 def _divide(dividend: Size, divisor: Size) -> Size:
     if not (sizes.at_most(0, dividend) and sizes.at_most(1, divisor)):
-        raise UnknownError  # Div rounds towards zero, unlike the floor.
+        raise UnprovenError("a quotient may be negative, where Div does not round down")
     return sizes.derive("floor", dividend, divisor)
 
 
 def _equal(first: Size, second: Size) -> bool:
     if first == second or sizes.at_most(first + 1, second) or sizes.at_most(second + 1, first):
         return first == second
-    raise UnknownError
+    raise UnprovenError("only the run decides whether two sizes are equal")
 
 
 def _less(first: Size, second: Size) -> bool:
     if sizes.at_most(first + 1, second) or sizes.at_most(second, first):
         return not sizes.at_most(second, first)
-    raise UnknownError
+    raise UnprovenError("only the run decides which of two sizes is less")
 
 
 def _unchanged(node: ir.Node, facts: Facts) -> Array:
@@ -67,8 +95,8 @@ def _absolute(node: ir.Node, facts: Facts) -> Array:
 
 def _cast(node: ir.Node, facts: Facts) -> Array:
     to = attribute(node, "to") or facts.dtype(operand(node, 1))
-    if to is None:
-        raise UnknownError
+    if to is None or to == ir.DataType.STRING:
+        raise UnprovenError(f"{label(node)} gives no numbers of a known type")
     if to in INDEX_TYPES and facts.dtype(operand(node)) in INDEX_TYPES:
         return _unchanged(node, facts)
     return _numeric(operand(node), facts).astype(ir.DataType(to).numpy())
@@ -80,32 +108,56 @@ def _shape(node: ir.Node, facts: Facts) -> Array:
 
 
 def _gather(node: ir.Node, facts: Facts) -> Array:
-    indices = facts.integers(operand(node, 1))
-    return np.take(_unchanged(node, facts), indices, attribute(node, "axis", 0))
+    data, axis = _unchanged(node, facts), facts.axis(node)
+    indices = [axis_in(data.shape[axis], at, node) for at in facts.integers(operand(node, 1))]
+    return np.take(data, np.array(indices, np.int64), axis)
 
 
 def _slice(node: ir.Node, facts: Facts) -> Array:
     data = _unchanged(node, facts)
     for axis, (start, length, step) in slice_ranges(node, facts).items():
         if not (isinstance(start, int) and isinstance(length, int)):
-            raise UnknownError
+            raise UnprovenError(f"only the run decides what {label(node)} keeps")
         data = np.take(data, np.arange(length) * step + start, axis)
     return data
 
 
 def _concat(node: ir.Node, facts: Facts) -> Array:
-    return np.concatenate([facts.data(value) for value in operands(node)], attribute(node, "axis"))
+    parts, axis = [facts.data(value) for value in operands(node)], facts.axis(node)
+    if len({(each.ndim, *each.shape[:axis], *each.shape[axis + 1 :]) for each in parts}) > 1:
+        raise UnprovenError(f"the inputs of {label(node)} do not fit each other")
+    return np.concatenate(parts, axis)
+
+
+def _transpose(node: ir.Node, facts: Facts) -> Array:
+    data = _unchanged(node, facts)
+    return data.transpose(permutation(node, data.ndim))
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    return np.asarray(np.power(base.astype(np.float64), exponent).astype(base.dtype))
+
+
+def _where(node: ir.Node, facts: Facts) -> Array:
+    """Also the minimum or maximum of two sizes, as `Builder` spells it for old opsets."""
+    condition, *choices = operands(node)
+    comparison = produced_by(condition, "Less", "Greater")
+    if comparison is not None and operands(comparison) == choices:
+        return RULES["Min" if kind(comparison) == "Less" else "Max"](comparison, facts)
+    return np.where(*_broadcastable(node, facts))
 
 
 def fill_of(node: ir.Node) -> Array:
     """The element that a ConstantOfShape repeats."""
     tensor = attribute(node, "value")
+    if tensor is not None and tensor.size != 1:
+        raise UnprovenError(f"{label(node)} has no single fill")
     return np.zeros((), np.float32) if tensor is None else np.asarray(tensor.numpy()).reshape(())
 
 
 def _reduce_product(node: ir.Node, facts: Facts) -> Array:
     if len(facts.shape(operand(node))) != 1 or attribute(node, "noop_with_empty_axes"):
-        raise UnknownError
+        raise UnprovenError(f"{label(node)} does not multiply out a vector")
     return object_array([sizes.product(facts.sizes(operand(node)))], ())
 
 
@@ -128,15 +180,15 @@ RULES: dict[str, Rule] = {
         node, facts
     ),
     "Mul": _on_sizes(operator.mul, np.multiply),
-    "Neg": lambda node, facts: np.asarray(-_unchanged(node, facts)),
+    "Neg": lambda node, facts: np.asarray(-1 * _unchanged(node, facts)),
     "Not": _on_numbers(np.logical_not),
-    "Pow": _on_numbers(np.power),
+    "Pow": _on_numbers(_power),
     "Reciprocal": _on_numbers(np.reciprocal),
     "ReduceProd": _reduce_product,
     "Shape": _shape,
     "Slice": _slice,
     "Sqrt": _on_numbers(np.sqrt),
     "Sub": _on_sizes(operator.sub, np.subtract),
-    "Transpose": lambda node, facts: _unchanged(node, facts).transpose(attribute(node, "perm")),
-    "Where": lambda node, facts: np.where(*(facts.data(value) for value in operands(node))),
+    "Transpose": _transpose,
+    "Where": _where,
 }

@@ -1,0 +1,1 @@
+"""What depends on the runtime, its release and the device."""

@@ -1,0 +1,83 @@
+"""The one record of what depends on the runtime, its release and the device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.kernels import SHORTEST_EFFICIENT
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
+from onnx_sdpa_fuse.graph.traits import (
+    GROUP_QUERY,
+    MULTI_HEAD,
+    PROJECTING_ATTENTION,
+    STANDARD_ATTENTION,
+)
+from onnx_sdpa_fuse.options import Options
+
+_HALF, _SINGLE = True, False
+# onnxruntime 1.32 has no kernel for these from opset 22 on.
+KERNELS_LOST = {
+    **dict.fromkeys(("MaxPool", "InstanceNormalization", "Dropout", "Elu", "Selu"), "CUDA"),
+    **dict.fromkeys(("ThresholdedRelu", "EyeLike"), "CUDA"),
+    **dict.fromkeys(traits.RANDOM, "CPU"),
+    **dict.fromkeys(("RoiAlign", "MaxRoiPool", "GlobalLpPool"), "CPU"),
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    # Attention operators, fastest first.
+    operators: tuple[str, ...]
+    # Whether shapes decide between kernels of very different speed, as in `kernels.py`.
+    picks_kernels: bool
+    # Whether tensors lie on a device, so that an `If` on their values waits for it.
+    has_own_memory: bool
+    # Whether an operator with a drawback is still better than no fusion.
+    always_gains: bool
+    # By operator and whether it runs in 16 bits: why it cannot serve, and why it is slow.
+    missing: Mapping[tuple[str, bool], str]
+    slow: Mapping[tuple[str, bool], str]
+    # The opsets in which the standard Attention has a kernel.
+    attention_opsets: tuple[int, ...] = (23, 24)
+
+    def objections(self, operator: str, dtype: ir.DataType) -> list[str]:
+        found = self.missing.get((operator, dtype in HALF_TYPES))
+        return [found] if found else []
+
+    def drawbacks(self, operator: str, dtype: ir.DataType) -> list[str]:
+        found = self.slow.get((operator, dtype in HALF_TYPES))
+        return [found] if found else []
+
+    def kernel_lost(self, op_type: str, opset: int) -> str | None:
+        """The device on which `op_type` loses its kernel between `opset` and `attention_opsets`."""
+        return KERNELS_LOST.get(op_type) if opset < 22 else None
+
+
+_CUDA = Backend(
+    operators=(PROJECTING_ATTENTION, MULTI_HEAD, STANDARD_ATTENTION, GROUP_QUERY),
+    picks_kernels=True,
+    has_own_memory=True,
+    always_gains=True,
+    missing={(GROUP_QUERY, _SINGLE): "it has no float32 kernel on CUDA"},
+    slow={(MULTI_HEAD, _SINGLE): f"in float32 it runs unfused below {SHORTEST_EFFICIENT} tokens"},
+)
+_CPU = Backend(
+    operators=(STANDARD_ATTENTION, GROUP_QUERY, MULTI_HEAD, PROJECTING_ATTENTION),
+    picks_kernels=False,
+    has_own_memory=False,
+    always_gains=False,
+    missing=dict.fromkeys(
+        ((PROJECTING_ATTENTION, _HALF), (PROJECTING_ATTENTION, _SINGLE)),
+        "packing is measured to pay only on CUDA",
+    ),
+    slow={
+        (STANDARD_ATTENTION, _HALF): "on the CPU, its 16-bit kernel is slower than no fusion",
+        (GROUP_QUERY, _SINGLE): "on the CPU, its float32 kernel is slower on short lengths",
+    },
+)
+
+
+def backend_for(options: Options) -> Backend:
+    return {"cuda": _CUDA, "cpu": _CPU}[options.device]

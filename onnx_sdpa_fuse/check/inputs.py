@@ -1,0 +1,152 @@
+"""Inputs that a model accepts: token ids within the embedding, and masks and positions to match."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, Wish
+from onnx_sdpa_fuse.check.sessions import Feed, RunError, Session
+from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.facts.infer import infer
+from onnx_sdpa_fuse.graph import queries, validation
+from onnx_sdpa_fuse.graph.tensors import Array
+
+Padding: TypeAlias = Literal["unpadded", "right-padded", "left-padded"]
+_MOST_ATTEMPTS = 60
+_FEW_IDS = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    feed: Feed
+    sizing: Sizing | None = None
+
+    @property
+    def token_mask(self) -> Array | None:
+        """The [batch, keys] mask of a decoder's or encoder's own tokens, if there is one."""
+        names = [n for n, array in self.feed.items() if "mask" in n and array.ndim == 2]
+        own = [name for name in names if "encoder" not in name]
+        return self.feed[own[0]] != 0 if own else None
+
+
+class InputMaker:
+    def __init__(
+        self, model: ir.Model, dims: Mapping[str, int], given: Mapping[str, Array]
+    ) -> None:
+        validation.validate(model)
+        validation.sort(model.graph)
+        self._facts = infer(model)[model.graph]
+        self._given = {name: np.asarray(array) for name, array in given.items()}
+        names = [value.name for value in model.graph.inputs]
+        for name in self._given.keys() - names:
+            raise FuseError(f"the model has no input '{name}'; it has {', '.join(map(str, names))}")
+        open_inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        self._inputs = [value for value in open_inputs if value.name not in self._given]
+        pinned = _sizes_of(open_inputs, self._given)
+        wanted = {
+            dim.value for v in self._inputs for dim in v.shape or () if not isinstance(dim, int)
+        }
+        pinned = {name: size for name, size in pinned.items() if name in wanted}
+        self.dimensions = Dimensions(self._inputs, self._facts, pinned | dict(dims))
+        self.has_mask = any("mask" in str(value.name) for value in self._inputs)
+
+    def accepted(self, session: Session, wish: Wish, padding: Padding) -> tuple[Sample, Feed]:
+        """The first sample near `wish` that `session` runs, and its outputs."""
+        first_error = None
+        for _, sizing in zip(range(_MOST_ATTEMPTS), self.dimensions.sizings(wish), strict=False):
+            sample = self.sample(sizing, padding)
+            try:
+                return sample, session.run(sample.feed)
+            except RunError as error:
+                first_error = first_error or error
+        advice = "Pass real inputs with --inputs FEEDS.npz"
+        if self.dimensions.names:
+            advice += f", or sizes with --dim NAME=SIZE for: {', '.join(self.dimensions.names)}"
+        what = "inputs that were made for it" if self._inputs else "given inputs"
+        raise RunError(
+            f"the original model rejects the {what}. {advice}. It said: {str(first_error)[:300]}"
+        )
+
+    def sample(self, sizing: Sizing, padding: Padding) -> Sample:
+        random = np.random.default_rng(0)
+        feed = {
+            str(value.name): self._content(value, sizing, padding, random) for value in self._inputs
+        }
+        words = [f"{name}={size}" for name, size in sizing.named.items() if "+" not in name]
+        words += [padding] * self.has_mask + ["given inputs"] * bool(self._given)
+        return Sample(", ".join(words) or "fixed sizes", feed | self._given, sizing)
+
+    def _content(
+        self, value: ir.Value, sizing: Sizing, padding: Padding, random: np.random.Generator
+    ) -> Array:
+        name, shape, dtype = str(value.name).lower(), sizing.shapes[value], self._facts.dtype(value)
+        if dtype is None or dtype in (ir.DataType.STRING, ir.DataType.BFLOAT16):
+            raise FuseError(f"cannot make the input '{value.name}' of its type; pass --inputs")
+        content: object
+        if "mask" in name and shape:
+            content = _mask(name, shape, dtype, padding)
+        elif dtype == ir.DataType.BOOL:
+            content = sizing.past > 0 if "cache" in name else True
+        elif dtype.is_floating_point():
+            is_setting = np.prod(shape) <= 4  # Such as a speed, a scale or a time step.
+            content = random.uniform(0.5, 1, shape) if is_setting else random.standard_normal(shape)
+        elif "position" in name and shape:
+            content = sizing.past + np.arange(shape[-1])
+        elif re.search("len", name):
+            content = sizing.length
+        elif not shape:
+            content = 1
+        else:
+            content = random.integers(0, self._id_limit(value), shape)
+        return np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
+
+    def _id_limit(self, value: ir.Value) -> int:
+        """The rows of the smallest table that is indexed with `value`."""
+        limits = []
+        for node, index in _uses_through_layout(value):
+            table = queries.operand(node)
+            if node.op_type.startswith("Gather") and index == 1 and self._facts.has_shape(table):
+                limits.append(self._facts.shape(table)[queries.attribute(node, "axis", 0)])
+        default = 1 if "type" in str(value.name) else _FEW_IDS
+        return min((each for each in limits if isinstance(each, int)), default=default)
+
+
+def _uses_through_layout(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    pending = [value]
+    for current in pending:
+        for node, index in current.uses():
+            yield node, index
+            if index == 0 and node.op_type in (
+                "Reshape",
+                "Cast",
+                "Identity",
+                "Unsqueeze",
+                "Transpose",
+            ):
+                pending.append(node.outputs[0])
+
+
+def _sizes_of(inputs: list[ir.Value], given: Feed) -> dict[str, int]:
+    return {
+        dim.value: size
+        for value in inputs
+        if value.name in given
+        for dim, size in zip(value.shape or (), given[value.name].shape, strict=False)
+        if isinstance(dim, ir.SymbolicDim) and dim.value
+    }
+
+
+def _mask(name: str, shape: tuple[int, ...], dtype: ir.DataType, padding: Padding) -> Array:
+    """The last row of the batch, or the only one, has a third of its keys padded."""
+    visible = np.ones(shape, bool)
+    count = 0 if padding == "unpadded" else shape[-1] // 3
+    keys = slice(0, count) if padding == "left-padded" else slice(shape[-1] - count, None)
+    (visible[-1] if len(shape) > 1 else visible)[..., keys] = False
+    if dtype.is_floating_point() and len(shape) > 2 and "pixel" not in name:
+        return np.where(visible, 0, float(dtype.min))
+    return ~visible if "padding_mask" in name and dtype == ir.DataType.BOOL else visible

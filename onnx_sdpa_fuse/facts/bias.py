@@ -1,0 +1,103 @@
+"""What is added to attention scores, as steps, and what is proven about it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.views import View
+
+# An added value this low may be taken to hide a key, in a row that has a visible one.
+HIDING = -10000.0
+# Adding a value this low wipes out the score, as replacing it would.
+ABSORBING = -1e19
+
+
+@dataclass(frozen=True)
+class Tensor:
+    view: View
+    dtype: ir.DataType
+
+
+@dataclass(frozen=True)
+class Add:
+    term: Tensor
+    sign: int = 1
+
+
+@dataclass(frozen=True)
+class Select:
+    """Set the bias to `fill` wherever `condition` is not `keeps_on`."""
+
+    condition: Tensor
+    keeps_on: bool
+    fill: float
+
+
+@dataclass(frozen=True)
+class Scale:
+    factor: float | Tensor
+    divides: bool = False
+
+
+@dataclass(frozen=True)
+class Floor:
+    lowest: float
+
+
+@dataclass(frozen=True)
+class HideFuture:
+    """Set the bias to -inf for key j of query i wherever j > i + offset."""
+
+    offset: Size
+
+
+@dataclass(frozen=True)
+class HideLowest:
+    """Turn the type's lowest value into -inf, as onnxruntime's Attention does to a whole row."""
+
+    lowest: float
+
+
+# The bias starts as zeros and goes through these in order. Views are [batch, heads, queries, keys].
+BiasStep: TypeAlias = Add | Select | Scale | Floor | HideFuture | HideLowest
+
+
+@dataclass(frozen=True)
+class Band:
+    """Query i sees key j if j <= i + offset, and of those the last `window`. None: no limit."""
+
+    offset: Size | None = None
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class TokenMask:
+    """A padding mask: `tensor` holds `visible` at real tokens, and 1 - `visible` at padding."""
+
+    tensor: Tensor
+    visible: int
+
+
+@dataclass(frozen=True)
+class Mask:
+    """What is proven about a bias."""
+
+    # All that the bias does while every token mask is visible throughout.
+    band: Band | None = None
+    token_masks: tuple[TokenMask, ...] = ()
+    # Set if the bias hides exactly the padding of this [batch, 1, 1, keys] token mask.
+    padding: TokenMask | None = None
+    # Every value that the bias can take, where those are known.
+    levels: frozenset[float] | None = None
+    # Not proven, but likely enough to be worth testing at run time.
+    resembles: Literal["padding", "causal"] | None = None
+
+    @property
+    def may_be_infinite(self) -> bool:
+        return self.levels is None or -math.inf in self.levels
+
+
+NO_MASK = Mask(Band(), levels=frozenset({0.0}))

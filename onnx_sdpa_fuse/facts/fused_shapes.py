@@ -1,0 +1,97 @@
+"""Output shapes of fused operators, so that facts survive a rewrite."""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.shape_rules import Partial, Rule, same_shape
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import attribute, axis_in, label, operand, optional_input
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
+
+
+class _Heads(NamedTuple):
+    batch: Size
+    heads: Size
+    length: Size
+    size: Size
+
+
+def _by_head(node: ir.Node, position: int, count: str, facts: Facts) -> _Heads:
+    """An input of [batch, heads, length, size], or of [batch, length, heads * size]."""
+    match facts.shape(operand(node, position)), attribute(node, count, 0):
+        case (batch, heads, length, size), _:
+            return _Heads(batch, heads, length, size)
+        case (batch, length, width), heads if heads > 0:
+            return _Heads(batch, heads, length, sizes.derive("quotient", width, heads))
+    raise UnprovenError(f"the heads of {label(node)} are not laid out in a known way")
+
+
+def _past_length(node: ir.Node, position: int, facts: Facts) -> Size:
+    past = optional_input(node, position)
+    return 0 if past is None else facts.shape(past)[axis_in(facts.rank(past), 2, node)]
+
+
+def _attend(query_count: str, key_count: str, past_input: int) -> Rule:
+    def rule(node: ir.Node, facts: Facts) -> list[Partial]:
+        query = _by_head(node, 0, query_count, facts)
+        key, value = (_by_head(node, position, key_count, facts) for position in (1, 2))
+        facts.equalities.equate(key.length, value.length)
+        total = _past_length(node, past_input, facts) + key.length
+        output: Partial = (query.batch, query.length, query.heads * value.size)
+        if facts.rank(operand(node)) == 4:
+            output = query._replace(size=value.size)
+        return [output, key._replace(length=total), value._replace(length=total)]
+
+    return rule
+
+
+def _group_query(node: ir.Node, facts: Facts) -> list[Partial]:
+    """The present is as long as the past or as the total length, whichever is longer."""
+    query, kv_heads = _by_head(node, 0, "num_heads", facts), attribute(node, "kv_num_heads", 0)
+    size = query.size
+    if optional_input(node, 1) is None:  # Query, key and value are packed into the first input.
+        size = sizes.derive("quotient", query.heads * size, query.heads + 2 * kv_heads)
+    total = sizes.derive("max", _past_length(node, 3, facts), facts.size(operand(node, 6)))
+    present = (query.batch, kv_heads, total, size)
+    return [(query.batch, query.length, query.heads * size), present, present]
+
+
+def _with_width(node: ir.Node, width: Size, facts: Facts) -> list[Partial]:
+    return [(*facts.shape(operand(node))[:-1], width)]
+
+
+def _columns(node: ir.Node, facts: Facts) -> Size:
+    weights = operand(node, 1)
+    return facts.shape(weights)[axis_in(facts.rank(weights), -1, node)]
+
+
+def _projecting_attention(node: ir.Node, facts: Facts) -> list[Partial]:
+    widths = attribute(node, "qkv_hidden_sizes")
+    width = widths[-1] if widths else sizes.derive("quotient", _columns(node, facts), 3)
+    return _with_width(node, width, facts)
+
+
+def _quantised_projection(node: ir.Node, facts: Facts) -> list[Partial]:
+    return _with_width(node, attribute(node, "N") or _columns(node, facts), facts)
+
+
+def _skip_norm(node: ir.Node, facts: Facts) -> list[Partial]:
+    """The normalised sum, two statistics, and the sum."""
+    shape = facts.shape(operand(node))
+    return [shape, (*shape[:-1], 1), (*shape[:-1], 1), shape]
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(traits.SKIP_NORMS, _skip_norm),
+    **dict.fromkeys(("RotaryEmbedding", traits.ROTARY, "com.microsoft.GroupNorm"), same_shape),
+    traits.STANDARD_ATTENTION: _attend("q_num_heads", "kv_num_heads", 4),
+    traits.MULTI_HEAD: _attend("num_heads", "num_heads", 6),
+    traits.GROUP_QUERY: _group_query,
+    traits.PROJECTING_ATTENTION: _projecting_attention,
+    "com.microsoft.DynamicQuantizeMatMul": _quantised_projection,
+    "com.microsoft.MatMulNBits": _quantised_projection,
+}

@@ -1,0 +1,128 @@
+"""Read a model file, leaving its external data on disk, or say what is wrong with it."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.graph import queries
+
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with 'git lfs pull'",
+    b"PK\x03\x04": "a PyTorch checkpoint or zip archive; export it with torch.onnx.export",
+    b"\x80": "a PyTorch checkpoint or pickle; export it with torch.onnx.export",
+}
+
+
+def load(path: Path) -> ir.Model:
+    try:
+        model = ir.serde.deserialize_model(_parse(path))
+    except OSError as error:
+        raise FuseError(f"cannot read {path}: {error.strerror}") from error
+    except (ir.serde.SerdeError, ValueError) as error:
+        if isinstance(error, FuseError):
+            raise
+        raise FuseError(f"{path} is not a valid ONNX model: {_root_cause(error)}") from error
+    replace_external(model, lambda tensor: _located(tensor, path))
+    return model
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if not start:
+        raise FuseError(f"{path} is empty")
+    for signature, what in _SIGNATURES.items():
+        if start.startswith(signature):
+            raise FuseError(f"{path} is {what}")
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise FuseError(f"{path} is cut off, or is not an ONNX model") from error
+    if not (proto.graph.output and proto.opset_import):
+        raise FuseError(f"{path} is cut off, or is not an ONNX model: it has no outputs or opset")
+    return proto
+
+
+def slots(
+    model: ir.Model,
+) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]:
+    """Each stored tensor, and a function that puts another in its place."""
+    for graph, _ in queries.all_graphs(model.graph):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value.const_value, functools.partial(setattr, value, "const_value")
+    for node in queries.all_nodes(model):
+        for each in list(node.attributes.values()):
+            if each.type == ir.AttributeType.TENSOR and not each.is_ref():
+                yield each.as_tensor(), functools.partial(_set_attribute, node, each.name)
+
+
+def _set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:
+    node.attributes.add(ir.AttrTensor(name, tensor))
+
+
+def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    return [tensor for tensor, _ in slots(model) if isinstance(tensor, ir.ExternalTensor)]
+
+
+def replace_external(
+    model: ir.Model, change: Callable[[ir.ExternalTensor], ir.ExternalTensor]
+) -> None:
+    for tensor, put in slots(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            put(change(tensor))
+
+
+def relocated(
+    tensor: ir.ExternalTensor | ir.LazyTensor, folder: Path, location: str, offset: int | None
+) -> ir.ExternalTensor:
+    return ir.ExternalTensor(
+        location,
+        offset,
+        tensor.nbytes,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name or "",
+        doc_string=tensor.doc_string,
+        metadata_props=tensor.metadata_props,
+        base_dir=folder,
+    )
+
+
+def _located(tensor: ir.ExternalTensor, model_path: Path) -> ir.ExternalTensor:
+    """`tensor`, pointing at the real file behind any symlink, which is checked to hold it."""
+    location, folder = os.fspath(tensor.location), model_path.parent.resolve()
+    is_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)
+    real = (
+        Path(os.path.realpath(folder / location))
+        if is_inside and "\0" not in location
+        else folder.parent
+    )
+    # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
+    home = next(
+        (each for each in (folder, model_path.resolve().parent) if real.is_relative_to(each)), None
+    )
+    if home is None or not is_inside or os.path.isabs(location):
+        raise FuseError(f"the data path '{location}' of {model_path} leaves the model's folder")
+    if not real.is_file():
+        raise FuseError(f"the data file '{location}' of {model_path} is missing")
+    offset = tensor.offset or 0
+    if offset < 0 or tensor.length not in (None, 0, tensor.nbytes):
+        raise FuseError(f"the tensor '{tensor.name}' of {model_path} has a wrong offset or length")
+    if real.stat().st_size < offset + tensor.nbytes:
+        raise FuseError(
+            f"the data file '{location}' of {model_path} is too short for '{tensor.name}'"
+        )
+    return relocated(tensor, home, real.relative_to(home).as_posix(), tensor.offset)

@@ -1,0 +1,1 @@
+"""Reading, building and changing onnx-ir graphs, with no knowledge of any one rewrite."""

@@ -1,0 +1,187 @@
+"""Makes nodes for any opset from 11 on, and never the same node twice."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.symbolic.sizes import Atom, Derived, Shape, Size, Symbol
+from onnx_sdpa_fuse.symbolic.views import Base, Copy, Part, View
+
+INT64 = ir.DataType.INT64
+
+
+class Builder:
+    """Collects nodes for one graph. A branch's builder leaves shared work to the outer one."""
+
+    def __init__(
+        self, opset: int, names: Callable[[str], str], outer: Builder | None = None
+    ) -> None:
+        self.opset = opset
+        self.names = names
+        self.shared: Builder = outer.shared if outer else self
+        self.nodes: list[ir.Node] = []
+        self._made: dict[Hashable, Sequence[ir.Value]] = {}
+
+    def branch(self) -> Builder:
+        return Builder(self.opset, self.names, self)
+
+    def node(
+        self,
+        op_type: str,
+        *inputs: ir.Value | None,
+        domain: str = "",
+        outputs: int = 1,
+        **given: Any,
+    ) -> Sequence[ir.Value]:
+        """Attributes that are None, and absent inputs at the end, are left out."""
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        attributes = {name: value for name, value in given.items() if value is not None}
+        key = op_type, domain, inputs, outputs, tuple(attributes.items())
+        if key not in self._made:
+            name = self.names(op_type)
+            values = [ir.Value(name=f"{name}_{at}") for at in range(outputs)]
+            self.nodes.append(
+                ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
+            )
+            self._made[key] = values
+        return self._made[key]
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.node(op_type, *inputs, **attributes)[0]
+
+    def constant(self, content: Any, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        array = np.array(content).astype(dtype.numpy())
+        key = dtype, array.shape, array.tobytes()
+        if key not in self._made:
+            self._made[key] = self.node("Constant", value=ir.tensor(array))
+        return self._made[key][0]
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return self.op("Cast", value, to=int(dtype))
+
+    def fenced(self, value: ir.Value) -> ir.Value:
+        """A value from outside this branch, safe to read for a node that has no CUDA kernel.
+
+        onnxruntime copies such a node's inputs to the host without waiting until the device has
+        written them. It does wait for this Reshape, which moves no data.
+        """
+        return self.op("Reshape", value, self.op("Shape", value))
+
+    def sum(self, value: ir.Value, axis: int | None = None) -> ir.Value:
+        """Over one axis, which stays; or over all, to a scalar."""
+        if axis is None:
+            return self.op("ReduceSum", value, keepdims=0)
+        if self.opset < 13:
+            return self.op("ReduceSum", value, axes=(axis,))
+        return self.op("ReduceSum", value, self.shape((axis,)))
+
+    def slice(self, value: ir.Value, axis: int, start: int, stop: Size) -> ir.Value:
+        return self.op("Slice", value, *(self.shape((each,)) for each in (start, stop, axis)))
+
+    def pad(self, value: ir.Value, amounts: Shape, fill: ir.Value | None = None) -> ir.Value:
+        """Append `amounts` elements to the axes."""
+        return self.op("Pad", value, self.shape((0,) * len(amounts) + amounts), fill)
+
+    def range(self, size: Size) -> ir.Value:
+        start, step = (self.constant(each, INT64) for each in (0, 1))
+        return self.op("Range", start, self.shared.reshape(self.shape((size,)), (1,), ()), step)
+
+    def shape(self, shape: Shape) -> ir.Value:
+        """`shape` as a vector. Within a branch, onnxruntime would compute it on the device."""
+        if all(isinstance(size, int) for size in shape):
+            return self.constant(shape, INT64)
+        parts = [self.shared._size(size) for size in shape]
+        return self.shared.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
+
+    def _size(self, size: Size) -> ir.Value:
+        if isinstance(size, int):
+            return self.shape((size,))
+        terms = []
+        for monomial, count in size.terms.items():
+            factors = [self._atom(atom) for atom in monomial]
+            factors += [self.shape((count,))] if count != 1 or not factors else []
+            terms.append(functools.reduce(functools.partial(self.op, "Mul"), factors))
+        return functools.reduce(functools.partial(self.op, "Add"), terms)
+
+    def _atom(self, atom: Atom) -> ir.Value:
+        if atom not in self._made:
+            self._made[atom] = [
+                self._symbol(atom) if isinstance(atom, Symbol) else self._derived(atom)
+            ]
+        return self._made[atom][0]
+
+    def _symbol(self, symbol: Symbol) -> ir.Value:
+        assert symbol.source is not None
+        if symbol.is_element:
+            vector = self.op("Reshape", self.cast(symbol.source, INT64), self.shape((-1,)))
+        else:
+            vector = self.op("Shape", symbol.source)
+        return self.op("Gather", vector, self.shape((symbol.position,)))
+
+    def _derived(self, atom: Atom) -> ir.Value:
+        assert isinstance(atom, Derived)
+        first, second = map(self._size, atom.arguments)
+        if atom.operation in ("quotient", "floor"):
+            return self.op("Div", first, second)
+        if atom.operation == "broadcast":
+            return self.op("Where", self.op("Equal", first, self.shape((1,))), second, first)
+        comparison = "Less" if atom.operation == "min" else "Greater"
+        return self.op("Where", self.op(comparison, first, second), first, second)
+
+    def reshape(self, value: ir.Value, old: Shape, new: Shape) -> ir.Value:
+        """Uses 0 and -1 where it can, as a constant shape costs nothing at run time."""
+        if old == new:
+            return value
+        spelled = [
+            0 if not isinstance(size, int) and old[axis : axis + 1] == (size,) else size
+            for axis, size in enumerate(new)
+        ]
+        unknown = [axis for axis, size in enumerate(spelled) if not isinstance(size, int)]
+        if len(unknown) == 1:
+            spelled[unknown[0]] = -1
+        return self.op("Reshape", value, self.shape(tuple(spelled)))
+
+    def view(self, view: View) -> ir.Value:
+        """Write a view out, with at most one Transpose and one Expand."""
+        value, shape = self._base(view.base), view.base_shape
+        if view.is_plain:
+            return self.reshape(value, shape, view.shape)
+        factors, order = view.stored_order()
+        if len(order) > 1:
+            stored = tuple(factors[index].size for index in order)
+            inverse = tuple(order.index(index) for index in range(len(order)))
+            value = self.op("Transpose", self.reshape(value, shape, stored), perm=inverse)
+            shape = tuple(factor.size for factor in factors)
+        if any(factor.stride == 0 for factor in view.factors):
+            is_mixed = any(len({f.stride == 0 for f in axis}) > 1 for axis in view.axes)
+            split = view.with_axes((factor,) for factor in view.factors) if is_mixed else view
+            narrow = split.narrowed().shape
+            counts = tuple(1 if a == b else b for a, b in zip(narrow, split.shape, strict=True))
+            value = self.op("Expand", self.reshape(value, shape, narrow), self.shape(counts))
+            shape = split.shape
+        return self.reshape(value, shape, view.shape)
+
+    def converted(self, view: View, dtype: ir.DataType, wanted: ir.DataType) -> ir.Value:
+        return self.view(view) if dtype == wanted else self.cast(self.view(view), wanted)
+
+    def rows(self, view: View) -> ir.Value:
+        """A view of [batch, heads, length, size], written out as [batch, length, heads * size]."""
+        batch, heads, length, size = view.axes
+        return self.view(view.with_axes((batch, length, heads + size)))
+
+    def _base(self, base: Base) -> ir.Value:
+        match base:
+            case Copy(view, shape) if view.shape != shape:
+                return self.op("Expand", self.view(view), self.shape(shape))
+            case Copy(view):
+                return self.view(view)
+            case Part(view, start, stop):
+                return self.slice(self.view(view), -1, start, stop)
+        assert base is not None
+        return base

@@ -1,0 +1,102 @@
+"""The one commit step: put new nodes into a model, and take out what they make needless."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.graph import opsets, queries, validation
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, graph_of
+
+
+class Edit:
+    """New nodes, and the values that they replace. The model stays as it is until `commit`."""
+
+    def __init__(self, model: ir.Model, opset: int) -> None:
+        self._model, self._opset = model, opset
+        self.names = _namer(model)
+        self._builders: dict[ir.Graph, Builder] = {}
+        self._replacements: dict[ir.Value, ir.Value] = {}
+        self._steps: list[Callable[[ir.Model], object]] = []
+        self._needed: set[ir.Value] = set()
+
+    def builder(self, graph: ir.Graph) -> Builder:
+        if graph not in self._builders:
+            self._builders[graph] = Builder(self._opset, self.names)
+        return self._builders[graph]
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Where several values get one replacement, the first gives it its name."""
+        self._replacements[old] = new
+
+    def afterwards(self, step: Callable[[ir.Model], object], *needed: ir.Value) -> None:
+        """Run `step` once the new nodes are in place, and keep `needed` until then."""
+        self._steps.append(step)
+        self._needed.update(needed)
+
+    def commit(self) -> None:
+        model = self._model
+        opsets.raise_to(model, self._opset)
+        added = [node for builder in self._builders.values() for node in builder.nodes]
+        for graph, builder in self._builders.items():
+            graph.extend(builder.nodes)
+        self._redirect()
+        remove_unused([*self._replacements, *(node.outputs[0] for node in added)], self._needed)
+        validation.sort(model.graph)
+        for step in self._steps:
+            step(model)
+        remove_unused(self._needed)
+        validation.sort(model.graph)
+        if any(node.domain == MICROSOFT for node in queries.all_nodes(model)):
+            model.opset_imports.setdefault(MICROSOFT, 1)
+
+    def _redirect(self) -> None:
+        """Each new value takes over the uses, and if it can the name, of the one it replaces."""
+        named: set[ir.Value] = set()
+        for old, new in self._replacements.items():
+            is_size = queries.produced_by(old, "Shape") is not None
+            if old.is_graph_output() and (new in named or is_size):
+                graph_of(old).append(ir.node("Identity", [new], name=self.names("Identity")))
+                new = graph_of(old)[-1].outputs[0]
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            if new not in named and (new.is_graph_output() or not is_size):
+                new.name, old.name = old.name, self.names("replaced")
+                new.type, new.shape = old.type or new.type, old.shape
+                new.doc_string = old.doc_string
+                new.metadata_props.update(old.metadata_props)
+                named.add(new)
+
+
+def _namer(model: ir.Model) -> Callable[[str], str]:
+    """Names that no earlier run of this tool has used."""
+    taken = [value.name or "" for node in queries.all_nodes(model) for value in node.outputs]
+    prefix = queries.PREFIX
+    while any(name.startswith(prefix) for name in taken):
+        prefix += "_"
+    counter = itertools.count()
+    return lambda role: f"{prefix}{next(counter)}_{role}"
+
+
+def remove_unused(values: Iterable[ir.Value], keep: Container[ir.Value] = ()) -> None:
+    """Remove what computes `values`, and so on upwards, as far as nothing else needs it."""
+    pending = list(values)
+    unused: dict[ir.Graph | ir.Function, set[ir.Node]] = defaultdict(set)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if value.is_initializer() and value.graph is not None and value.name is not None:
+            if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+                del value.graph.initializers[value.name]
+        elif node is not None and node.graph is not None and _is_unused(node, keep):
+            pending += queries.operands(node)
+            node.resize_inputs(0)
+            unused[node.graph].add(node)
+    for graph, nodes in unused.items():  # At once, as each call looks at all the graph's outputs.
+        graph.remove(nodes, safe=True)
+
+
+def _is_unused(node: ir.Node, keep: Container[ir.Value]) -> bool:
+    is_read = any(each.uses() or each.is_graph_output() or each in keep for each in node.outputs)
+    return not (is_read or queries.subgraphs(node))

@@ -1,0 +1,92 @@
+"""Converting a model's nodes to a higher opset, and the nodes that cannot be converted."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph.queries import attribute, optional_input
+
+_IR_VERSIONS = {23: 11, 24: 12}
+# Operators whose attribute became their second input, and the opset in which it did.
+_MOVED_ATTRIBUTES = {
+    **dict.fromkeys(traits.REDUCTIONS, ("axes", 18)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), ("axes", 13)),
+    "Split": ("split", 13),
+}
+_SOFTMAX_FAMILY = ("Softmax", "LogSoftmax", "Hardmax")
+_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+# For operators that changed in other ways: when, and which nodes that affects.
+_CHANGED: dict[str, tuple[int, Callable[[ir.Node], bool]]] = {
+    "BatchNormalization": (14, lambda node: len(node.outputs) > 1),
+    "DFT": (20, lambda node: True),
+    "GroupNormalization": (21, lambda node: True),
+    "Resize": (13, lambda node: "tf_half" in attribute(node, "coordinate_transformation_mode", "")),
+}
+
+
+def conversion_problem(node: ir.Node, current: int, wanted: int, rank: int | None) -> str:
+    """What `node` would lose between two opsets, if anything. `rank` is its first input's."""
+    name = node.op_type
+    is_converted = name in (*_MOVED_ATTRIBUTES, *_SOFTMAX_FAMILY, *_CHANGED, "GridSample")
+    if is_converted and current < 20 and any(each.is_ref() for each in node.attributes.values()):
+        return "cannot take its attribute from a function's caller"
+    if name in _CHANGED and current < _CHANGED[name][0] and _CHANGED[name][1](node):
+        return "means something else"
+    if name in _SOFTMAX_FAMILY and current < 13:
+        is_last = attribute(node, "axis", 1) in (-1, rank and rank - 1)
+        return "" if is_last else "normalises over other axes"
+    return _schema_problem(name, current, wanted)
+
+
+@functools.cache
+def _schema_problem(name: str, current: int, wanted: int) -> str:
+    if onnx.defs.has(name) and not onnx.defs.has(name, current):
+        return "" if name == "LayerNormalization" else "means something else"
+    if onnx.defs.has(name) and onnx.defs.get_schema(name, wanted).deprecated:
+        return "no longer exists"
+    return ""
+
+
+def raise_to(model: ir.Model, opset: int) -> None:
+    """Convert in place. The caller has seen that there is no objection."""
+    current = model.opset_imports.get("", 1)
+    if opset <= current:
+        return
+    for node in list(queries.all_nodes(model)):
+        if not node.domain:
+            _convert(node, current)
+            node.version = None
+    model.opset_imports[""] = opset
+    for function in model.functions.values():
+        function.opset_imports[""] = opset
+    if model.ir_version > 3:  # From version 4 on, listed initializers would be overridable.
+        model.ir_version = max(model.ir_version, _IR_VERSIONS[opset])
+
+
+def _convert(node: ir.Node, current: int) -> None:
+    name = node.op_type
+    moved, since = _MOVED_ATTRIBUTES.get(name, ("", 0))
+    if current < since and moved in node.attributes:
+        _append_input(node, np.array(node.attributes.pop(moved).value, np.int64))
+    if name == "Split" and current < 18 and optional_input(node, 1) is None:
+        node.attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
+    elif name in _SOFTMAX_FAMILY and current < 13:
+        node.attributes.add(ir.AttrInt64("axis", -1))
+    elif name == "GridSample" and current < 20 and attribute(node, "mode") in _GRID_MODES:
+        node.attributes.add(ir.AttrString("mode", _GRID_MODES[attribute(node, "mode")]))
+    elif name == "Dropout" and current < 22:
+        node.op_type = "Identity"
+        node.attributes.clear()
+        node.resize_inputs(1)
+        node.resize_outputs(1)
+
+
+def _append_input(node: ir.Node, content: np.typing.NDArray[np.int64]) -> None:
+    value = ir.Value(name=f"{node.outputs[0].name}_{queries.PREFIX}argument")
+    node.prepend(ir.node("Constant", [], {"value": ir.tensor(content)}, outputs=[value]))
+    node.resize_inputs(2)
+    node.replace_input_with(1, value)

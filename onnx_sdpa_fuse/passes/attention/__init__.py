@@ -1,0 +1,1 @@
+"""Attention, from the nodes around a Softmax to a fused node."""

@@ -1,0 +1,177 @@
+"""One route of a block: its operands spelled for the operator, the node, and its output."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.kernels import ALIGNMENT
+from onnx_sdpa_fuse.facts.bias import Tensor
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.passes.attention.emit import bias as biases
+from onnx_sdpa_fuse.passes.attention.feeders import projections
+from onnx_sdpa_fuse.passes.attention.routes import Context, Plan, Route
+from onnx_sdpa_fuse.passes.attention.targets.base import Emitted, Operands
+from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.views import Factor, View
+
+# Between [batch, heads, length, size] and [batch, length, heads, size], either way.
+_SWAP = (0, 2, 1, 3)
+
+
+class RouteEmitter:
+    def __init__(self, builder: Builder, plan: Plan, route: Route) -> None:
+        block = plan.block
+        for feeder in plan.feeders:
+            block = feeder.emit(builder, block)
+        if route.changes.projects:
+            block = projections.with_own_projections(builder, block)
+        self._builder, self._block, self._route = builder, block, route
+        self._dtype = ir.DataType.FLOAT if route.changes.widens else block.dtype
+        # Shared tensors that only this kind of route reads, with their types.
+        self.mask_inputs: dict[ir.Value, ir.DataType] = {}
+
+    def emit(self, lengths: ir.Value | None, context: Context) -> Emitted:
+        block, route, changes = self._block, self._route, self._route.changes
+        key, value, past, present = self._keys_and_values()
+        extra_keys: Size = 1 if block.sink and route.form.bias else 0
+        extra_keys += _shortfall(block.keys + extra_keys) if changes.pads_keys else 0
+        query = self._padded(self._scaled_query(), 0)
+        key, value = (self._repeated(self._padded(view, extra_keys)) for view in (key, value))
+        extra_tokens = _shortfall(block.keys) if changes.pads_tokens else 0
+        bias, has_key = self._bias(extra_keys, extra_tokens) if route.form.bias else (None, None)
+        if changes.stacks_groups:
+            query = self._stacked(query)
+        is_default = block.has_default_scale and query.shape[3] == block.head_size
+        scale = None if is_default else block.scale
+        operands = Operands(query, key, value, past, bias, lengths, scale, extra_tokens)
+        known = len(self._builder.nodes)
+        emitted = target_of(route).emit(self._builder, block, route.form, operands, context)
+        self._name_after_block(self._builder.nodes[known:])
+        return Emitted(self._finished(emitted.output, has_key), emitted.present or present)
+
+    def _name_after_block(self, nodes: list[ir.Node]) -> None:
+        """So that profiles, and onnxruntime's account of its kernels, say which block ran."""
+        for node in nodes:
+            if queries.kind(node) == self._route.operator:
+                node.name = f"{queries.name_of(self._block.anchor)}/{node.name}"
+
+    def _through(
+        self,
+        view: View,
+        change: Callable[[ir.Value, tuple[int, ...]], ir.Value],
+        shape: sizes.Shape | None = None,
+    ) -> View:
+        """Write `view` out in the cheaper of two axis orders, and pass it through `change`."""
+        order = (0, 1, 2, 3) if view.is_plain else _SWAP
+        changed = change(self._builder.view(view.transpose(order)), order)
+        return View.of(changed, tuple((shape or view.shape)[axis] for axis in order)).transpose(
+            order
+        )
+
+    def _typed(self, view: View, dtype: ir.DataType, wanted: ir.DataType) -> View:
+        if dtype == wanted:
+            return view
+        return self._through(view, lambda value, _: self._builder.cast(value, wanted))
+
+    def _times(self, view: View, factor: Tensor, op_type: str = "Mul") -> View:
+        def multiply(value: ir.Value, order: tuple[int, ...]) -> ir.Value:
+            narrow = factor.view.narrowed().transpose(order)
+            other = self._builder.shared.converted(narrow, factor.dtype, self._dtype)
+            self.mask_inputs[other] = self._dtype
+            return self._builder.op(op_type, value, other)
+
+        return self._through(view, multiply)
+
+    def _scaled_query(self) -> View:
+        view = self._typed(self._block.query.view, self._block.query.dtype, self._dtype)
+        for scale in self._block.query_scales:
+            factor = scale.factor
+            if not isinstance(factor, Tensor):
+                constant = self._builder.shared.constant([[[[factor]]]], self._dtype)
+                factor = Tensor(View.of(constant, (1, 1, 1, 1)), self._dtype)
+            view = self._times(view, factor, "Div" if scale.divides else "Mul")
+        return view
+
+    def _keys_and_values(self) -> tuple[View, View, tuple[ir.Value, ...], tuple[ir.Value, ...]]:
+        """Key and value, the past for the operator to extend, or else the present made here."""
+        block, builder = self._block, self._builder
+        tensors = block.key, block.value
+        views = [tensor.view for tensor in tensors]
+        past = tuple(map(builder.view, block.cache.past)) if block.cache else ()
+        present: tuple[ir.Value, ...] = ()
+        if past and not self._route.changes.folds_cache:
+            pairs = zip(past, views, strict=True)
+            present = tuple(
+                builder.op("Concat", old, builder.view(new), axis=2) for old, new in pairs
+            )
+            views = [
+                View.of(joined, (*new.shape[:2], block.keys, new.shape[3]))
+                for joined, new in zip(present, views, strict=True)
+            ]
+        key, value = (
+            self._typed(v, t.dtype, self._dtype) for v, t in zip(views, tensors, strict=True)
+        )
+        return key, value, () if present else past, present
+
+    def _padded(self, view: View, extra_keys: Size) -> View:
+        """Zeros change neither a product over the head, nor a sum of hidden keys' values."""
+        builder, (batch, heads, length, size) = self._builder, view.shape
+        if self._route.changes.pads_heads and (extra := _shortfall(size)) != 0:
+            size += extra
+            shape = (batch, heads, length, size)
+            view = self._through(view, lambda value, _: builder.pad(value, (0, 0, 0, extra)), shape)
+        if extra_keys == 0:
+            return view
+        # On CUDA, Pad is fifteen times slower on any but the last two axes.
+        shape = (batch, heads, length + extra_keys, size)
+        if view.is_plain:
+            return View.of(builder.pad(builder.view(view), (0, 0, extra_keys, 0)), shape)
+        return View.by_head(builder.pad(builder.rows(view), (0, extra_keys, 0)), shape)
+
+    def _repeated(self, view: View) -> View:
+        if not self._route.changes.repeats_heads:
+            return view
+        batch, heads, *rest = view.axes
+        return view.with_axes(
+            (batch, (*heads, Factor(self._block.heads // self._block.kv_heads, 0)), *rest)
+        )
+
+    def _stacked(self, view: View) -> View:
+        batch, _, queries, last = view.shape
+        group = self._block.heads // self._block.kv_heads
+        return view.reshape((batch, self._block.kv_heads, group * queries, last))
+
+    def _bias(self, extra_keys: Size, extra_tokens: Size) -> tuple[ir.Value, Tensor | None]:
+        block, shared = self._block, self._builder.shared
+        bias = biases.prepared(shared, block, self._dtype, extra_keys + extra_tokens)
+        bias = biases.with_more_queries(shared, bias, extra_tokens)
+        has_key = None
+        if block.zeroes_empty_rows and block.mask.may_be_infinite and not block.sink:
+            flags = biases.has_visible_key(shared, block)
+            has_key = Tensor(biases.as_view(shared, flags, self._dtype), self._dtype)
+        view = biases.as_view(shared, bias, self._dtype)
+        view = view.expand((block.batch, block.heads, block.queries + extra_tokens, bias.shape[3]))
+        if self._route.changes.stacks_groups:
+            view = self._stacked(view)
+        value = shared.view(view.narrowed([0, 1]))
+        self.mask_inputs[value] = self._dtype
+        return value, has_key
+
+    def _finished(self, output: View, has_key: Tensor | None) -> View:
+        block = self._block
+        shape = (block.batch, block.heads, block.queries, block.value_size)
+        output = output.reshape((*shape[:3], output.shape[3]))
+        if output.shape != shape:
+            output = self._through(
+                output, lambda value, _: self._builder.slice(value, 3, 0, shape[3]), shape
+            )
+        if has_key is not None:
+            output = self._times(output, has_key)
+        return self._typed(output, self._dtype, block.dtype)
+
+
+def _shortfall(size: Size) -> Size:
+    return sizes.derive("floor", size + ALIGNMENT - 1, ALIGNMENT) * ALIGNMENT - size

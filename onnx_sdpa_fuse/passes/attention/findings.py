@@ -1,0 +1,151 @@
+"""From plans and refusals to the report."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.kernels import Kernel
+from onnx_sdpa_fuse.facts.bias import Band
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import kind, name_of
+from onnx_sdpa_fuse.graph.traits import PROJECTING_ATTENTION
+from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.passes.attention.block import Block, NotAttention
+from onnx_sdpa_fuse.passes.attention.routes import (
+    AtMost,
+    BiasMatches,
+    Condition,
+    MaskForm,
+    Plan,
+    RightPadded,
+    Route,
+)
+from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
+from onnx_sdpa_fuse.passes.base import Refusal
+from onnx_sdpa_fuse.report.data import (
+    Declined,
+    Finding,
+    FusedBlock,
+    Kept,
+    Rewrite,
+    RouteReport,
+    Unfused,
+)
+
+
+def of_plan(plan: Plan, options: Options) -> Iterator[Finding]:
+    yield _fused(plan)
+    if any(target_of(route).packs_projections for route in plan.routes):
+        yield Rewrite("packed projection", name_of(plan.block.anchor), PROJECTING_ATTENTION)
+    for feeder in plan.feeders:
+        yield Rewrite(feeder.title, name_of(feeder.node), feeder.operator)
+    for feeder, objection in plan.declined:
+        name = name_of(feeder.node)
+        yield Declined(feeder.title, name, name, f"{feeder.operator}: {objection}.")
+    yield from _notes(plan, options)
+
+
+def of_refusal(node: ir.Node, refusal: Refusal) -> Unfused:
+    entry = Kept if kind(node) in traits.ATTENTIONS else Unfused
+    is_attention = not isinstance(refusal, NotAttention)
+    return entry(name_of(node), name_of(refusal.node), refusal.reason, is_attention)
+
+
+def _fused(plan: Plan) -> FusedBlock:
+    block = plan.block
+    features = {
+        "soft cap": block.cap is not None,
+        "sinks": block.sink is not None,
+        "cache": block.cache is not None,
+        "fixed cache": block.has_fixed_cache,
+    }
+    return FusedBlock(
+        name=name_of(block.anchor),
+        output=block.results[-1].value.name or "",
+        dtype=block.dtype.numpy().name,
+        heads=block.heads,
+        kv_heads=block.kv_heads,
+        head_size=block.head_size if isinstance(block.head_size, int) else None,
+        value_head_size=block.value_size if isinstance(block.value_size, int) else None,
+        scale=block.scale,
+        default_scale=block.has_default_scale,
+        scale_on_query=bool(block.query_scales),
+        mask=_mask(block),
+        features=tuple(name for name, has in features.items() if has),
+        operator=plan.routes[0].operator,
+        routes=tuple(_route(plan, route) for route in plan.routes),
+        objections=plan.objections,
+    )
+
+
+def _mask(block: Block) -> str:
+    band = block.mask.band
+    if band is None:
+        return f"like {block.mask.resembles}" if block.mask.resembles else "bias"
+    parts = [] if band == Band() else [f"window {band.window}" if band.window else "causal"]
+    return " + ".join(parts + ["padding"] * bool(block.mask.token_masks)) or "none"
+
+
+def _kernel(plan: Plan, route: Route) -> Kernel:
+    return target_of(route).kernel(plan.block, route.form, route.changes, plan.context)
+
+
+def _route(plan: Plan, route: Route) -> RouteReport:
+    conditions = " and ".join(dict.fromkeys(map(_condition, route.form.conditions)))
+    when = f"if {conditions}" if conditions else "otherwise" if len(plan.routes) > 1 else "always"
+    return RouteReport(when, route.operator, _form(route.form), *_kernel(plan, route))
+
+
+def _condition(condition: Condition) -> str:
+    match condition:
+        case AtMost(meaning=meaning):
+            return meaning
+        case BiasMatches(causal=True, lengths=True):
+            return "the cache is filled from its start"
+        case RightPadded() | BiasMatches(lengths=True):
+            return "unpadded or right-padded"
+    return "unpadded"
+
+
+def _form(form: MaskForm) -> str:
+    parts = {
+        "bias": form.bias,
+        "causal flag": form.causal,
+        "window": form.window,
+        "key lengths": form.lengths,
+    }
+    return " and ".join(name for name, has in parts.items() if has) or "no mask"
+
+
+def _notes(plan: Plan, options: Options) -> list[str]:
+    block, context = plan.block, plan.context
+    if not context.backend.picks_kernels:
+        return []
+    kernels = [(route, _kernel(plan, route)) for route in plan.routes]
+    notes = []
+    if not block.is_half:
+        notes.append(
+            "In float32, fusing saves memory but little time, and can be slower than no fusion."
+            " Convert to float16 first, then fuse."
+        )
+    elif context.is_steady:
+        if any(kernel.older == "math" for _, kernel in kernels):
+            notes.append("Before Hopper, a route on the math kernel can be slower than no fusion.")
+    elif any(kernel.hopper == "cudnn" for _, kernel in kernels):
+        notes.append(
+            "On Hopper and later, cuDNN builds a plan of 45 ms or more for every new length of"
+            " these blocks. If lengths vary, set the CUDA provider option sdpa_kernel=19."
+        )
+    elif options.lengths == "auto" and not (block.cache or block.has_fixed_cache):
+        notes.append(
+            "Lengths are taken to vary. If only a few repeat, --lengths steady uses cuDNN on"
+            " Hopper: about a quarter less time in attention, after 45 ms or more for each new"
+            " shape."
+        )
+    if len(plan.routes) > 1:
+        notes.append(
+            "On CUDA each guard (an If) holds about 64 MiB, unless the provider option"
+            " use_ep_level_unified_stream is 1. On very short inputs guards can cost more time than"
+            " they save; --no-guards leaves them out."
+        )
+    return notes

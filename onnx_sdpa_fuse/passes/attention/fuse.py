@@ -1,0 +1,60 @@
+"""The attention pass: match each block, plan its routes, and propose their nodes."""
+
+import functools
+import logging
+from collections import Counter
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.releases import WINDOW
+from onnx_sdpa_fuse.graph.queries import kind
+from onnx_sdpa_fuse.passes.attention import findings
+from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.passes.attention.emit.plans import emit_plans
+from onnx_sdpa_fuse.passes.attention.plan.dispatch import dispatch
+from onnx_sdpa_fuse.passes.attention.plan.redispatch import check_improves
+from onnx_sdpa_fuse.passes.attention.routes import Plan
+from onnx_sdpa_fuse.passes.attention.search import search
+from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
+from onnx_sdpa_fuse.passes.base import Proposal, Refusal, Survey
+from onnx_sdpa_fuse.passes.opset_limits import opset_objections
+
+logger = logging.getLogger(__name__)
+
+
+def fuse_attention(survey: Survey) -> Proposal:
+    logger.info("Looking for attention")
+    plans, refusals = _decide(survey)
+    routes = [(plan, route) for plan in plans for route in plan.routes]
+    return Proposal(
+        findings=[
+            *(each for plan in plans for each in findings.of_plan(plan, survey.options)),
+            *(findings.of_refusal(node, refusal) for node, refusal in refusals),
+        ],
+        emit=functools.partial(emit_plans, survey, plans) if plans else None,
+        opset=max((target_of(route).opset(route.form) for _, route in routes), default=1),
+        features=frozenset(WINDOW for _, route in routes if route.form.window),
+    )
+
+
+def _decide(survey: Survey) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
+    matches = list(search(survey.model, survey.facts))
+    objections = opset_objections(survey)
+    sharers = Counter(_mask_key(match) for _, match in matches if isinstance(match, Block))
+    plans: list[Plan] = []
+    refusals: list[tuple[ir.Node, Refusal]] = []
+    for node, match in matches:
+        try:
+            if isinstance(match, Refusal):
+                raise match
+            plan = dispatch(match, survey, objections, shares_mask=sharers[_mask_key(match)] > 1)
+            if kind(node) != "Softmax":
+                check_improves(plan)
+            plans.append(plan)
+        except Refusal as refusal:
+            refusals.append((node, refusal))
+    return plans, refusals
+
+
+def _mask_key(block: Block) -> object:
+    return block.mask.token_masks or block.bias

@@ -1,0 +1,73 @@
+"""A cache that grows by a Concat in each run."""
+
+import dataclasses
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.facts.bias import Tensor
+from onnx_sdpa_fuse.facts.layouts import trace
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operands, produced_by, readers
+from onnx_sdpa_fuse.graph.traits import CONTRACTIONS
+from onnx_sdpa_fuse.passes.attention.block import Block, Cache
+from onnx_sdpa_fuse.symbolic import sizes
+
+_EXITS = ("Identity", "Cast", "Slice", "Unsqueeze", "Concat")
+
+
+def with_cache(block: Block, facts: Facts) -> Block:
+    """`block` with the Concats that append its key and value to a past taken into it."""
+    key, value = (_appending_node(tensor, block, facts) for tensor in (block.key, block.value))
+    if key is None or value is None or key is value:
+        return block
+    past = [facts.view(operands(node)[0]) for node in (key, value)]
+    new = [trace(operands(node)[1], facts, cuts="useful") for node in (key, value)]
+    if past[0].shape[2] != past[1].shape[2] or new[0].view.shape[2] != new[1].view.shape[2]:
+        return block
+    return dataclasses.replace(
+        block,
+        key=Tensor(new[0].view, block.key.dtype),
+        value=Tensor(new[1].view, block.value.dtype),
+        cache=Cache((past[0], past[1]), (key.outputs[0], value.outputs[0])),
+        bypassed=block.bypassed + new[0].passed + new[1].passed,
+    )
+
+
+def _appending_node(tensor: Tensor, block: Block, facts: Facts) -> ir.Node | None:
+    view, joined = tensor.view, tensor.view.base
+    if not (isinstance(joined, ir.Value) and view.is_plain and view.shape == view.base_shape):
+        return None
+    node = produced_by(joined, "Concat")
+    if node is None or node.graph is not block.anchor.graph or tensor.dtype != block.dtype:
+        return None
+    if len(node.inputs) != 2 or attribute(node, "axis") % 4 != 2:
+        return None
+    past, new = (facts.shape(value) for value in operands(node))
+    if new != (*view.shape[:2], new[2], view.shape[3]) or not sizes.at_most(1, new[2]):
+        return None
+    # Two sequences that are joined in one run, as text and image are, make no cache.
+    is_stored = operands(node)[0].producer() is None or not sizes.at_most(1, past[2])
+    return node if is_stored and _only_leaves(joined, block) else None
+
+
+def _only_leaves(joined: ir.Value, block: Block) -> bool:
+    """Whether nothing but the block, and the model's outputs, need the joined cache.
+
+    The fused node will produce it, so nothing that the node needs may depend on it.
+    """
+    own = set(block.bypassed)
+    pending = [(joined, 0)]
+    for value, exits in pending:
+        for node in readers(value):
+            if node is block.anchor or own.issuperset(node.outputs[:1]):
+                is_product = node is block.anchor or kind(node) in CONTRACTIONS
+                pending += [] if is_product else [(node.outputs[0], exits)]
+            elif kind(node) in _EXITS and exits < 4 and not _is_measured(node.outputs[0]):
+                pending.append((node.outputs[0], exits + 1))
+            else:
+                return False
+    return True
+
+
+def _is_measured(value: ir.Value) -> bool:
+    return any(kind(node) == "Shape" for node in value.consumers())

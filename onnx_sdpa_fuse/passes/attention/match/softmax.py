@@ -1,0 +1,119 @@
+"""One Softmax, walked outward to a `Block`."""
+
+import math
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.bias import Scale, Tensor
+from onnx_sdpa_fuse.facts.masks import Masks
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.queries import kind, label, operands, optional_input
+from onnx_sdpa_fuse.passes.attention.block import Block, NotAttention
+from onnx_sdpa_fuse.passes.attention.match import fills, precision, score_rules, weight_rules
+from onnx_sdpa_fuse.passes.attention.match.geometry import find_geometry
+from onnx_sdpa_fuse.passes.attention.match.paths import (
+    Link,
+    check_private,
+    path_to_product,
+    paths_from_products,
+)
+from onnx_sdpa_fuse.passes.attention.match.scores import Scores, refuse
+from onnx_sdpa_fuse.passes.attention.results import find_results
+from onnx_sdpa_fuse.passes.base import Refusal, unproven
+from onnx_sdpa_fuse.symbolic import sizes
+
+
+def match_softmax(softmax: ir.Node, facts: Facts, masks: Masks) -> Block:
+    """Where several products are summed, one is the scores and the others are a bias."""
+    paths = sorted(paths_from_products(softmax, facts), key=lambda p: _has_weights(p, facts))
+    after = path_to_product(softmax)
+    refusals: list[Refusal] = []
+    for before in paths:
+        try:
+            return _match_path(before, after, facts, masks)
+        except Refusal as refusal:
+            refusals.append(refusal)
+        except UnprovenError as error:
+            refusals.append(unproven(softmax, error))
+    raise refusals[0]
+
+
+def _has_weights(path: list[Link], facts: Facts) -> bool:
+    product = path[0].source.producer()
+    return product is not None and not facts.fixed.isdisjoint(operands(product))
+
+
+def _match_path(before: list[Link], after: list[Link], facts: Facts, masks: Masks) -> Block:
+    links = before + after
+    geometry = find_geometry(links, before[-1], facts)
+    scores = Scores(facts, masks, geometry, links, geometry.factor)
+    _check_is_attention(scores, before[-1].node)
+    check_private(links)
+    for link in before:
+        score_rules.apply(scores, link)
+    for link in after[:-1]:
+        weight_rules.apply(scores, link)
+    if scores.is_sink_attached:
+        raise refuse(links[-1], "gives a value to a score that has no key")
+    block = _assemble(scores, before[-1].node)
+    _check_sizes_are_outside(block, links)
+    return block
+
+
+def _check_is_attention(scores: Scores, softmax: ir.Node) -> None:
+    fixed = scores.facts.fixed
+    _, key, value = (traced.passed[0] for traced in scores.geometry.traced)
+    if key in fixed and (value in fixed or len(scores.facts.shape(key)) == 2):
+        reason = "Its keys are stored weights, as in a classifier or an expert router."
+        raise NotAttention(softmax, reason)
+    for link in (Link(scores.links[0].source.producer() or softmax, key), scores.links[-1]):
+        if kind(link.node) == "Gemm" and optional_input(link.node, 2) is not None:
+            raise refuse(link, "adds a third input to its product")
+
+
+def _assemble(scores: Scores, softmax: ir.Node) -> Block:
+    geometry, facts, last = scores.geometry, scores.facts, scores.links[-1]
+    dtype = precision.fused_type(scores)
+    query, key, value = map(Tensor, geometry.operands, (each.dtype for each in geometry.traced))
+    scale = scores.outer * (1 if scores.inner is None else scores.inner)
+    if not math.isfinite(scale) or (scores.inner is not None and scores.outer == 0):
+        raise Refusal(softmax, f"The scores are scaled by {scale:g}.")
+    if not 1e-30 < scale < 1e30:
+        # Operators refuse, or misread, a scale that is zero or negative.
+        scores.query_scales.append(Scale(scale))
+        scale = 1.0
+    output = Tensor(geometry.output, facts.dtype(last.source) or dtype)
+    results = find_results(last.result, output, facts)
+    is_default = precision.is_default_scale(scale, query.view.shape[3], query.dtype)
+    return Block(
+        anchor=softmax,
+        dtype=dtype,
+        query=query,
+        key=key,
+        value=value,
+        results=results,
+        scale=scale,
+        has_default_scale=is_default,
+        query_scales=tuple(scores.query_scales),
+        cap=None if scores.inner is None else abs(scores.outer),
+        bias=fills.as_added(scores, dtype),
+        sink=scores.sink,
+        zeroes_empty_rows=scores.zeroes_empty_rows,
+        has_wide_scores=facts.dtype(scores.links[0].source) != dtype,
+        bypassed=(
+            *(value for traced in geometry.traced for value in traced.passed),
+            *(link.source for link in scores.links),
+            *(result.value for result in results),
+        ),
+    )
+
+
+def _check_sizes_are_outside(block: Block, links: list[Link]) -> None:
+    """A size that can only be read off the scores would need them computed after all."""
+    inner = {link.result for link in links}
+    views = (block.query.view, block.key.view, block.value.view, block.results[0].tensor.view)
+    for size in (size for view in views for size in view.shape):
+        for symbol in sizes.symbols(size):
+            if symbol.source in inner and (node := symbol.source.producer()):
+                raise Refusal(node, f"The shape that {label(node)} gives the scores is unproven.")

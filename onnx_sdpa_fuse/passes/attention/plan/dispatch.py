@@ -1,0 +1,187 @@
+"""Choose the fastest exact routes for a block."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from onnx_sdpa_fuse.backends.kernels import is_aligned
+from onnx_sdpa_fuse.options import TargetName
+from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.passes.attention.plan import mask_forms
+from onnx_sdpa_fuse.passes.attention.routes import Context, MaskForm, Plan, Route
+from onnx_sdpa_fuse.passes.attention.targets.base import Target
+from onnx_sdpa_fuse.passes.attention.targets.registry import TARGETS, target_of
+from onnx_sdpa_fuse.passes.base import Refusal, Survey
+from onnx_sdpa_fuse.symbolic import sizes
+
+# Below this many scores for each head, a guard costs more than a bias does.
+_FEWEST_GUARDED_SCORES = 128 * 128
+# Packed and unpacked routes each hold the weights. This many take 8 MiB; a guard takes 64.
+_MOST_WEIGHTS_HELD_TWICE = 4 * 2**20
+
+
+def dispatch(
+    block: Block, survey: Survey, opset_objections: dict[int, str], *, shares_mask: bool
+) -> Plan:
+    """`shares_mask`: whether other blocks would share the cost of this block's guard."""
+    options, backend = survey.options, survey.backend
+    if options.strict_scale:
+        _check_default_scale(block)
+    is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
+    is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
+    guards = options.guards and _guard_pays(block, survey, is_steady, shares_mask)
+    needs_gain = not backend.always_gains and options.target == "auto"
+    context = Context(backend, is_steady, guards, shares_mask, needs_gain, opset_objections)
+    every = tuple(TARGETS[operator] for operator in backend.operators)
+    routes = _routes(block, context, every, options.target)
+    if _holds_large_weights_twice(block, routes):
+        unpacked = tuple(target for target in every if not target.packs_projections)
+        routes = _routes(block, context, unpacked, options.target)
+    objections = {
+        feeder: backend.objections(feeder.operator, block.dtype) for feeder in block.feeders
+    }
+    return Plan(
+        block,
+        context,
+        tuple(_with_own_projections(routes)),
+        feeders=tuple(feeder for feeder, found in objections.items() if not found),
+        declined=tuple((feeder, found[0]) for feeder, found in objections.items() if found),
+        objections=_passed_over(block, context, routes[0], options.target),
+    )
+
+
+def _check_default_scale(block: Block) -> None:
+    if not block.has_default_scale or block.query_scales:
+        scale = "known only at run time or per head" if block.query_scales else f"{block.scale:.6g}"
+        raise Refusal(
+            block.anchor, f"Its scale is {scale}, not 1/sqrt(d). Drop --strict-scale to fuse it."
+        )
+
+
+def _guard_pays(block: Block, survey: Survey, is_steady: bool, shares_mask: bool) -> bool:
+    """On a device, a guard costs a dozen small kernels and one wait, once per run."""
+    has_cache = block.cache or block.has_fixed_cache
+    if not survey.backend.has_own_memory or survey.options.target == "gqa" or has_cache:
+        return True
+    scores = block.queries * block.keys
+    if isinstance(scores, int) and scores < _FEWEST_GUARDED_SCORES:
+        return False
+    band = block.mask.band
+    is_causal = block.mask.resembles == "causal" or (band is not None and band.offset is not None)
+    has_fast_bias = is_steady and block.is_half and is_aligned(block.queries)
+    return shares_mask or is_causal or not has_fast_bias
+
+
+def _routes(
+    block: Block, context: Context, every: tuple[Target, ...], wanted: TargetName
+) -> list[Route]:
+    targets = tuple(target for target in every if wanted in ("auto", target.name))
+    routes = _shortcut_routes(block, context, targets)
+    if not routes or routes[-1].form.conditions:
+        # GroupQueryAttention takes no bias, so what its guard turns away needs another operator.
+        if routes and wanted == "gqa":
+            targets = tuple(target for target in every if not target.packs_projections)
+        routes += _general_routes(block, context, targets)
+    return routes
+
+
+def _route(
+    block: Block, form: MaskForm, context: Context, targets: tuple[Target, ...]
+) -> Route | None:
+    """The first target with no objection and no drawback; else the first with no objection."""
+    able = [target for target in targets if not _objections(target, block, form, context)]
+    if not able:
+        return None
+    target = next((each for each in able if not _drawbacks(each, block, form, context)), able[0])
+    form = dataclasses.replace(form, conditions=form.conditions + target.conditions(block, form))
+    return Route(target.operator, form, target.changes(block, form, context))
+
+
+def _drawbacks(target: Target, block: Block, form: MaskForm, context: Context) -> list[str]:
+    found = context.backend.drawbacks(target.operator, block.dtype)
+    return found + target.drawbacks(block, form, context)
+
+
+def _objections(target: Target, block: Block, form: MaskForm, context: Context) -> list[str]:
+    found = context.backend.objections(target.operator, block.dtype)
+    found += target.objections(block, form, context)
+    if context.needs_gain:
+        found = found or _drawbacks(target, block, form, context)
+    if not found and not context.guards and (form.conditions or target.conditions(block, form)):
+        return ["it would need a guard"]
+    return found
+
+
+def _shortcut_routes(block: Block, context: Context, targets: tuple[Target, ...]) -> list[Route]:
+    routes: list[Route] = []
+    for shortcut in mask_forms.shortcuts(block, context):
+        for forms in (shortcut.forms, shortcut.stand_ins):
+            found = [route for form in forms if (route := _route(block, form, context, targets))]
+            routes += [route for route in found if route not in routes]
+            if found:
+                break
+        if routes and not routes[-1].form.conditions:
+            break
+    return [
+        route
+        for at, route in enumerate(routes)
+        if not any(_makes_needless(each, route) for each in routes[at + 1 :])
+    ]
+
+
+def _makes_needless(later: Route, earlier: Route) -> bool:
+    """Whether `later` runs the same operator on the same operands whenever `earlier` would.
+
+    For example, a window that holds for any length makes a causal flag for short ones needless.
+    """
+    is_alike = (later.operator, later.changes) == (earlier.operator, earlier.changes)
+    return is_alike and set(later.form.conditions) <= set(earlier.form.conditions)
+
+
+def _general_routes(block: Block, context: Context, targets: tuple[Target, ...]) -> list[Route]:
+    *special, last = (
+        _route(block, form, context, targets) for form in mask_forms.general(block, context)
+    )
+    if last is None:
+        raise Refusal(block.anchor, _no_operator(block, context, targets))
+    return [*(route for route in special if route and route.changes != last.changes), last]
+
+
+def _no_operator(block: Block, context: Context, targets: tuple[Target, ...]) -> str:
+    shortcuts = mask_forms.shortcuts(block, context)
+    best = next((shortcut.forms[0] for shortcut in shortcuts), MaskForm(bias=True))
+    clauses = []
+    for target in targets:
+        found = _objections(target, block, best, context)
+        found = found or _objections(target, block, MaskForm(bias=True), context)
+        clauses += [] if target.packs_projections else [f"{target.operator}: {'; '.join(found)}."]
+    return " ".join(["No operator can serve it.", *clauses])
+
+
+def _holds_large_weights_twice(block: Block, routes: list[Route]) -> bool:
+    if block.projection is None or len({target_of(r).packs_projections for r in routes}) == 1:
+        return False
+    weights = sum(sizes.product(each.shape) for each in block.projection.weights)
+    return not sizes.at_most(weights, _MOST_WEIGHTS_HELD_TWICE)
+
+
+def _with_own_projections(routes: list[Route]) -> Iterator[Route]:
+    """Beside a packed route, the others run the linear layers in their own branch."""
+    is_mixed = any(target_of(route).packs_projections for route in routes)
+    for route in routes:
+        projects = is_mixed and not target_of(route).packs_projections
+        yield dataclasses.replace(
+            route, changes=dataclasses.replace(route.changes, projects=projects)
+        )
+
+
+def _passed_over(
+    block: Block, context: Context, first: Route, wanted: TargetName
+) -> dict[str, list[str]]:
+    default = "it is no faster" if wanted == "auto" else "another was asked for"
+    return {
+        target.operator: _objections(target, block, first.form, context)
+        or _drawbacks(target, block, first.form, context)
+        or [default]
+        for target in map(TARGETS.__getitem__, context.backend.operators)
+        if target.operator != first.operator
+    }

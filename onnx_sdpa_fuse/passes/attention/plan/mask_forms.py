@@ -1,0 +1,116 @@
+"""The exact ways in which a block's mask can reach an operator, fastest first."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from onnx_sdpa_fuse.backends.kernels import is_aligned
+from onnx_sdpa_fuse.facts.bias import Band
+from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.passes.attention.routes import (
+    AtMost,
+    BiasMatches,
+    Condition,
+    Context,
+    MaskForm,
+    RightPadded,
+    Unpadded,
+)
+from onnx_sdpa_fuse.symbolic import sizes
+
+
+class Shortcut(NamedTuple):
+    """Forms without a bias, and what may stand in for them if no operator takes any.
+
+    For example, not every operator can align a causal flag with a past. A single query then still
+    needs no mask, and a prompt without a past only the plain flag.
+    """
+
+    forms: Sequence[MaskForm]
+    stand_ins: Sequence[MaskForm] = ()
+
+
+def shortcuts(block: Block, context: Context) -> Iterator[Shortcut]:
+    mask = block.mask
+    unpadded = tuple(map(Unpadded, mask.token_masks))
+    if block.has_fixed_cache and mask.band is None and mask.resembles is not None:
+        conditions = (BiasMatches(causal=True, lengths=True), _has_enough_keys(block))
+        yield Shortcut([MaskForm(conditions, offset=0, lengths=True)])
+    elif mask.band == Band() and not mask.token_masks:
+        yield Shortcut([MaskForm()])
+    elif mask.band == Band():
+        right_padded = RightPadded(mask.padding) if mask.padding else None
+        yield from _padded(block, context, unpadded, right_padded)
+    elif mask.band is not None:
+        yield from _causal(block, context, mask.band, unpadded)
+    elif mask.resembles == "padding":
+        hides_nothing, hides_tails = (BiasMatches(False, lengths) for lengths in (False, True))
+        yield from _padded(block, context, (hides_nothing,), hides_tails)
+    elif mask.resembles == "causal":
+        band = Band(block.keys - block.queries)
+        yield from _causal(block, context, band, (BiasMatches(causal=True, lengths=False),))
+
+
+def general(block: Block, context: Context) -> list[MaskForm]:
+    """Forms with the whole bias, of which the last has no condition."""
+    decodes = block.cache is not None and not isinstance(block.queries, int) and not block.sink
+    if decodes and context.guards and context.backend.picks_kernels:
+        return [MaskForm((_one_query(block),), bias=True, one_query=True), MaskForm(bias=True)]
+    return [MaskForm(bias=True)]
+
+
+def _one_query(block: Block) -> AtMost:
+    return AtMost(block.queries, 1, "one query")
+
+
+def _has_enough_keys(block: Block) -> AtMost:
+    return AtMost(block.queries, block.keys, "no more queries than keys")
+
+
+def _padded(
+    block: Block, context: Context, unpadded: tuple[Condition, ...], right_padded: Condition | None
+) -> Iterator[Shortcut]:
+    no_mask = [MaskForm(unpadded)]
+    # A single query with key lengths runs on cuDNN, which builds a plan for each number of keys.
+    # So cross attention, whose queries may be single, takes lengths only if they are steady.
+    avoids_plans = block.cache is None and (block.queries == block.keys or context.is_steady)
+    if right_padded is None or not avoids_plans or not context.backend.picks_kernels:
+        yield Shortcut(no_mask)
+        return
+    by_length = [MaskForm((right_padded,), lengths=True)]
+    if not (context.is_steady and block.is_half and context.shares_mask):
+        yield Shortcut(by_length, no_mask)
+        return
+    yield Shortcut(no_mask)
+    # At 512 tokens, cuDNN with a bias is about as fast as flash with lengths. At 301 it is not.
+    if not is_aligned(block.queries):
+        yield Shortcut(by_length)
+
+
+def _causal(
+    block: Block, context: Context, band: Band, conditions: tuple[Condition, ...]
+) -> Iterator[Shortcut]:
+    # With 5 queries on 3 keys, the first two rows see nothing, and only a bias gets those right.
+    has_keys = _has_enough_keys(block)
+    if not sizes.at_most(0, band.offset or 0) and has_keys not in conditions:
+        conditions = (*conditions, has_keys)
+    if band.window is not None:
+        if not sizes.at_most(band.window + 1, block.keys):
+            fits = AtMost(block.keys, band.window, "all keys within the window")
+            yield from _causal(block, context, Band(band.offset), (*conditions, fits))
+        yield Shortcut([MaskForm(conditions, offset=band.offset, window=band.window)])
+        return
+    whole = MaskForm(conditions, offset=band.offset)
+    if band.offset != block.keys - block.queries or band.offset == 0:
+        yield Shortcut([whole])
+        return
+    has_no_past = AtMost(block.keys, block.queries, "no past")
+    prompt = MaskForm((*conditions, has_no_past), offset=0, square=True)
+    step = MaskForm((*conditions, _one_query(block)), one_query=True)
+    stand_ins = [step] if sizes.at_most(1, band.offset) else [step, prompt]
+    if sizes.at_most(2, block.queries):
+        stand_ins.remove(step)
+    # In float32, grouped heads with a past run unfused: right for a step, slow for a prompt.
+    is_slow = block.is_grouped and not block.is_half and context.backend.picks_kernels
+    if is_slow and prompt in stand_ins:
+        yield Shortcut([prompt])
+    yield Shortcut([whole], stand_ins)

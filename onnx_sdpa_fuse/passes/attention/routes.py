@@ -1,0 +1,119 @@
+"""The outcome of dispatch: which operator serves a block, in what form, and under which guard."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.backend import Backend
+from onnx_sdpa_fuse.facts.bias import TokenMask
+from onnx_sdpa_fuse.passes.attention.block import Block, Feeder
+from onnx_sdpa_fuse.symbolic.sizes import Size
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    """The token mask is visible throughout."""
+
+    token_mask: TokenMask
+
+
+@dataclass(frozen=True)
+class RightPadded:
+    """Each row of the token mask is at least one visible key and then only padding."""
+
+    token_mask: TokenMask
+
+
+@dataclass(frozen=True)
+class BiasMatches:
+    """The whole bias hides the future if `causal`, each row's tail if `lengths`, and no more."""
+
+    causal: bool
+    lengths: bool
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """A comparison of sizes, which needs nothing from the device. `meaning` is for the report."""
+
+    small: Size
+    large: Size
+    meaning: str
+
+
+# What a guard can test at run time.
+Condition: TypeAlias = Unpadded | RightPadded | BiasMatches | AtMost
+
+
+@dataclass(frozen=True)
+class MaskForm:
+    """How the mask reaches the operator, and the conditions under which that is exact.
+
+    BERT's mask has the form `lengths` while `RightPadded` holds, and the form `bias` always.
+    """
+
+    conditions: tuple[Condition, ...] = ()
+    bias: bool = False
+    offset: Size | None = None  # Causal: query i sees the keys up to i + offset.
+    window: int | None = None
+    lengths: bool = False  # With an offset, the triangle ends at each row's length.
+    one_query: bool = False
+    square: bool = False  # As many keys as queries.
+
+    @property
+    def causal(self) -> bool:
+        return self.offset is not None
+
+
+@dataclass(frozen=True)
+class Context:
+    """What holds for a block besides its own graph."""
+
+    backend: Backend
+    is_steady: bool  # Whether the same lengths come again and again.
+    guards: bool
+    shares_mask: bool  # Whether other blocks share the cost of this block's guards.
+    needs_gain: bool  # Whether an operator with a drawback is no better than no fusion.
+    # For each opset that the model cannot take, why not.
+    opset_objections: dict[int, str]
+
+
+@dataclass(frozen=True)
+class OperandChanges:
+    """What is done to the operands on their way to the operator."""
+
+    folds_cache: bool = False
+    repeats_heads: bool = False
+    stacks_groups: bool = False  # The query heads of one key head become more queries.
+    pads_keys: bool = False
+    pads_heads: bool = False
+    pads_tokens: bool = False  # Before a packed projection, and so queries and keys alike.
+    projects: bool = False  # The linear layers run in this route, as the others pack them.
+    widens: bool = False  # A 16-bit block runs in float32.
+
+
+@dataclass(frozen=True)
+class Route:
+    """One operator call that computes the block whenever the conditions of `form` hold."""
+
+    operator: str
+    form: MaskForm
+    changes: OperandChanges
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The first route whose conditions hold runs. The last has none."""
+
+    block: Block
+    context: Context
+    routes: tuple[Route, ...]
+    feeders: tuple[Feeder, ...]  # Those of the block's that are rewritten.
+    declined: tuple[tuple[Feeder, str], ...]  # The others, and why not.
+    # Why each operator that was not chosen for the first route was passed over.
+    objections: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def bypassed(self) -> tuple[ir.Value, ...]:
+        return self.block.bypassed + tuple(v for each in self.feeders for v in each.bypassed)

@@ -1,0 +1,65 @@
+"""Every candidate for attention in a model, matched."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.masks import Masks
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import is_ours, kind
+from onnx_sdpa_fuse.graph.traits import MULTI_HEAD, STANDARD_ATTENTION
+from onnx_sdpa_fuse.passes.attention.block import Block, NotAttention
+from onnx_sdpa_fuse.passes.attention.feeders.cache_writes import with_fixed_cache
+from onnx_sdpa_fuse.passes.attention.feeders.projections import with_projection
+from onnx_sdpa_fuse.passes.attention.feeders.rotary import with_rotary
+from onnx_sdpa_fuse.passes.attention.match.caches import with_cache
+from onnx_sdpa_fuse.passes.attention.match.operators import match_operator
+from onnx_sdpa_fuse.passes.attention.match.softmax import match_softmax
+from onnx_sdpa_fuse.passes.base import Refusal, unproven
+
+_CANDIDATES = traits.SOFTMAXES | traits.ATTENTIONS
+_OLDEST_OPSET = 11
+
+
+def search(
+    model: ir.Model, facts: dict[ir.Graph, Facts]
+) -> Iterator[tuple[ir.Node, Block | Refusal]]:
+    for graph, known in facts.items():
+        masks = Masks(known)
+        for node in graph:
+            if kind(node) in _CANDIDATES:
+                try:
+                    yield node, _completed(_match(node, known, masks), model, known, masks)
+                except Refusal as refusal:
+                    yield node, refusal
+                except UnprovenError as error:
+                    yield node, unproven(node, error)
+
+
+def _match(node: ir.Node, facts: Facts, masks: Masks) -> Block:
+    if not facts.is_live(node):
+        raise NotAttention(node, "No output of the model depends on it.")
+    if kind(node) == "LogSoftmax":
+        raise NotAttention(node, "LogSoftmax gives no attention weights.")
+    if facts.opset < _OLDEST_OPSET:
+        raise Refusal(
+            node, f"The model's opset is {facts.opset}. Export it at {_OLDEST_OPSET} or later."
+        )
+    if kind(node) == "Softmax":
+        return match_softmax(node, facts, masks)
+    if is_ours(node):
+        raise Refusal(node, "This tool emitted it. For other options, fuse the original model.")
+    if kind(node) not in (STANDARD_ATTENTION, MULTI_HEAD):
+        raise Refusal(node, "Only Attention and MultiHeadAttention nodes are dispatched anew.")
+    return match_operator(node, facts)
+
+
+def _completed(block: Block, model: ir.Model, facts: Facts, masks: Masks) -> Block:
+    block = with_fixed_cache(with_cache(block, facts), facts)
+    block = with_projection(with_rotary(block, model, facts), facts)
+    shape = (block.batch, block.heads, block.queries, block.keys)
+    has_cache = block.cache is not None or block.has_fixed_cache
+    return dataclasses.replace(block, mask=masks.meaning(block.bias, shape, has_cache))

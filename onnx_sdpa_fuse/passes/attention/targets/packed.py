@@ -1,0 +1,60 @@
+"""com.microsoft Attention: MultiHeadAttention's kernels behind one packed projection."""
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.kernels import SHORTEST_PACKED_FLASH, Kernel, is_aligned
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import MICROSOFT
+from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.passes.attention.feeders import projections
+from onnx_sdpa_fuse.passes.attention.routes import Context, MaskForm, OperandChanges
+from onnx_sdpa_fuse.passes.attention.targets import base
+from onnx_sdpa_fuse.passes.attention.targets.base import Emitted, Operands
+from onnx_sdpa_fuse.passes.attention.targets.mha import MultiHeadAttention
+
+
+class PackedAttention(MultiHeadAttention):
+    name = "packed"
+    operator = traits.PROJECTING_ATTENTION
+    packs_projections = True
+
+    def objections(self, block: Block, form: MaskForm, context: Context) -> list[str]:
+        found = []
+        if block.projection is None or block.sink:
+            found.append("it needs query, key and value straight from linear layers on one tensor")
+        if block.dtype != ir.DataType.FLOAT16 or block.has_wide_scores:
+            found.append("packing is measured to pay only in float16")
+        if base.has_odd_heads(block):
+            found.append("it cannot pad an odd head size")
+        return found + super().objections(block, form, context)
+
+    def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
+        # Without cuDNN, a bias on any other length would run on the math kernel.
+        return OperandChanges(pads_tokens=form.bias and not is_aligned(block.queries))
+
+    def kernel(
+        self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
+    ) -> Kernel:
+        kernel = super().kernel(block, form, changes, context)
+        is_short = isinstance(block.queries, int) and block.queries < SHORTEST_PACKED_FLASH
+        is_passed_over = is_short and kernel.older == "flash"
+        return kernel._replace(older="memory-efficient") if is_passed_over else kernel
+
+    def emit(
+        self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
+    ) -> Emitted:
+        assert block.projection is not None
+        source, extra = builder.view(block.projection.source), operands.extra_tokens
+        output = builder.op(
+            "Attention",
+            source if extra == 0 else builder.pad(source, (0, extra, 0)),
+            *projections.packed(builder.shared, block.projection, block.dtype),
+            *(None, None, operands.bias),
+            domain=MICROSOFT,
+            num_heads=block.heads,
+            scale=operands.scale,
+            unidirectional=1 if form.causal else None,
+        )
+        output = output if extra == 0 else builder.slice(output, 1, 0, block.queries)
+        return Emitted(base.from_rows(output, operands))

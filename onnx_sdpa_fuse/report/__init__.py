@@ -1,0 +1,1 @@
+"""What the passes did and left, as data and as text."""

@@ -1,0 +1,83 @@
+"""What the passes did and left, as plain data. docs/usage.md describes each field."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class RouteReport:
+    when: str
+    operator: str
+    mask: str  # How the mask reaches the operator.
+    kernel: str  # The CUDA kernel to expect on Hopper and later.
+    kernel_without_cudnn: str
+    limit: str  # What keeps it from a faster kernel; empty if nothing does.
+
+
+@dataclass(frozen=True)
+class FusedBlock:
+    name: str
+    output: str  # The value that holds its result, in the original and the fused model.
+    dtype: str
+    heads: int
+    kv_heads: int
+    head_size: int | None
+    value_head_size: int | None
+    scale: float
+    default_scale: bool
+    scale_on_query: bool
+    mask: str
+    features: tuple[str, ...]
+    operator: str
+    routes: tuple[RouteReport, ...]
+    objections: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Unfused:
+    name: str
+    stopped_at: str
+    reason: str
+    is_attention: bool
+
+
+@dataclass(frozen=True)
+class Kept(Unfused):
+    """Attention that was one node already, and stays as it is."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Anything but attention itself that was rewritten."""
+
+    kind: str
+    name: str  # The last of the original nodes.
+    operator: str
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A rewrite that was recognised or asked for, and not made."""
+
+    kind: str
+    name: str
+    stopped_at: str
+    reason: str
+
+
+# What a pass contributes to the report. A string is a note.
+Finding: TypeAlias = FusedBlock | Unfused | Rewrite | Declined | str
+
+
+@dataclass(frozen=True)
+class ReportData:
+    fused: tuple[FusedBlock, ...]
+    unfused: tuple[Unfused, ...]
+    kept: tuple[Unfused, ...]
+    opset_before: int
+    opset_after: int
+    oldest_onnxruntime: str | None
+    notes: tuple[str, ...]
+    rewrites: tuple[Rewrite, ...] = ()
+    declined: tuple[Declined, ...] = ()
+    domains: tuple[str, ...] = ()

@@ -1,0 +1,102 @@
+"""The report as text: short by default, and with routes and objections if asked to explain."""
+
+from collections.abc import Container, Sequence
+
+from onnx_sdpa_fuse.report.data import (
+    Declined,
+    FusedBlock,
+    ReportData,
+    Rewrite,
+    RouteReport,
+    Unfused,
+)
+from onnx_sdpa_fuse.report.layout import count, grouped, paragraph, table
+
+
+def render(report: ReportData, *, explain: bool = False, shown: Container[str] = ()) -> str:
+    """Notes in `shown` were printed for an earlier model, and are left out."""
+    notes = [note for note in report.notes if note not in shown]
+    sections = [
+        [_headline(report)],
+        _fused(report.fused, explain) + _rewrites(report.rewrites),
+        _left("Left alone:", report.unfused),
+        _left("One node already:", report.kept),
+        _declined(report.declined),
+        [line for note in (_needs(report), *notes) for line in paragraph(note)],
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _headline(report: ReportData) -> str:
+    total = len(report.fused) + sum(each.is_attention for each in report.unfused)
+    if not total:
+        return "Nothing to fuse: the model has no attention that is written out."
+    return f"Fused {len(report.fused)} of {count(total, 'attention block')}."
+
+
+def _row(block: FusedBlock) -> tuple[str, ...]:
+    heads = str(block.heads) + ("" if block.kv_heads == block.heads else f"/{block.kv_heads}")
+    size = "/".join(
+        dict.fromkeys(str(each or "?") for each in (block.head_size, block.value_head_size))
+    )
+    scale = "1/sqrt(d)" if block.default_scale else f"{block.scale:.6g} (not 1/sqrt(d))"
+    scale += ", more on the query" if block.scale_on_query else ""
+    return heads, size, block.dtype, scale, ", ".join((block.mask, *block.features)), block.operator
+
+
+def _fused(blocks: Sequence[FusedBlock], explain: bool) -> list[str]:
+    groups = grouped(blocks, lambda block: (_row(block), explain and block.routes))
+    if not groups:
+        return []
+    header = ("blocks", "heads", "size", "type", "scale", "mask", "operator")
+    first, *rows = table([header, *((str(len(group)), *_row(group[0])) for group in groups)])
+    lines = [first]
+    for row, (block, *_) in zip(rows, groups, strict=True):
+        lines.append(row)
+        lines += _details(block) if explain else []
+    return lines
+
+
+def _details(block: FusedBlock) -> list[str]:
+    details = [_route(route, block) for route in block.routes]
+    details += [f"not {name}: {why[0]}" for name, why in block.objections.items()]
+    return [line for detail in details for line in paragraph(detail, 8)]
+
+
+def _route(route: RouteReport, block: FusedBlock) -> str:
+    kernel = f"{route.kernel} kernel"
+    if route.kernel_without_cudnn != route.kernel:
+        kernel += f", {route.kernel_without_cudnn} before Hopper"
+    operator = "" if route.operator == block.operator else f"{route.operator}, "
+    limit = f" ({route.limit})" if route.limit else ""
+    return f"{route.when}: {operator}{route.mask}, {kernel}{limit}"
+
+
+def _left(title: str, items: Sequence[Unfused | Declined]) -> list[str]:
+    lines = [title] if items else []
+    for first, *alike in grouped(items, lambda each: each.reason.replace(each.stopped_at, "")):
+        names = f"'{first.name}'" + (f" and {len(alike)} alike" if alike else "")
+        is_named = first.stopped_at == first.name or first.stopped_at in first.reason
+        stop = "" if is_named else f", stopped at '{first.stopped_at}'"
+        lines += paragraph(f"{names}{stop}: {first.reason}", 2)
+    return lines
+
+
+def _rewrites(rewrites: Sequence[Rewrite]) -> list[str]:
+    groups = grouped(rewrites, lambda each: (each.kind, each.operator))
+    lines = (f"{first.kind}: {1 + len(alike)}, as {first.operator}" for first, *alike in groups)
+    return [wrapped for line in lines for wrapped in paragraph(line[0].upper() + line[1:])]
+
+
+def _declined(items: Sequence[Declined]) -> list[str]:
+    groups = grouped(items, lambda each: each.kind)
+    return [line for group in groups for line in _left(f"Not rewritten ({group[0].kind}):", group)]
+
+
+def _needs(report: ReportData) -> str:
+    if not (report.fused or report.rewrites):
+        return ""
+    opset = f"opset {report.opset_after}"
+    opset += f", up from {report.opset_before}" * (report.opset_before != report.opset_after)
+    domains = [f"{each} ({opset})" if each == "ai.onnx" else each for each in report.domains]
+    return f"Uses {' and '.join(domains)}. Needs onnxruntime {report.oldest_onnxruntime} or later."

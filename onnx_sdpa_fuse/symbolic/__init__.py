@@ -1,0 +1,1 @@
+"""Sizes, layouts and case distinctions as algebra. Nothing here walks a graph."""

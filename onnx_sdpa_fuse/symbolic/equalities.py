@@ -1,0 +1,116 @@
+"""Equalities between sizes that hold in every run that the model survives."""
+
+from __future__ import annotations
+
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Atom, Derived, Size, Symbol
+
+_MOST_NESTING = 40
+
+
+class Equalities:
+    """Rewrites sizes to one spelling. A subgraph gets a copy: it may never run."""
+
+    def __init__(self, outer: Equalities | None = None) -> None:
+        self._learned: dict[Atom, Size] = dict(outer._learned) if outer else {}
+        self._not_negative: list[Size] = list(outer._not_negative) if outer else []
+        self._resolved: dict[Atom, Size] = {}
+
+    def resolve(self, size: Size, depth: int = 0) -> Size:
+        if isinstance(size, int) or not self._learned:
+            return size
+        if depth > _MOST_NESTING:
+            return size
+        found = {atom: self._resolve_atom(atom, depth + 1) for atom in sizes.atoms(size)}
+        if all(new == sizes.of(atom) for atom, new in found.items()):
+            return size
+        return sizes.substitute(size, found.__getitem__)
+
+    def _resolve_atom(self, atom: Atom, depth: int) -> Size:
+        if atom not in self._resolved:
+            size: Size = sizes.of(atom)
+            if atom in self._learned:
+                size = self.resolve(self._learned[atom], depth)
+            elif isinstance(atom, Derived):
+                first, second = (self.resolve(each, depth) for each in atom.arguments)
+                if atom.operation == "min" and self._within_limit(first, second):
+                    size = first
+                elif atom.operation == "min" and self._within_limit(second, first):
+                    size = second
+                elif (first, second) != atom.arguments:
+                    size = self.resolve(sizes.derive(atom.operation, first, second), depth)
+            self._resolved[atom] = size
+        return self._resolved[atom]
+
+    def _within_limit(self, size: Size, limit: Size) -> bool:
+        return any(sizes.at_most(slack, limit - size) for slack in self._not_negative)
+
+    def equate(self, first: Size, second: Size) -> None:
+        """Record that a node fails unless the two are equal."""
+        first, second = self.resolve(first), self.resolve(second)
+        if first == second:
+            return
+        for one, other in ((first, second), (second, first)):
+            atom = sizes.as_atom(one)
+            if isinstance(atom, Derived) and atom.operation == "quotient":
+                self.equate(atom.arguments[0], other * atom.arguments[1])
+            if self._learn_broadcasts(one, other):
+                return
+        difference = self.resolve(first - second)
+        reduced = sizes.divide_exactly(difference, sizes.common_factor(difference))
+        if reduced is not None:
+            self._solve(reduced)
+
+    def note_broadcast(self, size: Size, result: Size) -> None:
+        """Record that `size` broadcasts to `result`: they are equal unless it can be 1."""
+        if size in (1, result):
+            return
+        atom = sizes.as_atom(size)
+        if sizes.at_most(2, size):
+            self.equate(size, result)
+        elif isinstance(atom, Derived) and atom.operation == "min":
+            # A table sliced to a length is 1 long only if that length is.
+            limits = [each for each in atom.arguments if each != result]
+            if len(limits) == 1 and sizes.at_most(2, limits[0]):
+                self._not_negative.append(limits[0] - result)
+                self._learn(atom, result)
+
+    def _learn_broadcasts(self, wide: Size, narrow: Size) -> bool:
+        """If a product of broadcasts equals the product of their parts, none of them grew."""
+        chosen: dict[Atom, Size] = {}
+        for atom in sizes.atoms(wide) if len(sizes.terms(wide)) == 1 else ():
+            if isinstance(atom, Derived) and atom.operation == "broadcast":
+                for part in atom.arguments:
+                    if sizes.divide_exactly(narrow, part) is not None:
+                        chosen.setdefault(atom, part)
+        if sizes.substitute(wide, lambda atom: chosen.get(atom, sizes.of(atom))) != narrow:
+            return False
+        for atom, part in chosen.items():
+            self._learn(atom, part)
+        return True
+
+    def _solve(self, zero: Size) -> None:
+        for atom in reversed(sizes.atoms(zero)):
+            slope, rest = sizes.divide_with_rest(zero, sizes.of(atom))
+            if slope in (1, -1) and _may_replace(atom, -slope * rest):
+                self._learn(atom, -slope * rest)
+                return
+
+    def _learn(self, atom: Atom, size: Size) -> None:
+        self._learned[atom] = size
+        self._resolved.clear()
+        if isinstance(atom, Derived) and atom.operation == "broadcast":
+            # A broadcast shrinks no part, so a part that is no smaller than it is equal to it.
+            for part in map(self.resolve, atom.arguments):
+                if sizes.at_most(size, part):
+                    self.equate(part, size)
+
+
+def _may_replace(atom: Atom, size: Size) -> bool:
+    """The replacement must keep the sign known, and be computable no later than the atom."""
+
+    def is_ready(other: Atom) -> bool:
+        source = other.source if isinstance(other, Symbol) else None
+        return other.serial < atom.serial or (source is not None and source.producer() is None)
+
+    return sizes.at_most(0, size) and all(map(is_ready, sizes.atoms(size)))

@@ -1,0 +1,116 @@
+"""`verify` must pass what is right and fail what is wrong; `benchmark` must see what ran."""
+
+import onnx
+import onnx_ir as ir
+import pytest
+
+from onnx_sdpa_fuse import FuseError, analyze, benchmark, fuse_sdpa, verify
+from tests.support import example, nodes, rule, to_float16
+
+
+@pytest.mark.parametrize("name", ["encoder", "vision", "decoder"])
+def test_examples_pass_on_several_sizes(name):
+    result = verify(example(name), fuse_sdpa(example(name)))
+    assert result.passed
+    assert len(result.inputs) >= 3
+    assert not result.judged_by_blocks
+
+
+def test_left_padding_in_float16_is_no_fault():
+    model = to_float16(rule("growing_cache"))
+    assert verify(model, fuse_sdpa(model)).passed
+
+
+def _wrong_scale(node):
+    node.attribute.append(onnx.helper.make_attribute("scale", 0.26))
+
+
+def _no_mask(node):
+    node.input[3:4] = [""] * len(node.input[3:4])
+
+
+def _not_causal(node):
+    for attribute in node.attribute:
+        attribute.i *= attribute.name != "is_causal"
+
+
+@pytest.mark.parametrize("damage", [_wrong_scale, _no_mask, _not_causal])
+def test_damage_is_found_in_the_first_block(damage):
+    model = example("decoder")
+    fused = fuse_sdpa(model)
+    for node in nodes(fused.graph):
+        if node.op_type == "Attention":
+            damage(node)
+    result = verify(model, fused)
+    assert not result.passed
+    assert result.first_wrong_block == analyze(model).fused[0].name
+
+
+def test_wrong_causal_alignment_is_found():
+    top_left = rule(
+        "growing_cache",
+        ("Range(past, total, step)", "Range(first, length, step)"),
+        ("queries =", "length = Sub(total, past)\nqueries ="),
+    )
+    result = verify(rule("growing_cache"), fuse_sdpa(top_left))
+    assert not result.passed
+    assert "P=5" in result.problem
+
+
+def _with_tail(tail):
+    return rule(
+        "textbook",
+        ("y = MatMul(weights, v)", f"heads = MatMul(weights, v)\n{tail}"),
+        ("{0.25}", "{0.3}, float gain = {1e7}"),
+    )
+
+
+def test_unstable_model_is_judged_by_its_blocks():
+    model = _with_tail("large = Mul(heads, gain)\ny = Sin(large)")
+    result = verify(model, fuse_sdpa(model, target="mha"))
+    assert (result.passed, result.judged_by_blocks) == (True, True)
+
+
+def test_random_model_is_judged_by_its_blocks():
+    model = _with_tail("noise = RandomNormalLike <seed = 1.0> (heads)\ny = Add(heads, noise)")
+    other = _with_tail("noise = RandomNormalLike <seed = 2.0> (heads)\ny = Add(heads, noise)")
+    result = verify(model, fuse_sdpa(other))
+    assert (result.passed, result.judged_by_blocks) == (True, True)
+
+
+def test_fault_outside_the_blocks_is_not_excused():
+    result = verify(_with_tail("y = Relu(heads)"), fuse_sdpa(_with_tail("y = Abs(heads)")))
+    assert not result.passed
+    assert "the output 'y'" in result.problem
+
+
+def test_says_what_to_pass_when_it_cannot_make_inputs():
+    model = rule(
+        "textbook",
+        (
+            "y = MatMul(weights, v)",
+            "heads = MatMul(weights, v)\nrows = Reshape(heads, odd)"
+            " shape = Shape(q) y = Reshape(rows, shape)",
+        ),
+        ("{0.25}", "{0.25}, int64[2] odd = {93, -1}"),
+    )
+    with pytest.raises(FuseError, match="--dim NAME=SIZE for: B, S, T"):
+        verify(model, model)
+    assert verify(model, fuse_sdpa(model), dims={"S": 93}).passed
+
+
+def test_benchmark_times_both_and_names_each_block(capfd):
+    model = example("decoder")
+    result = benchmark(model, fuse_sdpa(ir.from_proto(model)), dims={"length": 24})
+    assert min(result.before.repeated, result.after.repeated, result.after.new_lengths) > 0
+    assert [run.block for run in result.kernels] == [block.name for block in analyze(model).fused]
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize(("gain", "passes"), [(1.002, True), (1.05, False)])
+def test_float16_may_differ_by_rounding_and_no_more(gain, passes):
+    def scaled(by):
+        tail = ("y = MatMul(weights, v)", "heads = MatMul(weights, v) y = Mul(heads, gain)")
+        return to_float16(rule("textbook", tail, ("{0.25}", f"{{0.25}}, float gain = {{{by}}}")))
+
+    assert verify(scaled(1), scaled(gain)).passed == passes

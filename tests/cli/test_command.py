@@ -1,0 +1,185 @@
+"""The command's flags, output and exit status."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.cli import main
+from tests.support import MODELS, ROOT, count, parse, rule
+
+ENCODER, DECODER = str(MODELS / "encoder.onnx"), str(MODELS / "decoder.onnx")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(model):
+        onnx.save(model, tmp_path / "in.onnx")
+        return str(tmp_path / "in.onnx")
+
+    return save
+
+
+def test_alike_blocks_share_a_row(capsys):
+    assert main([DECODER]) == 0
+    captured = capsys.readouterr()
+    assert captured.out.startswith("Fused 2 of 2 attention blocks.")
+    rows = [line.split() for line in captured.out.splitlines() if line[:1].isdigit()]
+    assert rows == [
+        ["2", "4/2", "16", "float32", "1/sqrt(d)", "causal", "+", "padding,", "cache", "Attention"]
+    ]
+    assert captured.err == ""
+
+
+def test_output_is_short_unless_asked_to_explain(capsys):
+    main([DECODER])
+    short = capsys.readouterr().out
+    assert len(short.splitlines()) <= 12
+    for words in ("Rotary embedding: 4", "com.microsoft", "onnxruntime 1.28", "float16"):
+        assert words in short
+    main([DECODER, "--explain"])
+    long = capsys.readouterr().out
+    for words in ("if unpadded", "not com.microsoft.GroupQueryAttention"):
+        assert (words in short, words in long) == (False, True)
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cuda", 1), ("cpu", 0)])
+def test_a_note_shows_once_for_a_folder_and_only_for_its_device(device, expected, capsys):
+    main([str(MODELS), "--device", device])
+    assert capsys.readouterr().out.count("In float32") == expected
+
+
+def test_model_without_attention_is_written_with_a_notice(saved, tmp_path, capsys):
+    model = parse(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) {y = Relu(x)}'
+    )
+    assert main([saved(model), str(tmp_path / "out.onnx"), "--require-all"]) == 0
+    assert "Nothing to fuse" in capsys.readouterr().out
+    assert onnx.load(tmp_path / "out.onnx").graph.node[0].op_type == "Relu"
+
+
+@pytest.mark.parametrize(("change", "status"), [("Relu(product)", 1), ("Relu(q)", 0)])
+def test_require_all_fails_only_for_attention(change, status, saved, tmp_path):
+    source, output = saved(rule("textbook", ("Mul(product, scale)", change))), tmp_path / "out.onnx"
+    assert main([source, str(output), "--require-all"]) == status
+    assert output.exists() == (status == 0)
+
+
+def test_strict_scale_refuses_a_scale_four_percent_off(saved, capsys):
+    source = saved(rule("textbook", ("{0.25}", "{0.26}")))
+    assert main([source, "--require-all"]) == 0
+    assert "0.26 (not 1/sqrt(d))" in capsys.readouterr().out
+    assert main([source, "--require-all", "--strict-scale"]) == 1
+    assert "Its scale is 0.26" in capsys.readouterr().out
+
+
+def test_flags_reach_the_model(tmp_path, capsys):
+    output = tmp_path / "out.onnx"
+    assert main([ENCODER, str(output), "--no-guards", "--target", "mha", "--quiet"]) == 0
+    assert [count(onnx.load(output), name) for name in ("If", "MultiHeadAttention")] == [0, 2]
+    assert capsys.readouterr().out == ""
+
+
+def test_json_report_of_version_1(tmp_path):
+    path = tmp_path / "report.json"
+    assert main([DECODER, "--report", str(path), "--verify"]) == 0
+    report = json.loads(path.read_text())
+    assert report["version"] == 1
+    assert set(report) >= {
+        "fused",
+        "unfused",
+        "kept",
+        "opset_before",
+        "opset_after",
+        "oldest_onnxruntime",
+        "notes",
+    }
+    assert set(report["fused"][0]) >= {
+        *("name", "output", "dtype", "heads", "kv_heads", "head_size", "value_head_size", "scale"),
+        *(
+            "default_scale",
+            "scale_on_query",
+            "mask",
+            "features",
+            "operator",
+            "routes",
+            "objections",
+        ),
+    }
+    assert set(report["fused"][0]["routes"][0]) >= {
+        "when",
+        "operator",
+        "mask",
+        "kernel",
+        "kernel_without_cudnn",
+        "limit",
+    }
+    assert report["verification"]["passed"] is True
+
+
+def test_report_cannot_replace_the_model(saved, capsys):
+    source = saved(rule("textbook"))
+    assert main([source, "--report", source]) == 2
+    assert onnx.load(source) == rule("textbook")
+
+
+def test_names_cannot_steer_the_terminal(saved, capsys):
+    model = rule("textbook", ("Mul(product, scale)", "Relu(product)"))
+    for node in model.graph.node:
+        node.name = f"\x1b[2J\n{node.op_type}"
+    main([saved(model)])
+    output = capsys.readouterr().out
+    assert "\x1b" not in output
+    assert "\\x1b[2J\\nRelu" in output
+
+
+def test_mismatch_names_the_block_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    real = pipeline.run
+
+    def with_a_wrong_scale(model, options):
+        result = real(model, options)
+        last = [node for node in model.graph if node.op_type == "Attention"][-1]
+        last.attributes.add(ir.AttrFloat32("scale", 0.3))
+        return result
+
+    monkeypatch.setattr(pipeline, "run", with_a_wrong_scale)
+    (output := tmp_path / "out.onnx").write_text("precious")
+    report = tmp_path / "report.json"
+    assert (
+        main([ENCODER, str(output), "--verify", "--no-guards", "--quiet", "--report", str(report)])
+        == 1
+    )
+    second = json.loads(report.read_text())["fused"][1]["name"]
+    assert f"the block '{second}' is the first that differs" in capsys.readouterr().err
+    assert output.read_text() == "precious"
+
+
+def test_given_inputs_and_sizes(tmp_path, capsys):
+    np.savez(feeds := tmp_path / "feeds.npz", input_ids=np.ones((5, 6), np.int64))
+    assert main([ENCODER, "--verify", "--inputs", str(feeds)]) == 0
+    assert "batch=5, length=6, left-padded, given inputs" in capsys.readouterr().out
+    assert main([ENCODER, "--benchmark", "--dim", "length=20"]) == 0
+    assert "length=20" in capsys.readouterr().out
+    assert main([ENCODER, "--verify", "--dim", "size=3"]) == 2
+    assert "it has 'batch', 'length'" in capsys.readouterr().err
+    assert main([ENCODER, "--verify", "--inputs", ENCODER]) == 2
+
+
+def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    main([ENCODER])
+    assert "\r\x1b[KLooking for attention" in capsys.readouterr().err
+
+
+def test_fusing_needs_no_onnxruntime_and_verify_names_the_extra():
+    script = "import sys; sys.modules['onnxruntime'] = None; import onnx_sdpa_fuse.__main__"
+    command = [sys.executable, "-c", script, ENCODER]
+    assert subprocess.run(command, capture_output=True, cwd=ROOT).returncode == 0
+    done = subprocess.run([*command, "--verify"], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 2
+    assert "onnx-sdpa-fuse[cpu]" in done.stderr

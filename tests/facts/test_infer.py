@@ -1,0 +1,78 @@
+"""Everything rests on shapes being right, so test them against real runs."""
+
+import onnx_ir as ir
+import pytest
+
+from onnx_sdpa_fuse import fuse_sdpa
+from onnx_sdpa_fuse.check.dimensions import Wish
+from onnx_sdpa_fuse.check.inputs import InputMaker
+from onnx_sdpa_fuse.check.sessions import CPU, Session
+from onnx_sdpa_fuse.facts.infer import infer
+from tests.support import OPTION_SETS, evaluate, example, parse, to_float16
+
+
+@pytest.mark.parametrize("name", ["encoder", "vision", "decoder"])
+@pytest.mark.parametrize("wish", [Wish(3, 5, 2), Wish(1, 1, 0)])
+def test_inferred_shapes_are_the_real_ones(name, wish):
+    model = ir.from_proto(example(name))
+    facts, maker = infer(model)[model.graph], InputMaker(model, {}, {})
+    values = [value for node in model.graph for value in node.outputs]
+    model.graph.outputs.extend(value for value in values if not value.is_graph_output())
+    sample, outputs = maker.accepted(
+        Session(ir.to_proto(model).SerializeToString(), CPU, optimise=False), wish, "unpadded"
+    )
+    arrays = sample.feed | outputs
+    for value in values:
+        shape = [
+            evaluate(size, lambda s: arrays[s.source.name].shape[s.position])
+            for size in facts.shape(value)
+        ]
+        assert tuple(shape) == outputs[value.name].shape, value.name
+
+
+def shape_of(name, text):
+    model = ir.from_proto(parse(f'<ir_version: 9, opset_import: ["": 18]> g {text}'))
+    return repr(
+        infer(model)[model.graph].shape(ir.convenience.create_value_mapping(model.graph)[name])
+    )
+
+
+def test_differently_named_dimensions_may_differ():
+    assert shape_of("y", "(float[A] a, float[B] b) => (float[A] y) {y = Add(a, b)}") == "(?,)"
+
+
+def test_a_broadcast_that_must_keep_a_size_kept_it_at_every_step():
+    text = """(float[1,T] a, float[M] m, float[N] n, float[T,1] v) => (float[1,1] y) {
+        first = Add(a, m) second = Add(first, n) y = MatMul(second, v) }"""
+    assert shape_of("first", text) == "(1, T)"
+
+
+def test_only_nodes_that_must_run_prove_equalities():
+    product = "p = MatMul(a, b)"
+    branch = f"""<then_branch = t () => (float[1,1] p) {{{product}}},
+        else_branch = e () => (float[?,?] r) {{r = Neg(a)}}>"""
+    text = "(float[1,A] a, float[B,1] b, bool c) => (float[?,?] y, float[?,?] z) {{y = Neg(b) {}}}"
+    assert shape_of("y", text.format(f"{product} z = Neg(p)")) == "(A, 1)"
+    assert shape_of("y", text.format(f"{product} z = Neg(a)")) == "(B, 1)"
+    assert shape_of("y", text.format(f"z = If (c) {branch}")) == "(B, 1)"
+
+
+def test_an_if_on_a_known_size_has_the_shape_of_its_branch():
+    text = """(float[A,1] a) => (float[?] y) <int64 one = {1}, int64[1] axes = {1}> {
+        shape = Shape(a) size = Gather(shape, one) is_one = Equal(size, one)
+        y = If (is_one) <then_branch = t () => (float[?] s) {s = Squeeze(a, axes)},
+                         else_branch = e () => (float[?,?] i) {i = Identity(a)}> }"""
+    assert shape_of("y", text) == "(A,)"
+
+
+@pytest.mark.parametrize("options", OPTION_SETS, ids=str)
+@pytest.mark.parametrize("name", ["encoder", "vision", "decoder"])
+def test_facts_survive_fusing(name, options):
+    def output_shapes(model):
+        facts = infer(model)[model.graph]
+        return [repr(facts.shape(value)) for value in model.graph.outputs]
+
+    model = ir.from_proto(to_float16(example(name)))
+    before = output_shapes(model)
+    assert output_shapes(fuse_sdpa(model, **options)) == before
+    assert name != "decoder" or before[1] == "(batch, 2, past+length, 16)"

@@ -1,0 +1,214 @@
+"""Reading and writing: bad input gets one line, and nothing is ever lost."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx_sdpa_fuse import verify
+from onnx_sdpa_fuse.cli import main
+from onnx_sdpa_fuse.files import loading, saving
+from onnx_sdpa_fuse.graph.tensors import lazy_tensor
+from tests.support import MODELS, ROOT, count, example, rule
+
+ENCODER = MODELS / "encoder.onnx"
+
+
+def with_external_data(path, location="weights.bin"):
+    path.parent.mkdir(exist_ok=True)
+    onnx.save(onnx.load(ENCODER), path, save_as_external_data=True, location=location)
+    return path
+
+
+def pointing_at(path, location):
+    model = onnx.load(with_external_data(path), load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        entry.value = location if entry.key == "location" else entry.value
+    path.write_bytes(model.SerializeToString())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_is_fused(path):
+    assert count(onnx.load(path), "Softmax") == 0
+    assert verify(ENCODER, path, dims={"batch": 2}).passed
+
+
+def leave_by_link(path):
+    data = with_external_data(path).with_name("weights.bin")
+    data.rename(outside := path.parent.parent / "outside.bin")
+    data.symlink_to(outside)
+
+
+BAD_INPUTS = {
+    "No such file": lambda path: None,
+    "folder": lambda path: path.mkdir(),
+    "is empty": lambda path: path.touch(),
+    "cut off": lambda path: path.write_bytes(ENCODER.read_bytes()[:50000]),
+    "not an ONNX model": lambda path: path.write_text("hello, world\n"),
+    "no outputs or opset": lambda path: path.write_bytes(ENCODER.read_bytes()[:2]),
+    "Git LFS": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+    "PyTorch checkpoint or zip": lambda path: path.write_bytes(b"PK\x03\x04" + bytes(60)),
+    "PyTorch checkpoint or pickle": lambda path: path.write_bytes(b"\x80\x02" + bytes(60)),
+    "is missing": lambda path: with_external_data(path).with_name("weights.bin").unlink(),
+    "too short": lambda path: os.truncate(with_external_data(path).with_name("weights.bin"), 99),
+    "'../weights.bin' of": lambda path: pointing_at(path, "../weights.bin"),
+    "leaves the model's folder": lambda path: pointing_at(path, str(path.with_name("weights.bin"))),
+    "leaves": leave_by_link,
+    "cycle": lambda path: onnx.save(rule("textbook", ("MatMul(q, kt)", "MatMul(y, kt)")), path),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_INPUTS)
+def test_bad_input_gets_one_line_and_leaves_the_output(cause, tmp_path, capsys):
+    (tmp_path / "in").mkdir()
+    BAD_INPUTS[cause](source := tmp_path / "in" / "model.onnx")
+    (output := tmp_path / "out.onnx").write_text("precious")
+    before = contents(tmp_path)
+    assert main([str(source), str(output)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("output", ["missing/out.onnx", "file/out.onnx", "folder"])
+def test_unwritable_output(output, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    assert main([str(ENCODER), str(tmp_path / output)]) == 2
+    assert "cannot write" in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder"]
+
+
+def test_output_elsewhere_stands_alone(tmp_path):
+    source = with_external_data(tmp_path / "in" / "model.onnx")
+    before = contents(source.parent)
+    assert main([str(source), str(tmp_path / "out.onnx")]) == 0
+    assert contents(source.parent) == before
+    source.with_name("weights.bin").unlink()
+    assert_is_fused(tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("location", ["model.onnx.data", "model.onnx_data", "out.onnx.data"])
+@pytest.mark.parametrize("output", ["model.onnx", "out.onnx"])
+def test_input_data_survives_any_clash_of_names(location, output, tmp_path):
+    source = with_external_data(tmp_path / "model.onnx", location)
+    data = (tmp_path / location).read_bytes()
+    assert main([str(source), str(tmp_path / output)]) == 0
+    assert (tmp_path / location).read_bytes() == data
+    assert_is_fused(tmp_path / output)
+
+
+def test_writing_over_the_input_copies_no_data(tmp_path):
+    source = with_external_data(tmp_path / "model.onnx")
+    assert main([str(source), str(source), "--verify"]) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "weights.bin"]
+    assert_is_fused(source)
+
+
+def test_writing_again_leaves_no_stale_data(tmp_path):
+    source = with_external_data(tmp_path / "in" / "model.onnx")
+    for _ in range(3):
+        assert main([str(source), str(tmp_path / "out.onnx")]) == 0
+        assert len(list(tmp_path.glob("out.onnx*"))) == 2
+    assert_is_fused(tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_hugging_face_cache(is_in_place, tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    with_external_data(snapshot / "model.onnx", "model.onnx_data")
+    blobs.mkdir()
+    for number, link in enumerate(list(snapshot.iterdir())):
+        link.rename(blobs / str(number))
+        link.symlink_to(f"../blobs/{number}")
+    before, output = (
+        contents(blobs),
+        snapshot / "model.onnx" if is_in_place else tmp_path / "out.onnx",
+    )
+    assert main([str(snapshot / "model.onnx"), str(output), "--verify"]) == 0
+    assert contents(blobs) == before
+    assert_is_fused(output)
+
+
+def test_a_full_disk_leaves_the_old_output(tmp_path, monkeypatch, capsys):
+    source, output = with_external_data(tmp_path / "in" / "model.onnx"), tmp_path / "out.onnx"
+    main([str(source), str(output)])
+    before = contents(tmp_path)
+
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(saving.os, "fsync", fail)
+    assert main([str(source), str(output)]) == 2
+    assert "No space left" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_folder_is_fused_and_the_rest_copied(tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.mkdir()
+    with_external_data(source / "text_encoder" / "model.onnx")
+    onnx.save(example("vision"), source / "vision.onnx")
+    (source / "text_encoder" / "config.json").write_text("{}")
+    assert main([str(source), str(output), "--verify", "--dim", "length=5"]) == 0
+    written = sorted(path.relative_to(output).as_posix() for path in contents(output))
+    assert written == [
+        *(f"text_encoder/{n}" for n in ("config.json", "model.onnx", "model.onnx.data")),
+        "vision.onnx",
+    ]
+    assert_is_fused(output / "text_encoder" / "model.onnx")
+
+
+def test_one_bad_model_leaves_a_folder_unwritten(tmp_path):
+    with_external_data(tmp_path / "in" / "a.onnx")
+    (tmp_path / "in" / "b.onnx").touch()
+    assert main([str(tmp_path / "in"), str(tmp_path / "out")]) == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_large_model_is_streamed(tmp_path):
+    rows, model = 5 * 2**23, rule("textbook")
+    model.graph.node.append(onnx.helper.make_node("Gather", ["table", "ids"], ["looked_up"]))
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info("ids", onnx.TensorProto.INT64, ["B", 1])
+    )
+    model.graph.output.append(
+        onnx.helper.make_tensor_value_info("looked_up", onnx.TensorProto.FLOAT, None)
+    )
+    table = model.graph.initializer.add(
+        name="table", dims=[rows, 16], data_type=onnx.TensorProto.FLOAT
+    )
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="table.bin")
+    (tmp_path / "in.onnx").write_bytes(model.SerializeToString())
+    with (tmp_path / "table.bin").open("wb") as file:
+        file.seek(rows * 64 - 4)
+        file.write(np.float32(7).tobytes())
+    script = (
+        "import sys; from onnx_sdpa_fuse.cli import main; main(sys.argv[1:]);"
+        " print(open('/proc/self/status').read())"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "in.onnx", tmp_path / "out.onnx"]
+    status = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT).stdout
+    assert int(status.split("VmHWM:")[1].split()[0]) < 400 * 1024
+    assert np.fromfile(tmp_path / "out.onnx.data", np.float32, offset=rows * 64 - 4) == [7]
+    assert verify(tmp_path / "in.onnx", tmp_path / "out.onnx").passed
+    (tmp_path / "out.onnx.data").unlink()
+
+
+def test_a_new_weight_is_computed_as_it_is_written_to_the_data_file(tmp_path):
+    model = loading.load(with_external_data(tmp_path / "in" / "model.onnx"))
+    value = max(model.graph.initializers.values(), key=lambda each: each.const_value.size)
+    doubled = 2 * value.const_value.numpy()
+    value.const_value = lazy_tensor(value.dtype, doubled.shape, lambda: doubled)
+    saving.write(model, tmp_path / "out.onnx", "out.data")
+    stored = loading.load(tmp_path / "out.onnx").graph.initializers[value.name].const_value
+    assert stored.location == "out.data"
+    np.testing.assert_array_equal(stored.numpy(), doubled)
