@@ -15,7 +15,7 @@ import torch
 
 from onnx_sdpa_fuse.check import sessions
 from onnx_sdpa_fuse.check.benchmark import milliseconds
-from onnx_sdpa_fuse.check.comparison import TOLERANCES, Comparison
+from onnx_sdpa_fuse.check.comparison import Comparison
 from onnx_sdpa_fuse.check.kernels import observe
 
 CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
@@ -102,7 +102,7 @@ def kernels_of(path, feed, provider):
 
 def error_of(expected, actual, mask=None):
     tokens = None if mask is None else mask != 0
-    return Comparison(TOLERANCES["float16"], tokens).error(expected, actual)
+    return Comparison(tokens).of(expected, actual).error
 
 
 def token_mask(batch, length, padding):

@@ -1,12 +1,14 @@
 """The Python interface."""
 
+import copy
 import dataclasses
-from typing import Protocol, TypeVar, Unpack
+from typing import Protocol, TypeVar, Unpack, cast
 
 import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.files import protos
 from onnx_sdpa_fuse.graph import validation
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.options import Keywords, Options
@@ -32,12 +34,7 @@ def fuse_sdpa(model: AnyModel, **options: Unpack[Keywords]) -> AnyModel:
     _, is_changed = pipeline.run(graph, Options(**options))
     if not isinstance(model, onnx.ModelProto):
         return model
-    result = type(model)()
-    if is_changed:
-        ir.serde.serialize_model_into(result, graph)
-    else:
-        result.CopyFrom(model)
-    return result
+    return cast(AnyModel, protos.to_proto(graph) if is_changed else copy.deepcopy(model))
 
 
 def analyze(model: onnx.ModelProto | ir.Model | Program, **options: Unpack[Keywords]) -> Report:
@@ -74,7 +71,7 @@ class FuseSdpaPass(ir.passes.InPlacePass):
 
 def _as_ir(model: object) -> ir.Model:
     if isinstance(model, onnx.ModelProto):
-        return ir.serde.deserialize_model(model)
+        return protos.from_proto(model)
     inner = getattr(model, "model", model)
     if not isinstance(inner, ir.Model):
         kinds = "an onnx.ModelProto, an onnx_ir.Model or a torch.onnx.ONNXProgram"

@@ -33,10 +33,16 @@ class Entry(NamedTuple):
         )
 
     @property
+    def _settings(self):
+        return {name: json.loads(text) for name, text in _FIELD.findall(self.outcome)}
+
+    @property
+    def tolerance(self):
+        return self._settings.get("tolerance", 1e-4)
+
+    @property
     def fields(self):
-        return {"blocks": 1} | {
-            name: json.loads(text) for name, text in _FIELD.findall(self.outcome)
-        }
+        return {"blocks": 1} | {k: v for k, v in self._settings.items() if k != "tolerance"}
 
 
 def _entries():
@@ -49,8 +55,9 @@ def _entries():
 
 
 ENTRIES = list(_entries())
-FUSED = [entry for entry in ENTRIES if entry.refusal is None]
+FUSED = [entry for entry in ENTRIES if entry.outcome.startswith("fused")]
 REFUSED = [entry for entry in ENTRIES if entry.refusal is not None]
+UNCHANGED = [entry for entry in ENTRIES if entry.outcome == "unchanged"]
 FORMS = [entry for entry in FUSED if not entry.replacements]
 SIZES = [
     {"B": 2, "S": 7, "T": 9, "P": 0, "M": 1, "N": 7},

@@ -41,6 +41,8 @@ class Backend:
     slow: Mapping[tuple[str, bool], str]
     # The opsets in which the standard Attention has a kernel.
     attention_opsets: tuple[int, ...] = (23, 24)
+    # From this opset on, moving a Transpose past a signed DequantizeLinear breaks the model.
+    signed_int8_breaks_at: int = 21
 
     def objections(self, operator: str, dtype: ir.DataType) -> list[str]:
         found = self.missing.get((operator, dtype in HALF_TYPES))

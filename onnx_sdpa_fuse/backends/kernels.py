@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
-KernelName: TypeAlias = Literal["cudnn", "flash", "memory-efficient", "math"]
+KernelName: TypeAlias = Literal["cudnn", "flash", "tensorrt", "memory-efficient", "math"]
 
 # Fast kernels load head sizes, and the rows of a bias, in groups of this many elements.
 ALIGNMENT = 8
@@ -13,6 +13,16 @@ ALIGNMENT = 8
 KEY_ALIGNMENT = 4
 LARGEST_FLASH_HEAD = 256
 LARGEST_EFFICIENT_HEAD = 1024
+MOST_HEADS = 1024
+# Kernels put the batch on an axis of their grid, and some the keys, if there are many channels.
+LARGEST_GRID = 65535
+MOST_CHANNELS_OFF_THE_GRID = 4096
+# Up to this many keys, a T4 runs MultiHeadAttention on a kernel that ignores its scale.
+LONGEST_WITHOUT_SCALE = 128
+# The head sizes of onnxruntime's TensorRT kernels, up to a length and above it.
+LONGEST_SHORT_TENSORRT = 384
+SHORT_TENSORRT_HEADS = (32, 64)
+LONG_TENSORRT_HEADS = (16, 32, 40, 64, 80, 128, 160, 256)
 # Below this length, MultiHeadAttention runs only float16 on the memory-efficient kernel.
 SHORTEST_EFFICIENT = 256
 # For packed inputs, onnxruntime takes flash attention only from this length.
@@ -20,11 +30,17 @@ SHORTEST_PACKED_FLASH = 513
 
 
 class Kernel(NamedTuple):
-    """The kernels to expect with cuDNN (Hopper) and without, and what limits them."""
+    """The kernels to expect on each generation of GPU, and what limits them."""
 
-    hopper: KernelName
-    older: KernelName
+    hopper: KernelName  # And later, with cuDNN.
+    ampere: KernelName  # Also Ada, and Hopper without cuDNN.
+    turing: KernelName
     limit: str = ""
+
+    @staticmethod
+    def of(hopper: KernelName, ampere: KernelName, limit: str = "") -> "Kernel":
+        """Turing has no flash attention."""
+        return Kernel(hopper, ampere, "memory-efficient" if ampere == "flash" else ampere, limit)
 
 
 def is_aligned(size: Size) -> bool:

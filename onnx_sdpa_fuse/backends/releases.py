@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import kind
+from onnx_sdpa_fuse.graph.queries import kind, opset_of
 
 
 class Release(NamedTuple):
@@ -35,7 +35,7 @@ def oldest_release(model: ir.Model, features: Iterable[str]) -> Release:
     """The first release that loads `model`, and has its operators and `features`."""
     operators = set(map(kind, queries.all_nodes(model)))
     needed = [FIRST_RELEASE[each] for each in operators.union(features) if each in FIRST_RELEASE]
-    opset = model.opset_imports.get("", 1)
+    opset = opset_of(model)
     needed += [release for since, release in _BY_OPSET.items() if opset >= since]
     needed += [release for since, release in _BY_IR_VERSION.items() if model.ir_version >= since]
     return max(needed)

@@ -99,7 +99,6 @@ def benchmark(
 
 
 def _shorter_samples(maker: InputMaker, sample: Sample) -> list[Sample]:
-    assert sample.sizing is not None
     sizings = (maker.dimensions.shortened(sample.sizing, by + 1) for by in range(_NEW_LENGTHS))
     return [maker.sample(sizing, "unpadded") for sizing in sizings if sizing is not None]
 

@@ -26,6 +26,8 @@ class Wish:
     batch: int
     length: int
     past: int = 0
+    # The side of an image, or the length of audio, to pass over if another will do.
+    avoided_extent: int | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Sizing:
     named: dict[str, int]
     length: int
     past: int
+    extent: int | None
 
 
 class Dimensions:
@@ -80,7 +83,8 @@ class Dimensions:
     def sizings(self, wish: Wish) -> Iterator[Sizing]:
         """Sizes as close to `wish` as can be, then ever more modest ones."""
         lengths = [wish.length, *(each for each in _SHORTER_LENGTHS if each < wish.length)]
-        choices = itertools.product(dict.fromkeys((wish.batch, 1)), lengths, _EXTENTS, (2, 0))
+        extents = sorted(_EXTENTS, key=lambda each: each == wish.avoided_extent)
+        choices = itertools.product(dict.fromkeys((wish.batch, 1)), lengths, extents, (2, 0))
         seen: set[object] = set()
         for batch, length, extent, gap in choices:
             wanted: dict[Role, int] = {"batch": batch, "length": length, "other": length + gap}
@@ -127,7 +131,7 @@ class Dimensions:
         }
         named = {s.name: shapes[v][axis] for v in self._inputs for axis, s in self._symbols(v)}
         named.pop("?", None)
-        return Sizing(shapes, named, length, past)
+        return Sizing(shapes, named, length, past, by_role.get("extent"))
 
 
 def _number(size: sizes.Size) -> int:
@@ -137,7 +141,7 @@ def _number(size: sizes.Size) -> int:
 def _is_convolved(value: ir.Value) -> bool:
     """Whether a convolution reads the input, as it does images and audio."""
     layer = [value]
-    for _ in range(4):
+    for _ in range(6):
         nodes = [node for each in layer for node in queries.readers(each)]
         if any("Conv" in node.op_type for node in nodes):
             return True

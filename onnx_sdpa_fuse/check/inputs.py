@@ -1,5 +1,7 @@
 """Inputs that a model accepts: token ids within the embedding, and masks and positions to match."""
 
+import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,14 +11,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, Wish
+from onnx_sdpa_fuse.check.mask_inputs import mask_inputs
 from onnx_sdpa_fuse.check.sessions import Feed, RunError, Session
-from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.errors import FuseError, UnprovenError
 from onnx_sdpa_fuse.facts.infer import infer
-from onnx_sdpa_fuse.graph import queries, validation
+from onnx_sdpa_fuse.graph import traits, validation
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operand
 from onnx_sdpa_fuse.graph.tensors import Array
 
-Padding: TypeAlias = Literal["unpadded", "right-padded", "left-padded"]
+Padding: TypeAlias = Literal["unpadded", "right-padded", "left-padded", "with an empty row"]
 _MOST_ATTEMPTS = 60
+_MOST_ELEMENTS = 2**32
 _FEW_IDS = 8
 
 
@@ -24,14 +29,9 @@ _FEW_IDS = 8
 class Sample:
     label: str
     feed: Feed
-    sizing: Sizing | None = None
-
-    @property
-    def token_mask(self) -> Array | None:
-        """The [batch, keys] mask of a decoder's or encoder's own tokens, if there is one."""
-        names = [n for n, array in self.feed.items() if "mask" in n and array.ndim == 2]
-        own = [name for name in names if "encoder" not in name]
-        return self.feed[own[0]] != 0 if own else None
+    sizing: Sizing
+    # The [batch, keys] mask of a decoder's or encoder's own tokens, True at real ones.
+    real_tokens: Array | None
 
 
 class InputMaker:
@@ -40,7 +40,8 @@ class InputMaker:
     ) -> None:
         validation.validate(model)
         validation.sort(model.graph)
-        self._facts = infer(model)[model.graph]
+        facts = infer(model)
+        self._facts, self._masks = facts[model.graph], mask_inputs(model, facts)
         self._given = {name: np.asarray(array) for name, array in given.items()}
         names = [value.name for value in model.graph.inputs]
         for name in self._given.keys() - names:
@@ -53,7 +54,8 @@ class InputMaker:
         }
         pinned = {name: size for name, size in pinned.items() if name in wanted}
         self.dimensions = Dimensions(self._inputs, self._facts, pinned | dict(dims))
-        self.has_mask = any("mask" in str(value.name) for value in self._inputs)
+        self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
+        self.rejected: dict[str, None] = {}  # The labels of samples that the model did not run.
 
     def accepted(self, session: Session, wish: Wish, padding: Padding) -> tuple[Sample, Feed]:
         """The first sample near `wish` that `session` runs, and its outputs."""
@@ -64,6 +66,7 @@ class InputMaker:
                 return sample, session.run(sample.feed)
             except RunError as error:
                 first_error = first_error or error
+                self.rejected[sample.label.removesuffix(f", {padding}")] = None
         advice = "Pass real inputs with --inputs FEEDS.npz"
         if self.dimensions.names:
             advice += f", or sizes with --dim NAME=SIZE for: {', '.join(self.dimensions.names)}"
@@ -74,12 +77,25 @@ class InputMaker:
 
     def sample(self, sizing: Sizing, padding: Padding) -> Sample:
         random = np.random.default_rng(0)
+        for value, shape in sizing.shapes.items():
+            if math.prod(shape) > _MOST_ELEMENTS:
+                raise FuseError(f"the input '{value.name}' would have the huge shape {shape}")
         feed = {
             str(value.name): self._content(value, sizing, padding, random) for value in self._inputs
         }
         words = [f"{name}={size}" for name, size in sizing.named.items() if "+" not in name]
         words += [padding] * self.has_mask + ["given inputs"] * bool(self._given)
-        return Sample(", ".join(words) or "fixed sizes", feed | self._given, sizing)
+        feed |= self._given
+        return Sample(", ".join(words) or "fixed sizes", feed, sizing, self._real_tokens(feed))
+
+    def _real_tokens(self, feed: Feed) -> Array | None:
+        masks = [
+            (str(value.name), each) for value, each in self._masks.items() if value.name in feed
+        ]
+        for name, values in masks:
+            if feed[name].ndim == 2 and "encoder" not in name:
+                return np.asarray(feed[name] != np.array(values.padded).astype(feed[name].dtype))
+        return None
 
     def _content(
         self, value: ir.Value, sizing: Sizing, padding: Padding, random: np.random.Generator
@@ -88,13 +104,17 @@ class InputMaker:
         if dtype is None or dtype in (ir.DataType.STRING, ir.DataType.BFLOAT16):
             raise FuseError(f"cannot make the input '{value.name}' of its type; pass --inputs")
         content: object
-        if "mask" in name and shape:
-            content = _mask(name, shape, dtype, padding)
+        if value in self._masks and shape:
+            real, padded = self._masks[value]
+            is_ids = any(map(_looks_up, _uses_through_layout(value)))  # Masked by the padding id.
+            ids = random.integers(2, max(3, self._id_limit(value)), shape) if is_ids else real
+            content = np.where(_visible(shape, padding), ids, padded)
         elif dtype == ir.DataType.BOOL:
             content = sizing.past > 0 if "cache" in name else True
         elif dtype.is_floating_point():
             is_setting = np.prod(shape) <= 4  # Such as a speed, a scale or a time step.
             content = random.uniform(0.5, 1, shape) if is_setting else random.standard_normal(shape)
+            content = content / math.sqrt(_fan_in(value, shape))
         elif "position" in name and shape:
             content = sizing.past + np.arange(shape[-1])
         elif re.search("len", name):
@@ -108,12 +128,25 @@ class InputMaker:
     def _id_limit(self, value: ir.Value) -> int:
         """The rows of the smallest table that is indexed with `value`."""
         limits = []
-        for node, index in _uses_through_layout(value):
-            table = queries.operand(node)
-            if node.op_type.startswith("Gather") and index == 1 and self._facts.has_shape(table):
-                limits.append(self._facts.shape(table)[queries.attribute(node, "axis", 0)])
+        for node, _ in filter(_looks_up, _uses_through_layout(value)):
+            with contextlib.suppress(UnprovenError):
+                limits.append(self._facts.shape(operand(node))[self._facts.axis(node)])
         default = 1 if "type" in str(value.name) else _FEW_IDS
         return min((each for each in limits if isinstance(each, int)), default=default)
+
+
+def _looks_up(use: tuple[ir.Node, int]) -> bool:
+    return use[0].op_type.startswith("Gather") and use[1] == 1
+
+
+def _fan_in(value: ir.Value, shape: tuple[int, ...]) -> int:
+    """How many terms a layer sums, if `value` is its weights."""
+    for node, index in value.uses():
+        if index == 1 and kind(node) == "Conv":
+            return math.prod(shape[1:])
+        if index == 1 and kind(node) in ("MatMul", "Gemm") and len(shape) == 2:
+            return shape[attribute(node, "transB", 0)]
+    return 1
 
 
 def _uses_through_layout(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
@@ -121,13 +154,7 @@ def _uses_through_layout(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     for current in pending:
         for node, index in current.uses():
             yield node, index
-            if index == 0 and node.op_type in (
-                "Reshape",
-                "Cast",
-                "Identity",
-                "Unsqueeze",
-                "Transpose",
-            ):
+            if index == 0 and kind(node) in traits.REARRANGING | traits.CASTS:
                 pending.append(node.outputs[0])
 
 
@@ -141,12 +168,14 @@ def _sizes_of(inputs: list[ir.Value], given: Feed) -> dict[str, int]:
     }
 
 
-def _mask(name: str, shape: tuple[int, ...], dtype: ir.DataType, padding: Padding) -> Array:
-    """The last row of the batch, or the only one, has a third of its keys padded."""
-    visible = np.ones(shape, bool)
-    count = 0 if padding == "unpadded" else shape[-1] // 3
-    keys = slice(0, count) if padding == "left-padded" else slice(shape[-1] - count, None)
-    (visible[-1] if len(shape) > 1 else visible)[..., keys] = False
-    if dtype.is_floating_point() and len(shape) > 2 and "pixel" not in name:
-        return np.where(visible, 0, float(dtype.min))
-    return ~visible if "padding_mask" in name and dtype == ir.DataType.BOOL else visible
+def _visible(shape: tuple[int, ...], padding: Padding) -> Array:
+    """The last row of the batch, or the only one, has a third of its keys padded, or all."""
+    visible, third = np.ones(shape, bool), shape[-1] // 3
+    hidden = {
+        "unpadded": slice(0),
+        "right-padded": slice(shape[-1] - third, None),
+        "left-padded": slice(third),
+        "with an empty row": slice(None),
+    }
+    (visible[-1] if len(shape) > 1 else visible)[..., hidden[padding]] = False
+    return visible

@@ -1,7 +1,6 @@
 """Which kernel onnxruntime really ran for each block, and what it left to the CPU."""
 
 import contextlib
-import json
 import math
 import os
 import re
@@ -39,17 +38,12 @@ def observe(path: Path, feed: Feed, provider: str) -> tuple[list[KernelRun], lis
         with _debugging_into(printed):
             session = Session(path, provider, profile=Path(scratch, "profile"))
             session.run(feed)
-        events = json.loads(Path(session.native.end_profiling()).read_text(errors="replace"))
+        ran = [(name, details) for name, _, details in session.profile()]
         printed.seek(0)
         kernels = {
             node: kernel
             for _, node, kernel in _LINE.findall(printed.read().decode(errors="replace"))
         }
-    ran = [
-        (e["name"].removesuffix("_kernel_time"), e["args"])
-        for e in events
-        if "provider" in e.get("args", {})
-    ]
     runs = [
         KernelRun(
             name.partition(f"/{PREFIX}")[0], details["op_name"], _kernel(kernels.get(name), details)
@@ -68,7 +62,11 @@ def observe(path: Path, feed: Feed, provider: str) -> tuple[list[KernelRun], lis
 def _kernel(reported: str | None, details: dict[str, Any]) -> str:
     if details["provider"] == CPU:
         return "cpu"
-    return "not reported" if reported is None else _KERNEL_NAMES.get(reported, reported.lower())
+    if reported is None:
+        return "not reported"
+    return (
+        "tensorrt" if reported.startswith("TRT") else _KERNEL_NAMES.get(reported, reported.lower())
+    )
 
 
 def _is_tensor_work(details: dict[str, Any]) -> bool:

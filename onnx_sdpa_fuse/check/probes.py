@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.check.sessions import Feed, Session
+from onnx_sdpa_fuse.check.sessions import Feed, Session, seed_random_nodes
 from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.files import loading, saving
-from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.queries import graph_of
 from onnx_sdpa_fuse.options import Options
-from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.search import search
 from onnx_sdpa_fuse.passes.base import Survey, commit
 from onnx_sdpa_fuse.passes.expose import inline_functions
@@ -32,12 +32,14 @@ class Probes:
         for model in (before, after):
             survey = Survey(model, Options())
             commit(survey, inline_functions(survey))
-            self.is_random = _seed(model)
+            self.is_random = seed_random_nodes(model)
         self.cuts = _find_cuts(before, after)
         for model in (before, after):
-            values = ir.convenience.create_value_mapping(model.graph)
+            values = {value.name: value for node in model.graph for value in node.outputs}
+            facts = infer(model)[model.graph]
             for cut in self.cuts:
-                _expose(model.graph, values[cut.value], cut, is_fed=model is after)
+                value = values[cut.value]
+                _expose(value, cut, facts.dtype(value) or cut.dtype, is_fed=model is after)
         self._sessions = []
         for model, name in ((before, "original"), (after, "fused")):
             path = scratch / f"probed_{name}.onnx"
@@ -55,31 +57,24 @@ def _fed_name(cut: _Cut) -> str:
     return f"{queries.PREFIX}original_{cut.value}"
 
 
-def _seed(model: ir.Model) -> bool:
-    """Make both models draw the same random numbers. Returns whether there are any."""
-    nodes = [n for n in queries.all_nodes(model) if queries.kind(n) in traits.RANDOM]
-    for serial, node in enumerate(nodes, 1):
-        node.attributes.add(ir.AttrFloat32("seed", serial))
-    return bool(nodes)
-
-
 def _find_cuts(before: ir.Model, after: ir.Model) -> list[_Cut]:
     """For each block of the main graph, the last of its results that both models have."""
     names = {value.name for node in after.graph for value in node.outputs}
     cuts = []
-    for node, block in search(before, {before.graph: infer(before)[before.graph]}):
-        results = block.results if isinstance(block, Block) else ()
+    for node, match in search(before, {before.graph: infer(before)[before.graph]}):
+        results = match[0].results if isinstance(match, list) else ()
         for result in [each for each in results if each.value.name in names][-1:]:
             cuts.append(_Cut(queries.name_of(node), str(result.value.name), result.tensor.dtype))
     return cuts
 
 
-def _expose(graph: ir.Graph, value: ir.Value, cut: _Cut, *, is_fed: bool) -> None:
+def _expose(value: ir.Value, cut: _Cut, dtype: ir.DataType, *, is_fed: bool) -> None:
+    graph = graph_of(value)
     if is_fed:
-        fed = ir.val(_fed_name(cut), cut.dtype)
+        fed = ir.val(_fed_name(cut), dtype)
         graph.inputs.append(fed)
         for node, index in list(value.uses()):
             node.replace_input_with(index, fed)
     if not value.is_graph_output():
-        value.dtype = cut.dtype
+        value.dtype = dtype
         graph.outputs.append(value)

@@ -3,22 +3,28 @@
 import contextlib
 import functools
 import importlib
+import json
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
-from onnx_sdpa_fuse.files import loading, saving
+from onnx_sdpa_fuse.files import protos, saving
+from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.tensors import Array
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 Feed: TypeAlias = dict[str, Array]
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 _FATAL_ONLY = 4
+_FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 _PROBE = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
 
 
@@ -34,6 +40,13 @@ def onnxruntime() -> Any:
             "verifying and benchmarking need onnxruntime: install this package's extra"
             " 'onnx-sdpa-fuse[gpu]', or 'onnx-sdpa-fuse[cpu]'"
         ) from error
+
+
+def is_installed() -> bool:
+    try:
+        return bool(onnxruntime())
+    except FuseError:
+        return False
 
 
 @functools.cache
@@ -54,13 +67,15 @@ def as_file(source: ModelSource, scratch: Path, name: str) -> Path:
     """onnxruntime reads a model above 2 GiB only from a file."""
     if isinstance(source, str | os.PathLike):
         return Path(source)
-    model = source.clone() if isinstance(source, ir.Model) else ir.serde.deserialize_model(source)
-    path = scratch / f"{name}.onnx"
-    if not loading.external_tensors(model):
-        ir.save(model, path, external_data=f"{name}.data", size_threshold_bytes=2**16)
-    else:
-        saving.write(model, path, f"{name}.data")
+    model = copy_of(source) if isinstance(source, ir.Model) else protos.from_proto(source)
+    saving.write(model, path := scratch / f"{name}.onnx", f"{name}.data", streams_all=True)
     return path
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="onnx-fuse-sdpa-") as folder:
+        yield Path(folder)
 
 
 def attempt(action: Callable[[], Any]) -> Any:
@@ -68,6 +83,14 @@ def attempt(action: Callable[[], Any]) -> Any:
         return action()
     except Exception as error:  # onnxruntime's errors share no narrower base class.
         raise RunError(" ".join(str(error).split())) from error
+
+
+def _saturated(array: Array, dtype: str) -> Array:
+    """A mask's lowest value stays finite."""
+    if array.dtype == dtype:
+        return array
+    limits = np.finfo(dtype)
+    return np.where(np.isfinite(array), np.clip(array, limits.min, limits.max), array).astype(dtype)
 
 
 class Session:
@@ -78,15 +101,21 @@ class Session:
         *,
         exact: bool = False,
         optimise: bool = True,
+        packs_weights: bool = True,
         profile: Path | None = None,
         settings: dict[str, object] | None = None,
     ) -> None:
-        """`exact` turns TensorFloat-32 off, whose rounding would look like a fault."""
+        """`exact` turns TensorFloat-32 off, whose rounding would look like a fault.
+
+        Without `packs_weights`, external weights stay mapped from their file.
+        """
         ort = onnxruntime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not packs_weights:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         settings = (settings or {}) | ({"use_tf32": 0} if exact and provider == CUDA else {})
@@ -96,15 +125,39 @@ class Session:
             lambda: ort.InferenceSession(source, options, [(provider, settings)], enable_fallback=0)
         )
         self.outputs: list[str] = [each.name for each in self.native.get_outputs()]
+        self._float_inputs = {
+            each.name: _FLOATS[each.type]
+            for each in self.native.get_inputs()
+            if each.type in _FLOATS
+        }
+
+    def suited(self, feed: Feed) -> Feed:
+        """`feed` in this model's float types, which a conversion may have changed."""
+        return {
+            name: _saturated(array, self._float_inputs[name])
+            if name in self._float_inputs
+            else array
+            for name, array in feed.items()
+        }
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        return dict(zip(self.outputs, attempt(lambda: self.native.run(None, feed)), strict=True))
+        results = attempt(lambda: self.native.run(None, self.suited(feed)))
+        return dict(zip(self.outputs, results, strict=True))
+
+    def profile(self) -> list[tuple[str, float, dict[str, Any]]]:
+        """Each node that has run: its name, its microseconds, and onnxruntime's details."""
+        events = json.loads(Path(self.native.end_profiling()).read_text(errors="replace"))
+        return [
+            (each["name"].removesuffix("_kernel_time"), each["dur"], each["args"])
+            for each in events
+            if "provider" in each.get("args", {})
+        ]
 
     def bound(self, feed: Feed) -> Callable[[], None]:
         """A run of `feed` that copies nothing between host and device."""
         device = "cuda" if self.provider == CUDA else "cpu"
         binding = self.native.io_binding()
-        for name, array in feed.items():
+        for name, array in self.suited(feed).items():
             value = onnxruntime().OrtValue.ortvalue_from_numpy(array, device, 0)
             attempt(functools.partial(binding.bind_ortvalue_input, name, value))
 
@@ -115,3 +168,11 @@ class Session:
             binding.synchronize_outputs()
 
         return run
+
+
+def seed_random_nodes(model: ir.Model) -> bool:
+    """Make every copy of `model` draw the same random numbers. Returns whether there are any."""
+    nodes = [n for n in queries.all_nodes(model) if queries.kind(n) in traits.RANDOM]
+    for serial, node in enumerate(nodes, 1):
+        node.attributes.add(ir.AttrFloat32("seed", serial))
+    return bool(nodes)

@@ -1,16 +1,18 @@
 """Run the original and the fused model, and compare every output."""
 
 import logging
-import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.check.comparison import TOLERANCES, Comparison
+from onnx_sdpa_fuse.check import trials as trial_runs
+from onnx_sdpa_fuse.check.comparison import NOTHING_COMPARED, TOLERANCES, Agreement, Comparison
 from onnx_sdpa_fuse.check.dimensions import Wish
 from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
+from onnx_sdpa_fuse.check.overflow import TrueFloat16
 from onnx_sdpa_fuse.check.probes import Probes
 from onnx_sdpa_fuse.check.sessions import (
     Feed,
@@ -19,51 +21,17 @@ from onnx_sdpa_fuse.check.sessions import (
     Session,
     as_file,
     best_provider,
-    provider_name,
+    scratch_folder,
 )
-from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.check.trials import Trial
+from onnx_sdpa_fuse.check.verification import OutputAgreement, Verification
 from onnx_sdpa_fuse.files import loading
-from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import all_nodes, attribute, is_ours, kind, label, name_of
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.report import layout
 
 logger = logging.getLogger(__name__)
-# A prompt, several tokens onto a past and one token, each on both sides of any guard.
-_TRIALS: tuple[tuple[Wish, Padding], ...] = (
-    (Wish(2, 11), "unpadded"),
-    (Wish(3, 13), "right-padded"),
-    (Wish(2, 37), "left-padded"),
-    (Wish(2, 7, past=5), "unpadded"),
-    (Wish(3, 4, past=9), "left-padded"),
-    (Wish(1, 1, past=6), "unpadded"),
-    (Wish(2, 1, past=7), "left-padded"),
-)
-
-
-@dataclass(frozen=True)
-class Verification:
-    passed: bool
-    provider: str
-    inputs: tuple[str, ...]  # A description of each set of inputs that was run.
-    largest_error: float  # As a share of the output's largest value.
-    tolerance: float
-    judged_by_blocks: bool = False
-    problem: str | None = None
-    first_wrong_block: str | None = None
-
-    def __str__(self) -> str:
-        where = provider_name(self.provider)
-        if not self.passed:
-            return "\n".join(layout.paragraph(f"Verification failed on {where}: {self.problem}"))
-        what = "every output agrees"
-        if self.judged_by_blocks:
-            what = "the model is random or amplifies rounding, but every block's output agrees"
-        summary = (
-            f"Verified on {where}: {what} on {layout.count(len(self.inputs), 'set')} of inputs"
-            f" (largest error {self.largest_error:.1e}, limit {self.tolerance:.0e})."
-        )
-        details = (line for each in self.inputs for line in layout.paragraph(each, 2))
-        return "\n".join([*layout.paragraph(summary), *details])
 
 
 def verify(
@@ -78,107 +46,149 @@ def verify(
     `dims` fixes named dimensions, and `inputs` supplies some or all inputs; the rest are made up.
     Raises `FuseError` if the original cannot be run.
     """
-    provider = best_provider()
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
+    with scratch_folder() as scratch:
         paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
-        model = loading.load(paths[0])
-        maker, precision = InputMaker(model, dims or {}, inputs or {}), _precision(model)
-        # One session at a time, so that a model that fills the device can be verified.
-        trials = list(_reference_runs(paths[0], maker, provider))
-        return _Judge(paths, provider, precision, scratch).judge(trials)
+        return _Judge(paths, dims or {}, inputs or {}, scratch).judge()
 
 
-def _precision(model: ir.Model) -> str:
-    """The coarsest type in which the model takes, stores or computes anything."""
-    types = {value.dtype for value in (*model.graph.inputs, *model.graph.initializers.values())}
-    types |= {queries.attribute(n, "to") for n in queries.all_nodes(model) if n.op_type == "Cast"}
+def _precision(*models: ir.Model) -> str:
+    """The coarsest type in which any of the models takes, stores or computes anything."""
+    types: set[object] = set()
+    for model in models:
+        types |= {value.dtype for value in model.graph.inputs}
+        types |= {tensor.dtype for tensor, _ in loading.slots(model)}
+        types |= {attribute(node, "to") for node in all_nodes(model) if kind(node) == "Cast"}
     coarse = (each for each in (ir.DataType.BFLOAT16, ir.DataType.FLOAT16) if each in types)
     return next(coarse, ir.DataType.FLOAT).numpy().name
 
 
-def _reference_runs(path: Path, maker: InputMaker, provider: str) -> Iterator[tuple[Sample, Feed]]:
-    try:
-        session = Session(path, provider, exact=True)
-    except RunError as error:
-        raise FuseError(f"onnxruntime cannot load the original model: {error}") from error
-    labels: set[str] = set()
-    for wish, padding in _TRIALS:
-        logger.info("Running the original model (%d)", len(labels) + 1)
-        try:
-            sample, outputs = maker.accepted(session, wish, padding)
-        except RunError:
-            if not labels:
-                raise
-            continue  # Not every decoder takes every kind of step.
-        if sample.label not in labels:
-            labels.add(sample.label)
-            yield sample, outputs
+class _Failure(Exception):
+    def __init__(self, problem: str, block: str | None = None) -> None:
+        super().__init__(problem)
+        self.problem, self.block = problem, block
 
 
 class _Judge:
     def __init__(
-        self, paths: tuple[Path, Path], provider: str, precision: str, scratch: Path
+        self,
+        paths: tuple[Path, Path],
+        dims: Mapping[str, int],
+        inputs: Mapping[str, Array],
+        scratch: Path,
     ) -> None:
-        self._paths, self._provider, self._scratch = paths, provider, scratch
-        self._precision, self._tolerance = precision, TOLERANCES[precision]
-        self._labels: list[str] = []
+        self._paths, self._scratch, self._provider = paths, scratch, best_provider()
+        original, self._fused = map(loading.load, paths)
+        self._maker = InputMaker(original, dims, inputs)
+        self._precision = _precision(original, self._fused)
+        self._tolerance = TOLERANCES[self._precision]
+        self._trials: list[Trial] = []
+        self._differing: list[Trial] = []
+        self._outputs: dict[str, Agreement] = defaultdict(lambda: NOTHING_COMPARED)
         self._largest = 0.0
+        # The attention nodes behind guards that no run has reached, and when each would run.
+        self._missed = {
+            name_of(node): node.doc_string or ""
+            for node in all_nodes(self._fused)
+            if kind(node) in traits.ATTENTIONS and is_ours(node) and node.doc_string
+        }
 
-    def judge(self, trials: list[tuple[Sample, Feed]]) -> Verification:
-        self._labels = [sample.label for sample, _ in trials]
+    def judge(self) -> Verification:
+        failure = None
+        usual = self._reference_runs(trial_runs.USUAL)
         try:
-            differing = list(self._differing(trials))
-            return self._by_blocks(differing) if differing else self._verdict()
+            self._compare(usual)
+            if self._missed:
+                self._compare(self._reference_runs(trial_runs.RARE))
+            self._check_overflow(usual)
+            self._check_something_was_compared()
+            if self._differing:
+                self._compare_blocks()
         except RunError as error:
-            return self._verdict(problem=f"the fused model does not run: {error}")
+            failure = _Failure(f"the fused model does not run: {error}")
+        except _Failure as raised:
+            failure = raised
+        return self._verdict(failure)
 
-    def _verdict(
-        self, *, by_blocks: bool = False, problem: str | None = None, block: str | None = None
-    ) -> Verification:
-        labels = tuple(self._labels)
+    def _verdict(self, failure: _Failure | None) -> Verification:
+        missed = layout.grouped(self._missed.items(), lambda item: item[1])
         return Verification(
-            problem is None,
-            self._provider,
-            labels,
-            self._largest,
-            self._tolerance,
-            by_blocks,
-            problem,
-            block,
+            passed=failure is None,
+            provider=self._provider,
+            inputs=tuple(trial.sample.label for trial in self._trials),
+            largest_error=self._largest,
+            tolerance=self._tolerance,
+            judged_by_blocks=failure is None and bool(self._differing),
+            problem=failure.problem if failure else None,
+            first_wrong_block=failure.block if failure else None,
+            outputs=tuple(OutputAgreement(n, a.error, a.cosine) for n, a in self._outputs.items()),
+            rejected_inputs=tuple(self._maker.rejected),
+            missed_routes=tuple(
+                f"the route '{each[0][1]}' of {layout.count(len(each), 'block')}" for each in missed
+            ),
         )
 
-    def _errors(self, sample: Sample, expected: Feed, actual: Feed) -> dict[str, float]:
-        tokens = None if self._precision == "float32" else sample.token_mask
-        return Comparison(self._tolerance, tokens).errors(expected, actual)
+    def _reference_runs(self, wishes: Sequence[tuple[Wish, Padding]]) -> list[Trial]:
+        """One session at a time, so that a model that fills the device can be verified."""
+        session = trial_runs.reference_session(self._paths[0], self._provider)
+        return trial_runs.run_trials(session, self._maker, wishes, earlier=self._trials)
 
-    def _differing(self, trials: list[tuple[Sample, Feed]]) -> Iterator[Sample]:
-        session = Session(self._paths[1], self._provider, exact=True)
-        for sample, expected in trials:
-            logger.info("Running the fused model: %s", sample.label)
-            largest = max(self._errors(sample, expected, session.run(sample.feed)).values())
+    def _agreements(self, sample: Sample, expected: Feed, actual: Feed) -> dict[str, Agreement]:
+        tokens = None if self._precision == "float32" else sample.real_tokens
+        return Comparison(tokens).of_outputs(expected, actual)
+
+    def _compare(self, trials: list[Trial]) -> None:
+        self._trials += trials
+        profile = self._scratch / "profile" if self._missed else None
+        session = Session(
+            self._paths[1], self._provider, exact=True, packs_weights=False, profile=profile
+        )
+        for trial in trials:
+            logger.info("Running the fused model: %s", trial.sample.label)
+            found = self._agreements(trial.sample, trial.expected, session.run(trial.sample.feed))
+            for name, agreement in found.items():
+                self._outputs[name] = self._outputs[name].worse(agreement)
+            largest = max(each.error for each in found.values())
             if largest > self._tolerance:
-                yield sample
+                self._differing.append(trial)
             else:
                 self._largest = max(self._largest, largest)
+        for name, *_ in session.profile() if profile else ():
+            self._missed.pop(name, None)
 
-    def _by_blocks(self, samples: list[Sample]) -> Verification:
+    def _check_overflow(self, trials: list[Trial]) -> None:
+        if _precision(self._fused) != "float16":
+            return
+        logger.info("Looking for overflow")
+        model = TrueFloat16(self._fused, self._provider, self._scratch)
+        for sample, expected in trials:
+            actual, node = model.run(sample.feed)
+            if node is not None:
+                raise _Failure(f"{label(node)} overflows float16, on {sample.label}.")
+            for name, agreement in self._agreements(sample, expected, actual).items():
+                if agreement.error == math.inf > self._outputs[name].error:
+                    raise _Failure(
+                        f"the output '{name}' is not finite in float16, on {sample.label}."
+                    )
+
+    def _check_something_was_compared(self) -> None:
+        if not any(each.elements for each in self._outputs.values()):
+            raise _Failure("the original gives nothing finite to compare with. Pass --inputs.")
+
+    def _compare_blocks(self) -> None:
         logger.info("Outputs differ; comparing block by block")
         probes = Probes(*self._paths, self._provider, self._scratch)
         blocks = {cut.value: cut.block for cut in probes.cuts}
-        for sample in samples:
-            errors = self._errors(sample, *probes.run(sample.feed))
-            for name in (*blocks, *errors):
-                self._largest = max(self._largest, errors[name])
-                if errors[name] > self._tolerance:
-                    return self._mismatch(name, blocks.get(name), errors[name], sample)
+        for sample, _ in self._differing:
+            found = self._agreements(sample, *probes.run(sample.feed))
+            for name in (*blocks, *found):
+                self._largest = max(self._largest, found[name].error)
+                if found[name].error > self._tolerance:
+                    raise self._mismatch(name, blocks.get(name), found[name].error, sample)
         if not blocks and not probes.is_random:
-            return self._verdict(
-                problem=f"outputs differ once onnxruntime optimises them, on {samples[0].label}."
-            )
-        return self._verdict(by_blocks=True)
+            first = self._differing[0].sample.label
+            raise _Failure(f"outputs differ once onnxruntime optimises them, on {first}.")
 
-    def _mismatch(self, name: str, block: str | None, error: float, sample: Sample) -> Verification:
+    def _mismatch(self, name: str, block: str | None, error: float, sample: Sample) -> _Failure:
         what = f"the block '{block}' is the first that" if block else f"the output '{name}'"
-        problem = f"{what} differs, by {error:.1e} (limit {self._tolerance:.0e})"
-        return self._verdict(problem=f"{problem}, on {sample.label}.", block=block)
+        limit = f"(limit {self._tolerance:.0e})"
+        return _Failure(f"{what} differs, by {error:.1e} {limit}, on {sample.label}.", block)

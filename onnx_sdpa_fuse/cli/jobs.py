@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,18 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.check import loads
 from onnx_sdpa_fuse.check.benchmark import Benchmark, benchmark
-from onnx_sdpa_fuse.check.verify import Verification, verify
+from onnx_sdpa_fuse.check.sessions import scratch_folder
+from onnx_sdpa_fuse.check.verification import Verification
+from onnx_sdpa_fuse.check.verify import verify
 from onnx_sdpa_fuse.errors import FuseError
-from onnx_sdpa_fuse.files import loading, saving
+from onnx_sdpa_fuse.files import folders, loading
+from onnx_sdpa_fuse.files.folders import Listing
+from onnx_sdpa_fuse.files.staging import Staging, real, staging
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.options import Options
-from onnx_sdpa_fuse.report.report import Report
+from onnx_sdpa_fuse.report.report import REPORT_VERSION, Report
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class Checks:
     verify: bool = False
     benchmark: bool = False
     require_all: bool = False
+    expect: int = 0
     dims: dict[str, int] = field(default_factory=dict)
     inputs: dict[str, Array] = field(default_factory=dict)
 
@@ -45,76 +49,119 @@ class Checks:
 @dataclass
 class Outcome:
     name: str
-    report: Report
+    report: Report | None = None
     verification: Verification | None = None
     benchmark: Benchmark | None = None
-    failures: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         checks = {"verification": self.verification, "benchmark": self.benchmark}
-        return self.report.to_dict() | {k: dataclasses.asdict(v) for k, v in checks.items() if v}
+        report = self.report.to_dict() if self.report else {"version": REPORT_VERSION}
+        return report | {name: dataclasses.asdict(each) for name, each in checks.items() if each}
 
 
-def run(source: Path, destination: Path | None, options: Options, checks: Checks) -> list[Outcome]:
-    targets = _targets(source, destination)
-    models = [path for path in targets if path.suffix == ".onnx" or path == source]
-    outcomes, data_files = [], set[Path]()
-    with _staging(destination) as (staging, root):
-        for path in models:
-            logger.info("Reading %s", path)
-            model = loading.load(path)
-            data_files |= {Path(tensor.path) for tensor in loading.external_tensors(model)}
-            outcome = Outcome(
-                targets[path].as_posix() if source.is_dir() else path.name,
-                pipeline.run(model, options)[0],
-            )
-            if checks.require_all and not outcome.report.all_fused:
-                outcome.failures.append("attention is left unfused")
-            if destination or checks.verify or checks.benchmark:
-                fused = staging.add_model(model, path, root / targets[path])
-                _check(outcome, path, fused, checks if len(models) == 1 else checks.suiting(model))
-            outcomes.append(outcome)
-        if destination is not None and not any(outcome.failures for outcome in outcomes):
-            for path in (
-                targets.keys() - models if destination.resolve() != source.resolve() else ()
-            ):
-                if path.resolve() not in data_files:
-                    staging.add_copy(path, root / targets[path])
-            staging.commit(spared=data_files)
-    return outcomes
+class Job:
+    """`outcomes`, `failures` and `notices` fill as it runs."""
 
+    def __init__(self, source: Path, checks: Checks) -> None:
+        self.is_folder = source.is_dir()
+        self.outcomes: list[Outcome] = []
+        self.failures: list[str] = []
+        self._source, self._checks = source, checks
+        self._listing = folders.listing(source) if self.is_folder else Listing([Path()])
+        self.notices = self._listing.notices
+        self._data_files: set[Path] = set()
 
-def _check(outcome: Outcome, original: Path, fused: Path, checks: Checks) -> None:
-    if checks.verify:
-        outcome.verification = verify(original, fused, dims=checks.dims, inputs=checks.inputs)
-        if outcome.verification.problem is not None:
-            outcome.failures.append(outcome.verification.problem.rstrip("."))
-    if checks.benchmark and not outcome.failures:
-        outcome.benchmark = benchmark(original, fused, dims=checks.dims, inputs=checks.inputs)
+    def compare(self, other: Path, report: Path | None) -> None:
+        """Check the input against another model, and fuse nothing."""
+        if self.is_folder:
+            raise FuseError("--against compares two files, not folders")
+        for path in (self._source, other):
+            self._protect_weights(loading.load(path), report)
+        self.outcomes.append(outcome := Outcome(other.name))
+        self._run_checks(outcome, self._source, other, self._checks)
 
+    def fuse(self, destination: Path | None, options: Options, report: Path | None) -> None:
+        self._check_destination(destination, report)
+        with contextlib.ExitStack() as stack:
+            # Without a destination, the checks still need the result somewhere.
+            root = destination or stack.enter_context(scratch_folder()) / "result"
+            others = [root / each for each in self._listing.others]
+            stage = stack.enter_context(staging(root, others))
+            for relative in self._listing.models:
+                self._fuse_one(relative, options, stage, (root, report), destination is not None)
+            self._check_count()
+            if destination is not None and not self.failures:
+                self._copy_others(stage, destination)
+                stage.commit(spared=self._data_files)
 
-@contextlib.contextmanager
-def _staging(destination: Path | None) -> Iterator[tuple[saving.Staging, Path]]:
-    """Without a destination, the checks still need the fused model somewhere."""
-    with contextlib.ExitStack() as stack:
-        root = destination or Path(stack.enter_context(tempfile.TemporaryDirectory()), "fused")
-        yield stack.enter_context(saving.staging(root)), root
-
-
-def _targets(source: Path, destination: Path | None) -> dict[Path, Path]:
-    """Each file to read, and where it goes relative to `destination`."""
-    if not source.is_dir():
-        if destination is not None and destination.is_dir():
+    def _check_destination(self, destination: Path | None, report: Path | None) -> None:
+        source = self._source
+        listed = (*self._listing.models, *self._listing.others)
+        roots = (each for each in (source, destination) if each)
+        if report and real(report) in {real(root / each) for root in roots for each in listed}:
+            raise FuseError(f"cannot write the report to {report}: that is a model's file")
+        if destination is None:
+            return
+        if not self.is_folder and destination.is_dir():
             raise FuseError(f"cannot write {destination}: it is a folder")
-        return {source: Path()}
-    found = {
-        path: path.relative_to(source) for path in sorted(source.rglob("*")) if not path.is_dir()
-    }
-    found = {path: relative for path, relative in found.items() if ".git" not in relative.parts}
-    if not any(path.suffix == ".onnx" for path in found):
-        raise FuseError(f"{source} is a folder without any .onnx file")
-    if destination is not None and (destination.suffix == ".onnx" or destination.is_file()):
-        raise FuseError(f"{source} is a folder, so the output must be one too, not {destination}")
-    if destination is not None and source.resolve() in destination.resolve().parents:
-        raise FuseError(f"the output {destination} lies inside the input folder")
-    return found
+        is_file = destination.suffix == ".onnx" or (
+            destination.exists() and not destination.is_dir()
+        )
+        if self.is_folder and is_file:
+            raise FuseError(
+                f"{source} is a folder, so the output must be one too, not {destination}"
+            )
+        if self.is_folder and real(source) in real(destination).parents:
+            raise FuseError(f"the output {destination} lies inside the input folder")
+
+    def _fuse_one(
+        self,
+        relative: Path,
+        options: Options,
+        stage: Staging,
+        written: tuple[Path, Path | None],
+        is_kept: bool,
+    ) -> None:
+        source, destination = self._source / relative, written[0] / relative
+        logger.info("Reading %s", source)
+        model = loading.load(source)
+        self._protect_weights(model, destination, written[1])
+        size = sum(each.stat().st_size for each in (source, *loading.data_files(model)))
+        checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
+        name = relative.as_posix() if self.is_folder else source.name
+        report, _ = pipeline.run(model, options)
+        self.outcomes.append(outcome := Outcome(name, report))
+        if checks.require_all and not report.all_fused:
+            self.failures.append(f"{name}: attention is left unfused")
+        is_judged = (checks.require_all or checks.expect) and loads.is_checked(size)
+        if is_kept or is_judged or checks.verify or checks.benchmark:
+            result = stage.add_model(model, source, destination)
+            if loads.is_checked(size) and (problem := loads.load_problem(source, result)):
+                self.failures.append(f"{name}: {problem}")
+            else:
+                self._run_checks(outcome, source, result, checks)
+
+    def _protect_weights(self, model: ir.Model, *written: Path | None) -> None:
+        self._data_files |= loading.data_files(model)
+        for path in written:
+            if path and path.exists() and any(map(path.samefile, self._data_files)):
+                raise FuseError(f"cannot write {path}: it holds the weights of the input")
+
+    def _run_checks(self, outcome: Outcome, original: Path, other: Path, checks: Checks) -> None:
+        if checks.verify:
+            outcome.verification = verify(original, other, dims=checks.dims, inputs=checks.inputs)
+            if (problem := outcome.verification.problem) is not None:
+                self.failures.append(f"{outcome.name}: {problem.rstrip('.')}")
+        if checks.benchmark and not self.failures:
+            outcome.benchmark = benchmark(original, other, dims=checks.dims, inputs=checks.inputs)
+
+    def _check_count(self) -> None:
+        fused = sum(len(each.report.fused) for each in self.outcomes if each.report)
+        if fused < self._checks.expect:
+            self.failures.append(f"{self._checks.expect} blocks were expected, and {fused} fused")
+
+    def _copy_others(self, stage: Staging, destination: Path) -> None:
+        if real(destination) != real(self._source):
+            for relative in self._listing.others:
+                if real(self._source / relative) not in self._data_files:
+                    stage.add_copy(self._source / relative, destination / relative)

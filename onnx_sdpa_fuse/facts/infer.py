@@ -13,16 +13,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts import fused_shapes, shape_rules, store, value_rules
+from onnx_sdpa_fuse.facts import empty_axes, fused_shapes, shape_rules, store, value_rules
+from onnx_sdpa_fuse.facts.empty_axes import Dimension, dimension
 from onnx_sdpa_fuse.facts.onnx_inference import Guess, infer_with_onnx
+from onnx_sdpa_fuse.facts.shape_rules import Partial
 from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT, Fact, Facts
 from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import kind, operand, operands
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands, opset_of
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, stored_array, stored_tensor
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
 
-_ANONYMOUS = (None, "", "?", "None", "-1", "unk", "unknown")
 # Each nested Loop doubles the work of proving that its state keeps its shape.
 _MOST_PROVEN_LOOPS = 3
 _TYPES = {int(each): each for each in ir.DataType if each}
@@ -32,37 +33,40 @@ Computations = MutableMapping[Hashable, tuple[ir.Value, ...]]
 
 def infer(model: ir.Model) -> dict[ir.Graph, Facts]:
     """Facts for the main graph and each graph within it."""
-    inference = _Inference(model)
-    facts = Facts(model.opset_imports.get("", 1))
-    inference.read_inputs(model.graph, facts)
-    with np.errstate(all="ignore"):
-        inference.run(model.graph, facts, ChainMap())
-    return inference.results
+    guess = empty_axes.guessed(model.graph)
+    results = _Inference(model).of_model(guess)
+    found = empty_axes.found(model.graph, results)
+    return results if found == guess else _Inference(model).of_model(found)
 
 
 class _Inference:
     def __init__(self, model: ir.Model) -> None:
         self.results: dict[ir.Graph, Facts] = {}
-        self._opsets = model.opset_imports
+        self._graph = model.graph
+        self._opsets = {**model.opset_imports, "": opset_of(model)}
         # A node that no output needs may never run, so its demands on sizes prove nothing.
         self._live = queries.ancestors(model.graph.outputs)
         self._loops = 0
 
-    def read_inputs(self, graph: ir.Graph, facts: Facts) -> None:
-        maybe_empty = {(value, axis) for value in graph.inputs for axis in _cache_axes(value)}
-        empty_names = {_name_of(value.shape[axis]) for value, axis in maybe_empty if value.shape}
-        named: dict[str, Size] = {}
+    def of_model(self, maybe_empty: set[Dimension]) -> dict[ir.Graph, Facts]:
+        facts = Facts(self._opsets[""])
+        self._read_inputs(facts, maybe_empty)
+        with np.errstate(all="ignore"):
+            self.run(self._graph, facts, ChainMap())
+        return self.results
+
+    def _read_inputs(self, facts: Facts, maybe_empty: set[Dimension]) -> None:
+        known: dict[Dimension, Size] = {}
 
         def size_of(value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Size:
             if isinstance(dim, int) and dim > 0:
                 return dim
-            name = _name_of(dim)
-            if name is None:
-                return store.fresh(value, axis, int((value, axis) not in maybe_empty))
-            symbol = Symbol(name, int(name not in empty_names), source=value, position=axis)
-            return named.setdefault(name, sizes.of(symbol))
+            key = dimension(value, axis)
+            name = key if isinstance(key, str) else "?"
+            symbol = Symbol(name, int(key not in maybe_empty), source=value, position=axis)
+            return known.setdefault(key, sizes.of(symbol))
 
-        for value in graph.inputs:
+        for value in self._graph.inputs:
             shape = None
             if value.shape is not None and isinstance(value.type, ir.TensorType):
                 shape = tuple(size_of(value, *each) for each in enumerate(value.shape))
@@ -143,28 +147,6 @@ class _Inference:
             taken = queries.attribute(node, "then_branch" if condition else "else_branch")
             return [_seen_from_outside(guess, taken) for guess in results[taken]]
         return [_agreed(*pair) for pair in zip(*results.values(), strict=False)]
-
-
-def _name_of(dim: int | ir.SymbolicDim) -> str | None:
-    return None if isinstance(dim, int) or dim.value in _ANONYMOUS else str(dim.value)
-
-
-def _cache_axes(value: ir.Value) -> set[int]:
-    """The axes of an input that may be empty: those along which something is appended to it."""
-    rank = len(value.shape or ())
-    found: set[int] = set()
-    pending = [(value, 0)]
-    for current, steps in pending:
-        for node, index in current.uses():
-            if kind(node) == "Concat" and index < len(node.inputs) - 1 and rank:
-                axis = queries.attribute(node, "axis", 0) % rank
-                found |= set(range(1, rank)) if steps else {axis}
-            elif index == 0 and steps < 4 and kind(node) in _CACHE_CARRIERS:
-                pending += [(output, steps + 1) for output in node.outputs]
-    return found
-
-
-_CACHE_CARRIERS = ("Identity", "Cast", "Gather", "Split", "Slice", "Squeeze", "Transpose")
 
 
 def _declared_type(value: ir.Value) -> ir.DataType | None:
@@ -248,12 +230,22 @@ def _record(node: ir.Node, guesses: list[Guess], facts: Facts) -> None:
         declared_type, declared_shape = _declared(value)
         if shape is None and declared_shape is not None:
             # What a loop or branch declares is often the shape of one traced run.
-            shape = [None] * len(declared_shape) if queries.subgraphs(node) else declared_shape
+            is_stale = queries.subgraphs(node) or _is_too_static(declared_shape, node, facts)
+            shape = [None] * len(declared_shape) if is_stale else declared_shape
+        if shape is not None:
+            shape = [None if size is None or sizes.is_unwieldy(size) else size for size in shape]
         lowest = 1
         if shape is not None and any(size is None for size in shape):
             lowest = int(not any(_may_be_empty(each, facts) for each in operands(node)))
         fact = _complete(value, (dtype or declared_type, shape), lowest)
         facts.record(value, _with_elements(value, _evaluated(node, fact, facts), node))
+
+
+def _is_too_static(declared: Partial, node: ir.Node, facts: Facts) -> bool:
+    """A static export whose inputs were made dynamic later still declares the sizes it traced."""
+    shapes = (facts.shape(value) for value in operands(node) if facts.has_shape(value))
+    varying = (sum(not isinstance(size, int) for size in shape) for shape in shapes)
+    return sum(size is None for size in declared) < max(varying, default=0)
 
 
 def _may_be_empty(value: ir.Value, facts: Facts) -> bool:
@@ -271,6 +263,8 @@ def _evaluated(node: ir.Node, fact: Fact, facts: Facts) -> Fact:
     if rule is not None and shape is not None and fact.dtype is not None:
         with contextlib.suppress(UnprovenError):
             data = np.asarray(rule(node, facts))
+            if data.dtype == object and any(map(sizes.is_unwieldy, data.flat)):
+                return fact
             if data.size == math.prod(shape):
                 return store.constant_fact(fact.dtype, data.reshape(shape))
             if sizes.broadcast_shapes(data.shape, shape) == shape:

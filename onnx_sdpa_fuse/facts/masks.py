@@ -76,13 +76,13 @@ class Masks:
         index = self.index(shape)
         if band := find_band(found, index, shape):
             return band, {}
-        reads = _reads(found)
+        reads = reads_of(found)
         large = {r.value for r in reads if all(mentions(r.index, at) for at in index[2:])}
         values = [v for v in dict.fromkeys(r.value for r in reads) if self._can_be_token_mask(v)]
         values = [value for value in values if value not in large][:_MOST_TOKEN_MASKS]
         for outcomes in itertools.product((1, 0), repeat=len(values)):
             visible = dict(zip(values, outcomes, strict=True))
-            if band := find_band(_given(found, visible), index, shape):
+            if band := find_band(given(found, visible), index, shape):
                 return band, visible
         return None
 
@@ -106,7 +106,7 @@ class Masks:
         index, token_mask = self.index(shape), self._token_mask(value, outcome)
         own = [size for size in token_mask.tensor.view.shape if size != 1]
         wanted = [(at, size) for at, size in zip(index[::3], shape[::3], strict=True) if size != 1]
-        for read in _reads(found):
+        for read in reads_of(found):
             at = [
                 each
                 for each, size in zip(read.index, self._facts.shape(read.value), strict=True)
@@ -114,7 +114,7 @@ class Masks:
             ]
             if read.value is value and list(zip(at, own, strict=True)) != wanted:
                 return None
-        if not all(hides(case.leaf) for case in _given(found, {value: 1 - outcome})):
+        if not all(hides(case.leaf) for case in given(found, {value: 1 - outcome})):
             return None
         view = token_mask.tensor.view.reshape((shape[0], 1, 1, shape[3]))
         return TokenMask(Tensor(view, token_mask.tensor.dtype), outcome)
@@ -122,15 +122,15 @@ class Masks:
     def _resemblance(
         self, steps: Sequence[BiasStep], found: Cases, shape: Shape, has_cache: bool
     ) -> Literal["padding", "causal"] | None:
-        inputs = [read.value for read in _reads(found) if read.value.is_graph_input()]
-        samples = (_given(found, dict.fromkeys(inputs, outcome)) for outcome in (0, 1))
+        inputs = [read.value for read in reads_of(found) if read.value.is_graph_input()]
+        samples = (given(found, dict.fromkeys(inputs, outcome)) for outcome in (0, 1))
         if not any({c.leaf for c in each if not hides(c.leaf)} == {0} for each in samples):
             return None  # It does more than hide, as a position bias does.
         index = self.index(shape)
         questions = {question for case in found for question in case.answers}
         asked = [(each,) if isinstance(each, Polynomial) else each.index for each in questions]
         if not any(mentions(each, index[2]) for each in asked):
-            is_fixed = all(read.value in self._facts.fixed for read in _reads(found))
+            is_fixed = all(read.value in self._facts.fixed for read in reads_of(found))
             return None if is_fixed else "padding"
         is_triangle = any(
             isinstance(each, Polynomial) and all(mentions((each,), at) for at in index[2:])
@@ -139,12 +139,12 @@ class Masks:
         return "causal" if has_cache or (is_triangle and shape[2] == shape[3]) else None
 
 
-def _reads(found: Cases) -> list[Read]:
+def reads_of(found: Cases) -> list[Read]:
     questions = dict.fromkeys(question for case in found for question in case.answers)
     return [question for question in questions if isinstance(question, Read)]
 
 
-def _given(found: Cases, outcomes: dict[ir.Value, int]) -> Cases:
+def given(found: Cases, outcomes: dict[ir.Value, int]) -> Cases:
     """The cases that remain when every element read from each value has the given outcome."""
     return [
         case

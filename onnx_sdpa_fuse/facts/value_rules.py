@@ -19,6 +19,7 @@ from onnx_sdpa_fuse.graph.queries import (
     label,
     operand,
     operands,
+    optional_input,
     permutation,
     produced_by,
 )
@@ -134,6 +135,16 @@ def _transpose(node: ir.Node, facts: Facts) -> Array:
     return data.transpose(permutation(node, data.ndim))
 
 
+def _clip(node: ir.Node, facts: Facts) -> Array:
+    bounds = (optional_input(node, at) for at in (1, 2))
+    low, high = (None if each is None else _numeric(each, facts) for each in bounds)
+    data = _numeric(operand(node), facts)
+    if node.attributes or any(each is not None and each.size != 1 for each in (low, high)):
+        raise UnprovenError(f"the bounds of {label(node)} are not single numbers")
+    data = data if low is None else np.maximum(data, low)
+    return np.asarray(data if high is None else np.minimum(data, high))
+
+
 def _power(base: Array, exponent: Array) -> Array:
     return np.asarray(np.power(base.astype(np.float64), exponent).astype(base.dtype))
 
@@ -165,12 +176,15 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"), _unchanged),
     "Abs": _absolute,
     "Add": _on_sizes(operator.add, np.add),
+    "And": _on_numbers(np.logical_and),
     "Cast": _cast,
     "CastLike": _cast,
+    "Clip": _clip,
     "Concat": _concat,
     "ConstantOfShape": lambda node, facts: fill_of(node),
     "Div": _on_sizes(_divide, np.divide),
     "Equal": _on_sizes(_equal, np.equal),
+    "Exp": _on_numbers(np.exp),
     "Gather": _gather,
     "Greater": _on_sizes(lambda first, second: _less(second, first), np.greater),
     "Less": _on_sizes(_less, np.less),
@@ -182,6 +196,7 @@ RULES: dict[str, Rule] = {
     "Mul": _on_sizes(operator.mul, np.multiply),
     "Neg": lambda node, facts: np.asarray(-1 * _unchanged(node, facts)),
     "Not": _on_numbers(np.logical_not),
+    "Or": _on_numbers(np.logical_or),
     "Pow": _on_numbers(_power),
     "Reciprocal": _on_numbers(np.reciprocal),
     "ReduceProd": _reduce_product,

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,32 +11,33 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.files import protos
 from onnx_sdpa_fuse.graph import queries
 
+# How files that are mistaken for models start.
 _SIGNATURES = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the model with 'git lfs pull'",
-    b"PK\x03\x04": "a PyTorch checkpoint or zip archive; export it with torch.onnx.export",
-    b"\x80": "a PyTorch checkpoint or pickle; export it with torch.onnx.export",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the model with 'git lfs pull'",
+    rb"PK\x03\x04": "a PyTorch checkpoint or zip archive; export it with torch.onnx.export",
+    rb"....ORTM": "in onnxruntime's .ort format; fuse the .onnx file that it was made from",
+    rb"\x80": "a PyTorch checkpoint or pickle; export it with torch.onnx.export",
+    rb"\x1f\x8b": "compressed with gzip; unpack it first",
+    rb"[ -~\s]{32}|\s*(<|\{|ir_version)": "text, and so not an ONNX model in its binary format",
 }
 
 
 def load(path: Path) -> ir.Model:
     try:
-        model = ir.serde.deserialize_model(_parse(path))
+        proto = _parse(path)
     except OSError as error:
         raise FuseError(f"cannot read {path}: {error.strerror}") from error
-    except (ir.serde.SerdeError, ValueError) as error:
-        if isinstance(error, FuseError):
-            raise
-        raise FuseError(f"{path} is not a valid ONNX model: {_root_cause(error)}") from error
-    replace_external(model, lambda tensor: _located(tensor, path))
+    try:
+        model = protos.from_proto(proto)
+    except FuseError as error:
+        raise FuseError(f"{path}: {error}") from error
+    for tensor, put in slots(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            put(_located(tensor, path))
     return model
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return error
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -44,7 +46,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not start:
         raise FuseError(f"{path} is empty")
     for signature, what in _SIGNATURES.items():
-        if start.startswith(signature):
+        if re.match(signature, start, re.DOTALL):
             raise FuseError(f"{path} is {what}")
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -77,26 +79,22 @@ def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
     return [tensor for tensor, _ in slots(model) if isinstance(tensor, ir.ExternalTensor)]
 
 
-def replace_external(
-    model: ir.Model, change: Callable[[ir.ExternalTensor], ir.ExternalTensor]
-) -> None:
-    for tensor, put in slots(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            put(change(tensor))
+def data_files(model: ir.Model) -> set[Path]:
+    return {Path(tensor.path) for tensor in external_tensors(model)}
 
 
 def relocated(
-    tensor: ir.ExternalTensor | ir.LazyTensor, folder: Path, location: str, offset: int | None
+    tensor: ir.TensorProtocol, folder: Path, location: str, offset: int | None
 ) -> ir.ExternalTensor:
     return ir.ExternalTensor(
         location,
         offset,
         tensor.nbytes,
         tensor.dtype,
-        shape=tensor.shape,
+        shape=ir.Shape(tensor.shape.numpy()),
         name=tensor.name or "",
         doc_string=tensor.doc_string,
-        metadata_props=tensor.metadata_props,
+        metadata_props=dict(tensor.metadata_props),
         base_dir=folder,
     )
 

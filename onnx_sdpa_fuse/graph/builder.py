@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.graph import opsets
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Derived, Shape, Size, Symbol
 from onnx_sdpa_fuse.symbolic.views import Base, Copy, Part, View
 
@@ -77,9 +78,12 @@ class Builder:
         """Over one axis, which stays; or over all, to a scalar."""
         if axis is None:
             return self.op("ReduceSum", value, keepdims=0)
-        if self.opset < 13:
-            return self.op("ReduceSum", value, axes=(axis,))
-        return self.op("ReduceSum", value, self.shape((axis,)))
+        return self.reduce("ReduceSum", value, axis)
+
+    def reduce(self, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+        if opsets.takes_axes_as_input(op_type, self.opset):
+            return self.op(op_type, value, self.shape((axis,)))
+        return self.op(op_type, value, axes=(axis,))
 
     def slice(self, value: ir.Value, axis: int, start: int, stop: Size) -> ir.Value:
         return self.op("Slice", value, *(self.shape((each,)) for each in (start, stop, axis)))

@@ -68,7 +68,7 @@ class Copier:
         )
 
 
-def copy_of(model: ir.Model) -> ir.Model:
+def copy_of(model: ir.Model, copier: Copier | None = None) -> ir.Model:
     functions = [
         ir.Function(
             *each.identifier(),
@@ -77,12 +77,14 @@ def copy_of(model: ir.Model) -> ir.Model:
         )
         for each in model.functions.values()
     ]
-    return ir.Model(
-        Copier().graph(model.graph),
+    result = ir.Model(
+        (copier or Copier()).graph(model.graph),
         ir_version=model.ir_version,
         functions=functions,
         metadata_props=dict(model.metadata_props),
     )
+    result.meta.update(model.meta)
+    return result
 
 
 def restore(model: ir.Model, backup: ir.Model) -> None:

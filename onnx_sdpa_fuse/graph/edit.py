@@ -49,8 +49,20 @@ class Edit:
             step(model)
         remove_unused(self._needed)
         validation.sort(model.graph)
+        self._unshadow(model.graph, ())
         if any(node.domain == MICROSOFT for node in queries.all_nodes(model)):
             model.opset_imports.setdefault(MICROSOFT, 1)
+
+    def _unshadow(self, graph: ir.Graph, outer: tuple[set[str | None], ...]) -> None:
+        """Rename inner values that hide outer ones: a new node may need the outer one."""
+        values = [*graph.inputs, *graph.initializers.values()]
+        values += [value for node in graph for value in node.outputs]
+        for value in values:
+            if value.name and any(value.name in names for names in outer):
+                value.name = self.names("inner")
+        scopes = (*outer, {value.name for value in values})
+        for inner in (each for node in graph for each in queries.subgraphs(node)):
+            self._unshadow(inner, scopes)
 
     def _redirect(self) -> None:
         """Each new value takes over the uses, and if it can the name, of the one it replaces."""

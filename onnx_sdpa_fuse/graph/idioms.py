@@ -18,31 +18,26 @@ Bindings: TypeAlias = dict[str, ir.Value]
 _MATCHING = threading.Lock()
 
 
-def either(*choices: Drawing) -> Drawing:
-    return pattern.OrValue(list(choices))
-
-
 class Idiom:
-    """Decorates a function of `op` and named values that draws the idiom.
+    """Each drawing is a function of `op` and named values that spells the idiom in one way.
 
     A drawing holds no numbers: its user checks the bound values on facts, with a tolerance that
     suits their type.
     """
 
-    def __init__(self, draw: Callable[..., Drawing]) -> None:
-        self._draw = draw
+    def __init__(self, *drawings: Callable[..., Drawing]) -> None:
+        self._drawings = drawings
 
     @functools.cached_property
     def _patterns(self) -> list[pattern.Pattern]:
-        rule = pattern.RewriteRule(self._draw, lambda op, **values: None)
-        return list(rule.commute())
+        rules = (pattern.RewriteRule(each, lambda op, **values: None) for each in self._drawings)
+        return [commuted for rule in rules for commuted in rule.commute()]
 
     def matches(self, model: ir.Model, value: ir.Value) -> Iterator[Bindings]:
         """Each way in which the idiom computes `value`."""
         node = value.producer()
-        if node is None:
-            return
-        for each in self._patterns:
+        for each in self._patterns if node else ():
+            assert node is not None
             with _MATCHING:
                 found = each.match(model, graph_of(node), node, check_nodes_are_removable=False)
             if found:

@@ -2,13 +2,19 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import attribute, optional_input
+from onnx_sdpa_fuse.graph.queries import attribute, operand, opset_of, optional_input
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Shape
+
+# The shape of a value, as far as it is known.
+Shapes: TypeAlias = Callable[[ir.Value], Shape | None]
 
 _IR_VERSIONS = {23: 11, 24: 12}
 # Operators whose attribute became their second input, and the opset in which it did.
@@ -22,14 +28,19 @@ _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 # For operators that changed in other ways: when, and which nodes that affects.
 _CHANGED: dict[str, tuple[int, Callable[[ir.Node], bool]]] = {
     "BatchNormalization": (14, lambda node: len(node.outputs) > 1),
+    "AveragePool": (19, lambda node: bool(attribute(node, "ceil_mode"))),
     "DFT": (20, lambda node: True),
     "GroupNormalization": (21, lambda node: True),
     "Resize": (13, lambda node: "tf_half" in attribute(node, "coordinate_transformation_mode", "")),
 }
 
 
-def conversion_problem(node: ir.Node, current: int, wanted: int, rank: int | None) -> str:
-    """What `node` would lose between two opsets, if anything. `rank` is its first input's."""
+def takes_axes_as_input(op_type: str, opset: int) -> bool:
+    return opset >= _MOVED_ATTRIBUTES[op_type][1]
+
+
+def conversion_problem(node: ir.Node, current: int, wanted: int, shapes: Shapes) -> str:
+    """What `node` would lose between two opsets, if anything."""
     name = node.op_type
     is_converted = name in (*_MOVED_ATTRIBUTES, *_SOFTMAX_FAMILY, *_CHANGED, "GridSample")
     if is_converted and current < 20 and any(each.is_ref() for each in node.attributes.values()):
@@ -37,9 +48,16 @@ def conversion_problem(node: ir.Node, current: int, wanted: int, rank: int | Non
     if name in _CHANGED and current < _CHANGED[name][0] and _CHANGED[name][1](node):
         return "means something else"
     if name in _SOFTMAX_FAMILY and current < 13:
-        is_last = attribute(node, "axis", 1) in (-1, rank and rank - 1)
+        is_last = attribute(node, "axis", 1) in (-1, len(shapes(operand(node)) or ()) - 1)
         return "" if is_last else "normalises over other axes"
+    if _has_scales_and_sizes(node) and not sizes.at_most(1, (shapes(operand(node, 3)) or (0,))[0]):
+        return "cannot have both scales and sizes"
     return _schema_problem(name, current, wanted)
+
+
+def _has_scales_and_sizes(node: ir.Node) -> bool:
+    """Before opset 13, a Resize by sizes needed empty scales. Later ones reject those."""
+    return node.op_type == "Resize" and all(optional_input(node, at) for at in (2, 3))
 
 
 @functools.cache
@@ -53,7 +71,13 @@ def _schema_problem(name: str, current: int, wanted: int) -> str:
 
 def raise_to(model: ir.Model, opset: int) -> None:
     """Convert in place. The caller has seen that there is no objection."""
-    current = model.opset_imports.get("", 1)
+    current = opset_of(model)
+    for imports in (
+        model.opset_imports,
+        *(each.opset_imports for each in model.functions.values()),
+    ):
+        if "ai.onnx" in imports:
+            imports.setdefault("", imports.pop("ai.onnx"))
     if opset <= current:
         return
     for node in list(queries.all_nodes(model)):
@@ -70,14 +94,17 @@ def raise_to(model: ir.Model, opset: int) -> None:
 def _convert(node: ir.Node, current: int) -> None:
     name = node.op_type
     moved, since = _MOVED_ATTRIBUTES.get(name, ("", 0))
-    if current < since and moved in node.attributes:
-        _append_input(node, np.array(node.attributes.pop(moved).value, np.int64))
+    is_moved = current < since and moved in node.attributes
+    if is_moved and (numbers := node.attributes.pop(moved).value):  # An empty list meant none.
+        _append_input(node, np.array(numbers, np.int64))
     if name == "Split" and current < 18 and optional_input(node, 1) is None:
         node.attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
     elif name in _SOFTMAX_FAMILY and current < 13:
         node.attributes.add(ir.AttrInt64("axis", -1))
     elif name == "GridSample" and current < 20 and attribute(node, "mode") in _GRID_MODES:
         node.attributes.add(ir.AttrString("mode", _GRID_MODES[attribute(node, "mode")]))
+    elif _has_scales_and_sizes(node):
+        node.replace_input_with(2, None)
     elif name == "Dropout" and current < 22:
         node.op_type = "Identity"
         node.attributes.clear()

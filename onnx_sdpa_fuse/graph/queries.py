@@ -21,6 +21,11 @@ def kind(node: ir.Node | None) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
+def opset_of(model: ir.Model) -> int:
+    """The standard domain has two names."""
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1))
+
+
 def is_ours(node: ir.Node) -> bool:
     return PREFIX in (node.name or "")
 
@@ -65,8 +70,12 @@ def produced_by(value: ir.Value, *kinds: str) -> ir.Node | None:
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that read the elements of `value`, not merely its shape."""
-    return [node for node in value.consumers() if kind(node) != "Shape"]
+    """The nodes that read the elements of `value`, not merely its shape or its type."""
+    return [node for node in value.consumers() if not only_describes(node, value)]
+
+
+def only_describes(node: ir.Node, value: ir.Value) -> bool:
+    return kind(node) == "Shape" or (kind(node) == "CastLike" and node.inputs[0] is not value)
 
 
 def is_used(value: ir.Value) -> bool:

@@ -1,6 +1,7 @@
 """The checks that let every rule take a node's inputs and attributes for granted."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries
-from onnx_sdpa_fuse.graph.queries import MICROSOFT, label
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, label, opset_of
 
 _DEEPEST_NESTING = 32  # Protobuf cannot store graphs nested deeper than this.
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
@@ -40,10 +41,24 @@ def validate(model: ir.Model) -> None:
     graphs = list(queries.all_graphs(model.graph))
     if any(depth > _DEEPEST_NESTING for _, depth in graphs):
         raise FuseError(f"the model nests graphs more than {_DEEPEST_NESTING} deep")
-    opset = model.opset_imports.get("", 1)
+    _check_scopes(model.graph, ())
+    opset = opset_of(model)
     for node in queries.all_nodes(model):
         if problem := _problem(node, opset):
             raise FuseError(f"the model is invalid: {label(node)} {problem}")
+
+
+def _check_scopes(graph: ir.Graph, outer: tuple[set[ir.Value], ...]) -> None:
+    own = {*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)}
+    names = Counter(value.name for value in own if value.name)
+    for name in (name for name, count in names.items() if count > 1):
+        raise FuseError(f"the model is invalid: two values are named '{name}'")
+    scopes = (own, *outer)
+    for value in (*(v for node in graph for v in queries.operands(node)), *graph.outputs):
+        if value not in own and not any(value in scope for scope in outer):
+            raise FuseError(f"the model is invalid: nothing in scope defines '{value.name}'")
+    for inner in (each for node in graph for each in queries.subgraphs(node)):
+        _check_scopes(inner, scopes)
 
 
 def sort(graph: ir.Graph) -> None:

@@ -13,7 +13,7 @@ from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.facts.shape_rules import shape_slice
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, kind
+from onnx_sdpa_fuse.graph.queries import graph_of, kind, only_describes, operand, opset_of
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.report.data import Finding
 from onnx_sdpa_fuse.symbolic import sizes
@@ -25,7 +25,7 @@ class Survey:
     def __init__(self, model: ir.Model, options: Options) -> None:
         self.model, self.options = model, options
         self.backend = backend_for(options)
-        self.opset: int = model.opset_imports.get("", 1)
+        self.opset: int = opset_of(model)
 
     @functools.cached_property
     def facts(self) -> dict[ir.Graph, Facts]:
@@ -53,8 +53,30 @@ def commit(survey: Survey, proposal: Proposal) -> Survey:
         return survey
     edit = Edit(survey.model, max(survey.opset, proposal.opset))
     proposal.emit(edit)
+    if not proposal.only_prepares:
+        _forget_stale_shapes(survey)
     edit.commit()
     return Survey(survey.model, survey.options)
+
+
+def _forget_stale_shapes(survey: Survey) -> None:
+    """onnxruntime would believe them, and hand their sizes to new nodes."""
+    for graph, facts in survey.facts.items():
+        for value in (each for node in graph if facts.is_live(node) for each in node.outputs):
+            is_interface = graph is survey.model.graph and value.is_graph_output()
+            if (
+                value.shape is not None
+                and not is_interface
+                and _is_stale(value.shape, value, facts)
+            ):
+                value.shape = None
+
+
+def _is_stale(declared: ir.Shape, value: ir.Value, facts: Facts) -> bool:
+    if not facts.has_shape(value) or facts.rank(value) != len(declared):
+        return True
+    pairs = zip(declared, facts.shape(value), strict=True)
+    return any(isinstance(dim, int) and dim != size for dim, size in pairs)
 
 
 class Refusal(Exception):
@@ -66,15 +88,22 @@ class Refusal(Exception):
         self.reason = reason
 
 
-def release_shapes(edit: Edit, survey: Survey, values: Iterable[ir.Value]) -> None:
-    """Answer Shape nodes from facts: they would keep `values` alive, or wait for their heirs."""
+def release(edit: Edit, survey: Survey, values: Iterable[ir.Value]) -> None:
+    """Answer from facts the nodes that read only the shape or the type of `values`.
+
+    They would keep those values alive, or wait for their replacements.
+    """
     for value in values:
         for node in value.consumers() if value.producer() else ():
-            if kind(node) != "Shape" or node.graph is not value.graph:
+            facts, builder = survey.facts[graph_of(node)], edit.builder(graph_of(node))
+            if not (only_describes(node, value) and facts.is_live(node)):
                 continue
-            shape = shape_slice(node, survey.facts[graph_of(node)])
-            if all(symbol.source is not value for size in shape for symbol in sizes.symbols(size)):
-                edit.replace(node.outputs[0], edit.builder(graph_of(node)).shape(shape))
+            if kind(node) == "CastLike" and (dtype := facts.dtype(value)):
+                edit.replace(node.outputs[0], builder.cast(operand(node), dtype))
+            elif facts.has_shape(value):
+                shape = shape_slice(node, facts)
+                if all(each.source is not value for size in shape for each in sizes.symbols(size)):
+                    edit.replace(node.outputs[0], builder.shape(shape))
 
 
 def unproven(node: ir.Node, error: UnprovenError) -> Refusal:

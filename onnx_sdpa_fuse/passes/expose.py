@@ -20,9 +20,9 @@ from onnx_sdpa_fuse.passes.base import Proposal, Survey
 _SDPA_DOMAIN = "ai.onnxruntime._fusion"
 
 
-def inline_functions(survey: Survey) -> Proposal:
+def inline_functions(survey: Survey, *, always: bool = False) -> Proposal:
     """Parts of a block may lie in other functions, and shapes must be followed through them."""
-    if not any(map(_holds_attention, survey.model.functions.values())):
+    if not any(always or _holds_attention(each) for each in survey.model.functions.values()):
         return Proposal()
     inline = InlinePass(lambda function: function.domain not in (MICROSOFT, _SDPA_DOMAIN))
     return Proposal(emit=lambda edit: edit.afterwards(inline), only_prepares=True)

@@ -25,9 +25,21 @@ def _problem(node: ir.Node, survey: Survey) -> str:
     lost = survey.backend.kernel_lost(node.op_type, survey.opset)
     if lost and not _is_idle_dropout(node, facts):
         return f"has no {lost} kernel"
-    first = optional_input(node, 0)
-    rank = facts.rank(first) if facts and first and facts.has_shape(first) else None
-    return opsets.conversion_problem(node, survey.opset, max(survey.backend.attention_opsets), rank)
+    if survey.opset < survey.backend.signed_int8_breaks_at and _may_be_signed_int8(node, facts):
+        return "has signed 8-bit values, on which onnxruntime's optimiser then fails"
+    return opsets.conversion_problem(
+        node,
+        survey.opset,
+        max(survey.backend.attention_opsets),
+        lambda value: facts.raw(value).shape if facts else None,
+    )
+
+
+def _may_be_signed_int8(node: ir.Node, facts: Facts | None) -> bool:
+    quantised = {"DequantizeLinear": node.inputs, "QuantizeLinear": node.outputs}.get(node.op_type)
+    if not quantised or not quantised[0]:
+        return False
+    return facts is None or facts.dtype(quantised[0]) in (None, ir.DataType.INT8)
 
 
 def _is_idle_dropout(node: ir.Node, facts: Facts | None) -> bool:

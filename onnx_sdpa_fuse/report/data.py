@@ -10,8 +10,9 @@ class RouteReport:
     operator: str
     mask: str  # How the mask reaches the operator.
     kernel: str  # The CUDA kernel to expect on Hopper and later.
-    kernel_without_cudnn: str
+    kernel_without_cudnn: str  # On Ampere and Ada.
     limit: str  # What keeps it from a faster kernel; empty if nothing does.
+    kernel_on_turing: str
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ def _route(route: RouteReport, block: FusedBlock) -> str:
     kernel = f"{route.kernel} kernel"
     if route.kernel_without_cudnn != route.kernel:
         kernel += f", {route.kernel_without_cudnn} before Hopper"
+    if route.kernel_on_turing != route.kernel_without_cudnn:
+        kernel += f", {route.kernel_on_turing} on a T4"
     operator = "" if route.operator == block.operator else f"{route.operator}, "
     limit = f" ({route.limit})" if route.limit else ""
     return f"{route.when}: {operator}{route.mask}, {kernel}{limit}"

@@ -21,6 +21,8 @@ from onnx_sdpa_fuse.errors import UnprovenError
 _PROOF_DEPTH = 7
 _MOST_TERMS = 64
 _MOST_FACTORS = 12
+_MOST_NESTING = 12
+_LARGEST = 2**63
 _serials = itertools.count()
 _BY_AGE = operator.attrgetter("serial")
 
@@ -57,6 +59,7 @@ class Derived(Atom):
 
     operation: Operation
     arguments: tuple[Size, Size]
+    depth: int = 1
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -291,7 +294,22 @@ def derive(operation: Operation, first: Size, second: Size) -> Size:
         return settled
     is_ordered = operation in ("quotient", "floor")
     key = operation, (first, second) if is_ordered else frozenset((first, second))
-    return of(_derived.setdefault(key, Derived(operation, (first, second))))
+    return of(
+        _derived.setdefault(key, Derived(operation, (first, second), _depth(first, second) + 1))
+    )
+
+
+def _depth(*sizes: Size) -> int:
+    found = (atom for size in sizes for atom in atoms(size) if isinstance(atom, Derived))
+    return max((atom.depth for atom in found), default=0)
+
+
+def is_unwieldy(size: Size) -> bool:
+    """Whether to put a new symbol in its place, so that sizes built on it stay in bounds."""
+    if isinstance(size, int):
+        return not -_LARGEST <= size < _LARGEST
+    is_huge = any(abs(count) > _LARGEST for count in size.terms.values())
+    return is_huge or len(size.terms) > _MOST_TERMS // 4 or _depth(size) > _MOST_NESTING
 
 
 def _settle(operation: Operation, first: Size, second: Size) -> Size | None:

@@ -216,3 +216,11 @@ def _rows(shape: Shape, row: int) -> Shape | None:
         if left is not None:
             return shape[:axis] if left == 1 else (*shape[:axis], left)
     return None
+
+
+def base_value(view: View) -> ir.Value:
+    """The value whose elements `view` shows."""
+    while isinstance(view.base, Copy | Part):
+        view = view.base.view
+    assert view.base is not None
+    return view.base

@@ -1,5 +1,7 @@
 """What only a GPU can show: the kernels that run, placement, and shapes that abort operators."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +13,10 @@ from tests import support
 from tests.support import feed_for, rule, to_float16
 
 pytestmark = pytest.mark.skipif(support.PROVIDER != CUDA, reason="needs onnxruntime with CUDA")
+# Set it to the GPU's, such as 75 for a T4, unless that is Hopper or later.
+CAPABILITY = int(os.environ.get("CUDA_CAPABILITY", 90))
+IS_OLDER = CAPABILITY < 90
+PREDICTION = "kernel_on_turing" if CAPABILITY < 80 else "kernel_without_cudnn"
 FORMS = ["split_heads", "mask_padding", "mask_where", "causal", "window", "soft_cap", "sinks"]
 FORMS += [
     "grouped_heads",
@@ -68,19 +74,19 @@ def to_bfloat16(model):
 )
 @pytest.mark.parametrize("convert", [lambda model: model, to_float16], ids=["float32", "float16"])
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("length", [256, 640])
 def test_expected_kernels_run_and_nothing_falls_to_the_cpu(
-    name, convert, options, has_cudnn, tmp_path, monkeypatch
+    length, name, convert, options, has_cudnn, tmp_path, monkeypatch
 ):
-    """The expectation for Hopper is checked only where cuDNN attention is in use."""
+    if has_cudnn and IS_OLDER:
+        pytest.skip("cuDNN attention is the default only from Hopper on")
     monkeypatch.setenv("ORT_ENABLE_CUDNN_FLASH_ATTENTION", str(int(has_cudnn)))
-    sizes = {"B": 2, "S": 256, "T": 77, "P": 0}
+    sizes = {"B": 2, "S": length, "T": 77, "P": 0}
     model = with_static_sizes(convert(rule(name)), sizes)
     report = analyze(model, **options)
     onnx.save(fuse_sdpa(model, **options), path := tmp_path / "fused.onnx")
     for block in report.fused:
-        expected = [
-            each.kernel if has_cudnn else each.kernel_without_cudnn for each in block.routes
-        ]
+        expected = [getattr(each, "kernel" if has_cudnn else PREDICTION) for each in block.routes]
         for style in ("open", "holes"):
             (run,), on_cpu = observe(path, feed_for(model, sizes, style), CUDA)
             assert run.kernel in expected, block.routes

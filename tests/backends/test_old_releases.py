@@ -17,7 +17,7 @@ pytestmark = pytest.mark.network
 
 def variants():
     for entry in FORMS:
-        yield entry.name, entry.model, feeds_for(entry.model), 1e-4
+        yield entry.name, entry.model, feeds_for(entry.model), entry.tolerance
         if entry.name not in ("fused_matmul", "einsum", "mask_two_kinds"):
             half = to_float16(entry.model)
             feeds = [feed_for(half, sizes, style) for sizes in SIZES for style in ("open", "right")]

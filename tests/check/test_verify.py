@@ -1,11 +1,13 @@
 """`verify` must pass what is right and fail what is wrong; `benchmark` must see what ran."""
 
+import re
+
 import onnx
 import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import FuseError, analyze, benchmark, fuse_sdpa, verify
-from tests.support import example, nodes, rule, to_float16
+from tests.support import example, nodes, parse, rule, to_float16
 
 
 @pytest.mark.parametrize("name", ["encoder", "vision", "decoder"])
@@ -114,3 +116,76 @@ def test_float16_may_differ_by_rounding_and_no_more(gain, passes):
         return to_float16(rule("textbook", tail, ("{0.25}", f"{{0.25}}, float gain = {{{by}}}")))
 
     assert verify(scaled(1), scaled(gain)).passed == passes
+
+
+def with_wrong_first_route(model, **options):
+    fused = fuse_sdpa(model, **options)
+    node = next(node for node in nodes(fused.graph) if node.op_type.endswith("Attention"))
+    others = [each for each in node.attribute if each.name != "scale"]
+    node.ClearField("attribute")
+    node.attribute.extend([*others, onnx.helper.make_attribute("scale", 0.05)])
+    return fused
+
+
+def test_a_mask_in_which_true_means_padding_reaches_the_fast_route():
+    changes = (
+        ("int64[B,S] mask", "bool[B,S] is_pad"),
+        ("Cast <to = 1> (mask)", "Cast <to = 1> (mask) mask = Not(is_pad)"),
+    )
+    model = to_float16(rule("mask_padding", *changes))
+    assert verify(model, fuse_sdpa(model, target="mha")).missed_routes == ()
+    assert not verify(model, with_wrong_first_route(model, target="mha")).passed
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "on = Less(scale, q) fill = Constant <value_float = -1e4> () y = Where(on, heads, fill)",
+        "tiny = Div(heads, gain) y = Identity(tiny)",
+    ],
+)
+def test_neither_fills_nor_small_values_hide_an_error(tail):
+    model = _with_tail(tail)
+    assert verify(model, fuse_sdpa(model)).passed
+    assert not verify(model, with_wrong_first_route(model)).passed
+
+
+def test_every_route_is_run_or_named():
+    model = to_float16(rule("window", ("{4}", "{900}")))
+    assert verify(model, fuse_sdpa(model)).missed_routes == ()
+    (missed,) = verify(model, fuse_sdpa(model), dims={"S": 9}).missed_routes
+    assert missed == "the route 'otherwise' of 1 block"
+
+
+def test_images_have_several_sizes_and_rejected_ones_are_listed():
+    model = parse("""<ir_version: 9, opset_import: ["": 18]>
+        g (float[B,1,H,H] image) => (float[?,?] y)
+        <float[1,1,1,1] w = {2}, int64[2] rows = {-1, 4096}>
+        { x = Conv(image, w) y = Reshape(x, rows) }""")
+    result = verify(model, model)
+    assert len({re.search(r"H=\d+", each)[0] for each in result.inputs}) > 1
+    assert "B=2, H=32" in result.rejected_inputs
+    assert "The original rejected" in str(result)
+
+
+def test_overflow_is_found_without_a_gpu():
+    def scaled(by):
+        tail = "x = MatMul(weights, v) up = Mul(x, gain) more = Add(up, up) y = Div(more, gain)"
+        return rule(
+            "textbook",
+            ("y = MatMul(weights, v)", tail),
+            ("{0.25}", f"{{0.25}}, float gain = {{{by}}}"),
+        )
+
+    assert verify(scaled(30), to_float16(scaled(30))).passed
+    for original in (scaled(30000), to_float16(scaled(30000))):
+        assert "overflows float16" in verify(original, to_float16(scaled(30000))).problem
+
+
+def test_each_output_gets_its_error_and_cosine():
+    result = verify(example("decoder"), fuse_sdpa(example("decoder")))
+    assert [each.name for each in result.outputs] == [
+        v.name for v in example("decoder").graph.output
+    ]
+    assert all(each.error < 1e-4 and each.cosine > 0.99999 for each in result.outputs)
+    assert re.search(r"logits +\S+e-0\d +1.000000", str(result))

@@ -183,3 +183,44 @@ def test_fusing_needs_no_onnxruntime_and_verify_names_the_extra():
     done = subprocess.run([*command, "--verify"], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 2
     assert "onnx-sdpa-fuse[cpu]" in done.stderr
+
+
+@pytest.mark.parametrize(("expected", "status"), [("2", 0), ("3", 1)])
+def test_expect_counts_fused_blocks(expected, status, tmp_path):
+    assert main([ENCODER, str(output := tmp_path / "out.onnx"), "--expect", expected]) == status
+    assert output.exists() == (status == 0)
+
+
+def test_a_report_on_standard_output_is_all_that_is_there(capsys):
+    assert main([ENCODER, "--report", "-"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["fused"]) == 2
+
+
+def test_a_result_that_does_not_load_is_not_written(tmp_path, monkeypatch, capsys):
+    real = pipeline.run
+
+    def with_a_wrong_type(model, options):
+        result = real(model, options)
+        model.graph.outputs[0].dtype = ir.DataType.INT64
+        return result
+
+    monkeypatch.setattr(pipeline, "run", with_a_wrong_type)
+    assert main([ENCODER, str(output := tmp_path / "out.onnx")]) == 1
+    assert "the result does not load" in capsys.readouterr().err
+    assert not output.exists()
+
+
+def test_against_compares_two_models_and_fuses_nothing(saved, tmp_path, capsys):
+    source, other = saved(rule("textbook")), str(tmp_path / "other.onnx")
+    for scale, status in (("{0.25}", 0), ("{0.3}", 1)):
+        onnx.save(rule("textbook", ("{0.25}", scale)), other)
+        assert main([source, "--against", other, "--verify"]) == status
+        assert "Fused" not in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        main([source, str(tmp_path / "out.onnx"), "--against", other, "--verify"])
+
+
+@pytest.mark.parametrize("flags", [["--verify", "--dim", "length=" + "9" * 20], ["x" * 300]])
+def test_absurd_arguments_get_one_line(flags, capsys):
+    assert main([ENCODER, *flags]) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1

@@ -1,6 +1,8 @@
 """Reading and writing: bad input gets one line, and nothing is ever lost."""
 
+import gzip
 import os
+import signal
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ import pytest
 from onnx_sdpa_fuse import verify
 from onnx_sdpa_fuse.cli import main
 from onnx_sdpa_fuse.files import loading, saving
+from onnx_sdpa_fuse.files.staging import Staging
 from onnx_sdpa_fuse.graph.tensors import lazy_tensor
 from tests.support import MODELS, ROOT, count, example, rule
 
@@ -60,6 +63,13 @@ BAD_INPUTS = {
     "'../weights.bin' of": lambda path: pointing_at(path, "../weights.bin"),
     "leaves the model's folder": lambda path: pointing_at(path, str(path.with_name("weights.bin"))),
     "leaves": leave_by_link,
+    ".ort format": lambda path: path.write_bytes(b"\x14\0\0\0ORTM" + bytes(60)),
+    "gzip": lambda path: path.write_bytes(gzip.compress(ENCODER.read_bytes())),
+    "is text": lambda path: path.write_text(onnx.printer.to_text(rule("textbook"))),
+    "defines 'lost'": lambda path: onnx.save(rule("textbook", ("MatMul(q,", "MatMul(lost,")), path),
+    "is invalid: onnxruntime": lambda path: onnx.save(
+        rule("textbook", ("float scale", "double scale")), path
+    ),
     "cycle": lambda path: onnx.save(rule("textbook", ("MatMul(q, kt)", "MatMul(y, kt)")), path),
 }
 
@@ -144,7 +154,7 @@ def test_a_full_disk_leaves_the_old_output(tmp_path, monkeypatch, capsys):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(saving.os, "fsync", fail)
+    monkeypatch.setattr(os, "fsync", fail)
     assert main([str(source), str(output)]) == 2
     assert "No space left" in capsys.readouterr().err
     assert contents(tmp_path) == before
@@ -212,3 +222,70 @@ def test_a_new_weight_is_computed_as_it_is_written_to_the_data_file(tmp_path):
     stored = loading.load(tmp_path / "out.onnx").graph.initializers[value.name].const_value
     assert stored.location == "out.data"
     np.testing.assert_array_equal(stored.numpy(), doubled)
+
+
+@pytest.mark.parametrize("flags", [[], ["--report"]])
+def test_the_weights_of_the_input_are_never_written_to(flags, tmp_path, capsys):
+    source = with_external_data(tmp_path / "model.onnx")
+    before = contents(tmp_path)
+    assert main([str(source), *flags, str(tmp_path / "weights.bin")]) == 2
+    assert "holds the weights" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("flags", [[], ["--report"]])
+def test_a_pipe_is_written_to_and_stays_one(flags, tmp_path):
+    onnx.save(rule("textbook"), source := tmp_path / "in.onnx")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        assert main([str(source), *flags, str(pipe)]) == 0
+        assert b"Attention" in reader.read()
+    assert pipe.is_fifo()
+
+
+def test_a_folder_skips_nothing_silently(tmp_path, capsys):
+    source, output = tmp_path / "in", tmp_path / "out"
+    with_external_data(source / "model.onnx")
+    (source / "model.onnx.data").write_bytes(
+        bytes(10**5)
+    )  # A leftover, named as new data would be.
+    (source / "._model.onnx").write_bytes(b"attributes")
+    (source / "broken").symlink_to("nowhere")
+    (source / "loop").symlink_to(".")
+    (tmp_path / "elsewhere").mkdir()
+    onnx.save(example("encoder"), tmp_path / "elsewhere" / "LOUD.ONNX", format="protobuf")
+    (source / "linked").symlink_to("../elsewhere")
+    assert main([str(source), str(output), "--expect", "4"]) == 0
+    shown = capsys.readouterr().out
+    assert "Skipped broken" in shown
+    assert "Skipped loop" in shown
+    assert (output / "._model.onnx").read_bytes() == b"attributes"
+    assert_is_fused(output / "model.onnx")
+    assert b"Softmax" not in {
+        n.op_type.encode()
+        for n in onnx.load(output / "linked" / "LOUD.ONNX", "protobuf").graph.node
+    }
+
+
+def test_of_two_runs_on_one_output_the_later_leaves_the_other_whole(tmp_path, monkeypatch, capsys):
+    source = with_external_data(tmp_path / "in" / "model.onnx")
+    arguments, commit = [str(source), str(tmp_path / "out.onnx")], Staging.commit
+
+    def after_another_run(self, **keywords):
+        monkeypatch.setattr(Staging, "commit", commit)
+        assert main(arguments) == 0
+        commit(self, **keywords)
+
+    monkeypatch.setattr(Staging, "commit", after_another_run)
+    assert main(arguments) == 2
+    assert "another run" in capsys.readouterr().err
+    assert_is_fused(tmp_path / "out.onnx")
+
+
+def test_termination_leaves_nothing_behind(tmp_path, monkeypatch):
+    source = with_external_data(tmp_path / "in" / "model.onnx")
+    monkeypatch.setattr(saving, "write_graph", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        main([str(source), str(tmp_path / "out.onnx")])
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]

@@ -38,6 +38,7 @@ def with_tail(tail, opset):
         (11, "y = LogSoftmax <axis = 3> (x)"),
         (11, "y = Dropout <ratio = 0.5> (x)"),
         (11, 'y = Resize <mode = "linear"> (x, none, four)'),
+        (11, "e = Cast <to = 1> (none) size = Shape(x) y = Resize(x, e, e, size)"),
         (14, "y = LayerNormalization(x, gain)"),
         (14, "y = SimplifiedLayerNormalization(x, gain)"),
         (
@@ -61,6 +62,8 @@ def test_converted_nodes_keep_their_meaning(opset, tail):
         (18, "y = Elu(x)", "no CUDA kernel"),
         (18, "y = RandomNormalLike <seed = 1.0> (x)", "no CPU kernel"),
         (18, "y = GroupNormalization <num_groups = 4> (x, four, four)", "means something else"),
+        (18, "y = AveragePool <kernel_shape = [2, 2], ceil_mode = 1> (x)", "means something else"),
+        (17, "i = Cast <to = 3> (x) y = DequantizeLinear(i, scale)", "signed 8-bit"),
         (25, "y = Identity(x)", "no kernel at the model's opset 25"),
     ],
 )
@@ -68,6 +71,14 @@ def test_otherwise_the_opset_stays_and_the_report_says_why(opset, tail, words):
     report = analyze(with_tail(tail, opset))
     assert report.opset_after == opset
     assert words in report.fused[0].objections["Attention"][0]
+
+
+def test_the_standard_domain_may_be_spelled_out():
+    model = with_tail("y = ReduceMean <axes = [-1]> (x)", 17)
+    model.opset_import[0].domain = "ai.onnx"
+    fused = fuse_sdpa(model)
+    assert [(each.domain, each.version) for each in fused.opset_import] == [("", 23)]
+    assert_same_outputs(model, fused, [feed_for(model, SIZES)])
 
 
 def test_functions_that_stay_are_converted_too():

@@ -8,7 +8,7 @@ import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 from tests import support
-from tests.rule_book import FORMS, FUSED, REFUSED, SIZES, feeds_for
+from tests.rule_book import FORMS, FUSED, REFUSED, SIZES, UNCHANGED, feeds_for
 from tests.support import OPTION_SETS, assert_same_outputs, count, feed_for
 
 
@@ -24,6 +24,11 @@ def test_near_miss_is_refused_with_its_reason(entry):
     (unfused,) = analyze(model).unfused
     assert entry.refusal in unfused.reason
     assert fuse_sdpa(model) == model
+
+
+@pytest.mark.parametrize("entry", UNCHANGED, ids=str)
+def test_near_miss_is_left_as_it_is(entry):
+    assert fuse_sdpa(entry.model) == entry.model
 
 
 @pytest.mark.parametrize("entry", FUSED, ids=str)
@@ -47,7 +52,7 @@ def test_outputs_stay_under_every_option(entry):
     for fused in distinct_fusions(model):
         onnx.checker.check_model(fused, full_check=True)
         assert (fused.graph.input, fused.graph.output) == (model.graph.input, model.graph.output)
-        assert_same_outputs(model, fused, feeds_for(model))
+        assert_same_outputs(model, fused, feeds_for(model), entry.tolerance)
         assert fuse_sdpa(fused) == fused
 
 

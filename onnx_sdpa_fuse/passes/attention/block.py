@@ -12,11 +12,11 @@ from typing import ClassVar, Literal, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.facts.bias import NO_MASK, BiasStep, Mask, Scale, Tensor
+from onnx_sdpa_fuse.facts.bias import NO_MASK, BiasStep, Mask, Scale, Select, Tensor
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
 from onnx_sdpa_fuse.passes.base import Refusal
-from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import View
 
 OperandName: TypeAlias = Literal["query", "key", "value"]
@@ -80,11 +80,15 @@ class Block:
     has_default_scale: bool
     # Run-time or per-head factors of the scores, which go onto the query.
     query_scales: tuple[Scale, ...] = ()
+    # A power of two that their product stays under. It moves to the scale, lest 16 bits overflow.
+    query_scale_bound: float = 1.0
     cap: float | None = None
     bias: tuple[BiasStep, ...] = ()
     mask: Mask = NO_MASK
     sink: Tensor | None = None  # [batch, heads, queries, 1]
     zeroes_empty_rows: bool = False  # Rows whose bias is all -inf give zeros, not NaN.
+    # A mask on the weights that comes to multiplying each row by the mask's largest entry there.
+    second_mask: Select | None = None
     has_wide_scores: bool = False  # A 16-bit block whose product was taken in float32.
     cache: Cache | None = None
     has_fixed_cache: bool = False
@@ -130,6 +134,11 @@ class Block:
     @property
     def keys(self) -> Size:
         return self.past + self.key.view.shape[2]
+
+    @property
+    def shape(self) -> Shape:
+        """Of the scores."""
+        return self.batch, self.heads, self.queries, self.keys
 
     @property
     def head_size(self) -> Size:

@@ -1,10 +1,11 @@
 """From plans and refusals to the report."""
 
+import math
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.kernels import Kernel
+from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, Kernel
 from onnx_sdpa_fuse.facts.bias import Band
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import kind, name_of
@@ -12,14 +13,12 @@ from onnx_sdpa_fuse.graph.traits import PROJECTING_ATTENTION
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.attention.block import Block, NotAttention
 from onnx_sdpa_fuse.passes.attention.routes import (
-    AtMost,
-    BiasMatches,
-    Condition,
     MaskForm,
     Plan,
-    RightPadded,
     Route,
+    when,
 )
+from onnx_sdpa_fuse.passes.attention.targets.base import has_keys_on_the_grid
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
 from onnx_sdpa_fuse.passes.base import Refusal
 from onnx_sdpa_fuse.report.data import (
@@ -31,6 +30,7 @@ from onnx_sdpa_fuse.report.data import (
     RouteReport,
     Unfused,
 )
+from onnx_sdpa_fuse.symbolic import sizes
 
 
 def of_plan(plan: Plan, options: Options) -> Iterator[Finding]:
@@ -91,20 +91,10 @@ def _kernel(plan: Plan, route: Route) -> Kernel:
 
 
 def _route(plan: Plan, route: Route) -> RouteReport:
-    conditions = " and ".join(dict.fromkeys(map(_condition, route.form.conditions)))
-    when = f"if {conditions}" if conditions else "otherwise" if len(plan.routes) > 1 else "always"
-    return RouteReport(when, route.operator, _form(route.form), *_kernel(plan, route))
-
-
-def _condition(condition: Condition) -> str:
-    match condition:
-        case AtMost(meaning=meaning):
-            return meaning
-        case BiasMatches(causal=True, lengths=True):
-            return "the cache is filled from its start"
-        case RightPadded() | BiasMatches(lengths=True):
-            return "unpadded or right-padded"
-    return "unpadded"
+    hopper, ampere, turing, limit = _kernel(plan, route)
+    return RouteReport(
+        when(plan, route), route.operator, _form(route.form), hopper, ampere, limit, turing
+    )
 
 
 def _form(form: MaskForm) -> str:
@@ -117,19 +107,34 @@ def _form(form: MaskForm) -> str:
     return " and ".join(name for name, has in parts.items() if has) or "no mask"
 
 
+def _limits(plan: Plan) -> Iterator[str]:
+    """The limits of CUDA's kernels that inputs of a likely size can reach."""
+    block = plan.block
+    per_row = math.gcd(*sizes.terms(block.batch).values())
+    if not isinstance(block.batch, int) and (
+        per_row > 1 or len(max(sizes.terms(block.batch), key=len)) > 1
+    ):
+        yield (
+            "Windows or other axes are folded into the batch of some blocks. On CUDA, a run fails"
+            f" if that batch is above {LARGEST_GRID:,}."
+        )
+    if has_keys_on_the_grid(block) and not isinstance(block.keys, int):
+        yield f"On CUDA, blocks of this width fail on more than {LARGEST_GRID:,} keys."
+
+
 def _notes(plan: Plan, options: Options) -> list[str]:
     block, context = plan.block, plan.context
     if not context.backend.picks_kernels:
         return []
     kernels = [(route, _kernel(plan, route)) for route in plan.routes]
-    notes = []
+    notes = list(_limits(plan))
     if not block.is_half:
         notes.append(
             "In float32, fusing saves memory but little time, and can be slower than no fusion."
             " Convert to float16 first, then fuse."
         )
     elif context.is_steady:
-        if any(kernel.older == "math" for _, kernel in kernels):
+        if any(kernel.ampere == "math" for _, kernel in kernels):
             notes.append("Before Hopper, a route on the math kernel can be slower than no fusion.")
     elif any(kernel.hopper == "cudnn" for _, kernel in kernels):
         notes.append(

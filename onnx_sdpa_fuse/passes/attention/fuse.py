@@ -7,16 +7,15 @@ from collections import Counter
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.releases import WINDOW
-from onnx_sdpa_fuse.graph.queries import kind
-from onnx_sdpa_fuse.passes.attention import findings
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.passes.attention import findings, shared_names
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.emit.plans import emit_plans
 from onnx_sdpa_fuse.passes.attention.plan.dispatch import dispatch
-from onnx_sdpa_fuse.passes.attention.plan.redispatch import check_improves
 from onnx_sdpa_fuse.passes.attention.routes import Plan
 from onnx_sdpa_fuse.passes.attention.search import search
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
-from onnx_sdpa_fuse.passes.base import Proposal, Refusal, Survey
+from onnx_sdpa_fuse.passes.base import Proposal, Refusal, Survey, unproven
 from onnx_sdpa_fuse.passes.opset_limits import opset_objections
 
 logger = logging.getLogger(__name__)
@@ -29,6 +28,7 @@ def fuse_attention(survey: Survey) -> Proposal:
     return Proposal(
         findings=[
             *(each for plan in plans for each in findings.of_plan(plan, survey.options)),
+            *shared_names.warnings(survey, [plan.block for plan in plans]),
             *(findings.of_refusal(node, refusal) for node, refusal in refusals),
         ],
         emit=functools.partial(emit_plans, survey, plans) if plans else None,
@@ -40,19 +40,22 @@ def fuse_attention(survey: Survey) -> Proposal:
 def _decide(survey: Survey) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
     matches = list(search(survey.model, survey.facts))
     objections = opset_objections(survey)
-    sharers = Counter(_mask_key(match) for _, match in matches if isinstance(match, Block))
+    found = (block for _, match in matches if isinstance(match, list) for block in match)
+    sharers = Counter(map(_mask_key, found))
     plans: list[Plan] = []
     refusals: list[tuple[ir.Node, Refusal]] = []
     for node, match in matches:
         try:
             if isinstance(match, Refusal):
                 raise match
-            plan = dispatch(match, survey, objections, shares_mask=sharers[_mask_key(match)] > 1)
-            if kind(node) != "Softmax":
-                check_improves(plan)
-            plans.append(plan)
+            plans += [
+                dispatch(block, survey, objections, shares_mask=sharers[_mask_key(block)] > 1)
+                for block in match
+            ]
         except Refusal as refusal:
             refusals.append((node, refusal))
+        except UnprovenError as error:
+            refusals.append((node, unproven(node, error)))
     return plans, refusals
 
 

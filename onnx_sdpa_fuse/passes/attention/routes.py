@@ -117,3 +117,20 @@ class Plan:
     @property
     def bypassed(self) -> tuple[ir.Value, ...]:
         return self.block.bypassed + tuple(v for each in self.feeders for v in each.bypassed)
+
+
+def when(plan: Plan, route: Route) -> str:
+    """When `route` runs, in words."""
+    conditions = " and ".join(dict.fromkeys(map(_condition, route.form.conditions)))
+    return f"if {conditions}" if conditions else "otherwise" if len(plan.routes) > 1 else "always"
+
+
+def _condition(condition: Condition) -> str:
+    match condition:
+        case AtMost(meaning=meaning):
+            return meaning
+        case BiasMatches(causal=True, lengths=True):
+            return "the cache is filled from its start"
+        case RightPadded() | BiasMatches(lengths=True):
+            return "unpadded or right-padded"
+    return "unpadded"

@@ -18,32 +18,38 @@ from onnx_sdpa_fuse.passes.attention.feeders.rotary import with_rotary
 from onnx_sdpa_fuse.passes.attention.match.caches import with_cache
 from onnx_sdpa_fuse.passes.attention.match.operators import match_operator
 from onnx_sdpa_fuse.passes.attention.match.softmax import match_softmax
+from onnx_sdpa_fuse.passes.attention.match.surroundings import lies_between_products
 from onnx_sdpa_fuse.passes.base import Refusal, unproven
 
-_CANDIDATES = traits.SOFTMAXES | traits.ATTENTIONS
+_OTHER_SOFTMAXES = ("com.microsoft.QLinearSoftmax", "com.microsoft.BiasSoftmax")
+_CANDIDATES = traits.SOFTMAXES | traits.ATTENTIONS | {*_OTHER_SOFTMAXES}
 _OLDEST_OPSET = 11
 
 
 def search(
     model: ir.Model, facts: dict[ir.Graph, Facts]
-) -> Iterator[tuple[ir.Node, Block | Refusal]]:
+) -> Iterator[tuple[ir.Node, list[Block] | Refusal]]:
     for graph, known in facts.items():
         masks = Masks(known)
         for node in graph:
             if kind(node) in _CANDIDATES:
                 try:
-                    yield node, _completed(_match(node, known, masks), model, known, masks)
+                    blocks = _match(node, known, masks)
+                    yield node, [_completed(each, model, known, masks) for each in blocks]
                 except Refusal as refusal:
                     yield node, refusal
                 except UnprovenError as error:
                     yield node, unproven(node, error)
 
 
-def _match(node: ir.Node, facts: Facts, masks: Masks) -> Block:
+def _match(node: ir.Node, facts: Facts, masks: Masks) -> list[Block]:
     if not facts.is_live(node):
         raise NotAttention(node, "No output of the model depends on it.")
     if kind(node) == "LogSoftmax":
         raise NotAttention(node, "LogSoftmax gives no attention weights.")
+    if kind(node) in _OTHER_SOFTMAXES:
+        refusal = Refusal if lies_between_products(node, facts) else NotAttention
+        raise refusal(node, "Only the standard Softmax is fused. Fuse before other optimisers.")
     if facts.opset < _OLDEST_OPSET:
         raise Refusal(
             node, f"The model's opset is {facts.opset}. Export it at {_OLDEST_OPSET} or later."
@@ -54,12 +60,11 @@ def _match(node: ir.Node, facts: Facts, masks: Masks) -> Block:
         raise Refusal(node, "This tool emitted it. For other options, fuse the original model.")
     if kind(node) not in (STANDARD_ATTENTION, MULTI_HEAD):
         raise Refusal(node, "Only Attention and MultiHeadAttention nodes are dispatched anew.")
-    return match_operator(node, facts)
+    return [match_operator(node, facts)]
 
 
 def _completed(block: Block, model: ir.Model, facts: Facts, masks: Masks) -> Block:
     block = with_fixed_cache(with_cache(block, facts), facts)
     block = with_projection(with_rotary(block, model, facts), facts)
-    shape = (block.batch, block.heads, block.queries, block.keys)
     has_cache = block.cache is not None or block.has_fixed_cache
-    return dataclasses.replace(block, mask=masks.meaning(block.bias, shape, has_cache))
+    return dataclasses.replace(block, mask=masks.meaning(block.bias, block.shape, has_cache))

@@ -30,7 +30,7 @@ def routes(model, **options):
         ("mask_padding", {"guards": False}, [("Attention", "bias")]),
         ("mask_padding", {"target": "mha"}, [(MHA, "no mask"), (MHA, "bias")]),
         ("causal", {"lengths": "steady"}, [(MHA, "causal flag")]),
-        ("sinks", {}, [(GQA, "causal flag")]),
+        ("sinks", {}, [("Attention", "bias")]),
         ("window", {"guards": False}, [(GQA, "causal flag and window")]),
         ("growing_cache", {}, [("Attention", "causal flag"), *[("Attention", "bias")] * 2]),
         ("fixed_cache", {}, [("Attention", "causal flag and key lengths"), ("Attention", "bias")]),

@@ -15,8 +15,9 @@ from onnx_sdpa_fuse.symbolic.views import View
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Kernels give zeros or NaN for a row of values near the lowest float, where the original gives the
 # mean of V, and search each row for its first higher value at a cost several times the attention's.
-# So such values are drawn in, in their order, by `max(x, slope * x + start)`, and -inf to a floor.
-_SLOPE, _START, _FLOOR = 2.0**-32, -1e20, -2e29
+# So such values are raised, in their order, to `-_GAIN * sqrt(-x)`, and -inf to a floor.
+_GAIN = 2.0**33
+_FLOOR = -2e29
 _FLOAT16_FLOOR = -6e4
 
 
@@ -63,7 +64,7 @@ def with_more_queries(builder: Builder, bias: Bias, count: Size) -> Bias:
     return Bias(value, (batch, heads, queries + count, keys), bias.dtype)
 
 
-def has_visible_key(builder: Builder, block: Block) -> Bias:
+def _has_visible_key(builder: Builder, block: Block) -> Bias:
     """For each row of the bias, whether any of it is above -inf."""
     bias = combined(builder, block)
     # Compare first: a maximum over -inf differs between the CPU and CUDA.
@@ -71,6 +72,17 @@ def has_visible_key(builder: Builder, block: Block) -> Bias:
     count = builder.sum(builder.cast(is_finite, FLOAT), 3)
     flags = builder.op("Greater", count, builder.constant(0))
     return Bias(flags, (*bias.shape[:3], 1), ir.DataType.BOOL)
+
+
+def row_factor(builder: Builder, block: Block) -> Bias | None:
+    """What each row of the output must be multiplied by, where that may not be 1."""
+    if (again := block.second_mask) is not None:
+        mask = _read(builder, again.condition, FLOAT)
+        value = mask.value if again.keeps_on else builder.op("Sub", builder.constant(1), mask.value)
+        return Bias(builder.reduce("ReduceMax", value, 3), (*mask.shape[:3], 1), FLOAT)
+    if block.zeroes_empty_rows and block.mask.may_be_infinite and not block.sink:
+        return _has_visible_key(builder, block)
+    return None
 
 
 def as_view(builder: Builder, bias: Bias, dtype: ir.DataType) -> View:
@@ -133,12 +145,12 @@ def positions(builder: Builder, size: Size, axis: int) -> ir.Value:
 
 
 def _raised_above_lowest(builder: Builder, bias: Bias, block: Block, dtype: ir.DataType) -> Bias:
-    value, levels = bias.value, block.mask.levels or {-math.inf, 2 * _START}
-    if dtype != FLOAT16 and any(-math.inf < level < _START for level in levels):
-        scaled = builder.op("Mul", value, builder.constant(_SLOPE))
-        value = builder.op("Max", value, builder.op("Add", scaled, builder.constant(_START)))
-    if block.mask.may_be_infinite or (dtype == FLOAT16 and min(levels) < _FLOAT16_FLOOR):
-        floor = _FLOAT16_FLOOR if dtype == FLOAT16 else _FLOOR
+    value, levels = bias.value, block.mask.levels
+    floor = _FLOAT16_FLOOR if dtype == FLOAT16 else _FLOOR
+    if dtype != FLOAT16 and (levels is None or sum(each <= floor for each in levels) > 1):
+        root = builder.op("Sqrt", builder.op("Abs", value))
+        value = builder.op("Max", value, builder.op("Mul", root, builder.constant(-_GAIN)))
+    if levels is None or min(levels) < floor:
         value = builder.op("Max", value, builder.constant(floor, bias.dtype))
     return bias._replace(value=value)
 

@@ -14,14 +14,14 @@ from onnx_sdpa_fuse.passes.attention.emit.route import RouteEmitter
 from onnx_sdpa_fuse.passes.attention.results import replacements_for
 from onnx_sdpa_fuse.passes.attention.routes import AtMost, Plan, Route
 from onnx_sdpa_fuse.passes.attention.targets.base import Emitted
-from onnx_sdpa_fuse.passes.base import Survey, release_shapes
+from onnx_sdpa_fuse.passes.base import Survey, release
 from onnx_sdpa_fuse.symbolic.views import View
 
 
 def emit_plans(survey: Survey, plans: list[Plan], edit: Edit) -> None:
     emitters = {graph: PlanEmitter(edit.builder(graph)) for graph in survey.facts}
     for plan in plans:
-        release_shapes(edit, survey, plan.bypassed)
+        release(edit, survey, plan.bypassed)
     for plan in plans:
         for old, new in emitters[graph_of(plan.block.anchor)].emit(plan).items():
             edit.replace(old, new)

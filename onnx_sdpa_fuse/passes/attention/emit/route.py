@@ -5,12 +5,12 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.kernels import ALIGNMENT
-from onnx_sdpa_fuse.facts.bias import Tensor
+from onnx_sdpa_fuse.facts.bias import Scale, Tensor
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.passes.attention.emit import bias as biases
 from onnx_sdpa_fuse.passes.attention.feeders import projections
-from onnx_sdpa_fuse.passes.attention.routes import Context, Plan, Route
+from onnx_sdpa_fuse.passes.attention.routes import Context, Plan, Route, when
 from onnx_sdpa_fuse.passes.attention.targets.base import Emitted, Operands
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
 from onnx_sdpa_fuse.symbolic import sizes
@@ -29,6 +29,7 @@ class RouteEmitter:
         if route.changes.projects:
             block = projections.with_own_projections(builder, block)
         self._builder, self._block, self._route = builder, block, route
+        self._when = when(plan, route) if len(plan.routes) > 1 else None
         self._dtype = ir.DataType.FLOAT if route.changes.widens else block.dtype
         # Shared tensors that only this kind of route reads, with their types.
         self.mask_inputs: dict[ir.Value, ir.DataType] = {}
@@ -45,7 +46,11 @@ class RouteEmitter:
         if changes.stacks_groups:
             query = self._stacked(query)
         is_default = block.has_default_scale and query.shape[3] == block.head_size
-        scale = None if is_default else block.scale
+        scale = (
+            None
+            if is_default and block.query_scale_bound == 1
+            else block.scale * block.query_scale_bound
+        )
         operands = Operands(query, key, value, past, bias, lengths, scale, extra_tokens)
         known = len(self._builder.nodes)
         emitted = target_of(route).emit(self._builder, block, route.form, operands, context)
@@ -57,6 +62,7 @@ class RouteEmitter:
         for node in nodes:
             if queries.kind(node) == self._route.operator:
                 node.name = f"{queries.name_of(self._block.anchor)}/{node.name}"
+                node.doc_string = self._when
 
     def _through(
         self,
@@ -87,7 +93,8 @@ class RouteEmitter:
 
     def _scaled_query(self) -> View:
         view = self._typed(self._block.query.view, self._block.query.dtype, self._dtype)
-        for scale in self._block.query_scales:
+        bound = self._block.query_scale_bound
+        for scale in (*[Scale(1 / bound)] * (bound != 1), *self._block.query_scales):
             factor = scale.factor
             if not isinstance(factor, Tensor):
                 constant = self._builder.shared.constant([[[[factor]]]], self._dtype)
@@ -100,7 +107,7 @@ class RouteEmitter:
         block, builder = self._block, self._builder
         tensors = block.key, block.value
         views = [tensor.view for tensor in tensors]
-        past = tuple(map(builder.view, block.cache.past)) if block.cache else ()
+        past = tuple(map(self._past, block.cache.past, views)) if block.cache else ()
         present: tuple[ir.Value, ...] = ()
         if past and not self._route.changes.folds_cache:
             pairs = zip(past, views, strict=True)
@@ -115,6 +122,13 @@ class RouteEmitter:
             self._typed(v, t.dtype, self._dtype) for v, t in zip(views, tensors, strict=True)
         )
         return key, value, () if present else past, present
+
+    def _past(self, past: View, new: View) -> ir.Value:
+        """A Concat takes an empty past of any shape. The fused operators do not."""
+        value, (batch, heads, _, size) = self._builder.view(past), new.shape
+        if past.shape == (batch, heads, past.shape[2], size):
+            return value
+        return self._builder.op("Reshape", value, self._builder.shape((batch, heads, -1, size)))
 
     def _padded(self, view: View, extra_keys: Size) -> View:
         """Zeros change neither a product over the head, nor a sum of hidden keys' values."""
@@ -149,8 +163,7 @@ class RouteEmitter:
         bias = biases.prepared(shared, block, self._dtype, extra_keys + extra_tokens)
         bias = biases.with_more_queries(shared, bias, extra_tokens)
         has_key = None
-        if block.zeroes_empty_rows and block.mask.may_be_infinite and not block.sink:
-            flags = biases.has_visible_key(shared, block)
+        if flags := biases.row_factor(shared, block):
             has_key = Tensor(biases.as_view(shared, flags, self._dtype), self._dtype)
         view = biases.as_view(shared, bias, self._dtype)
         view = view.expand((block.batch, block.heads, block.queries + extra_tokens, bias.shape[3]))

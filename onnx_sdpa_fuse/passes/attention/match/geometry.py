@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.kernels import MOST_HEADS
 from onnx_sdpa_fuse.facts.contraction import Contraction, contraction
 from onnx_sdpa_fuse.facts.layouts import Traced, trace
 from onnx_sdpa_fuse.facts.store import Facts
@@ -197,4 +198,5 @@ def _head_count(shapes: list[Shape], query: View, key: View, value: View) -> int
         elif factors and factors[0].stride == view.shape[2] and view.shape[1] != 1:
             candidates.append(math.gcd(*sizes.terms(groups).values()))  # The length comes first.
     static = (each for each in candidates if isinstance(each, int))
-    return next((each for each in static if sizes.is_multiple(groups, each)), 1)
+    heads = next((each for each in static if sizes.is_multiple(groups, each)), 1)
+    return max(each for each in range(1, min(heads, MOST_HEADS) + 1) if heads % each == 0)

@@ -110,6 +110,8 @@ def _bias(node: ir.Node, shape: Shape, dtype: ir.DataType, facts: Facts) -> tupl
             steps.append(HideLowest(float(dtype.min)))
     if attribute(node, "unidirectional") and shape[2] != shape[3]:
         raise Refusal(node, "Its causal alignment differs between the CPU and CUDA.")
+    if attribute(node, "unidirectional") and steps:
+        raise Refusal(node, "With a bias, its rows without a visible key differ by kernel.")
     if attribute(node, "is_causal") or attribute(node, "unidirectional"):
         steps.append(HideFuture(0))
     return tuple(steps)

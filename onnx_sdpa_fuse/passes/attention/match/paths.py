@@ -10,6 +10,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import kind, label, operands, produced_by, readers
 from onnx_sdpa_fuse.graph.traits import CONTRACTIONS, REARRANGING
 from onnx_sdpa_fuse.passes.attention.block import NotAttention
+from onnx_sdpa_fuse.passes.attention.match.surroundings import follows_product
 from onnx_sdpa_fuse.passes.base import Refusal
 
 _MOST_PRODUCTS = 6
@@ -71,7 +72,7 @@ def _no_product(softmax: ir.Node, stops: list[ir.Node], facts: Facts) -> Refusal
     for stop in stops:
         if kind(stop) in CARRIERS:
             return Refusal(stop, f"More than {MOST_STEPS} steps lead up to the Softmax.")
-        if follows_activation_product(stop, facts):
+        if follows_product(stop, facts):
             return Refusal(stop, f"{label(stop)} changes the scores in a way no kernel offers.")
     return NotAttention(
         stops[0] if stops else softmax,
@@ -79,21 +80,10 @@ def _no_product(softmax: ir.Node, stops: list[ir.Node], facts: Facts) -> Refusal
     )
 
 
-def follows_activation_product(node: ir.Node, facts: Facts, depth: int = 8) -> bool:
-    """Whether a product of two run-time tensors lies a few nodes before `node`."""
-    layer = {node}
-    for _ in range(depth):
-        products = {each for each in layer if kind(each) in CONTRACTIONS}
-        if any(not facts.fixed.intersection(operands(each)) for each in products):
-            return True
-        inputs = (value for each in layer - products for value in operands(each)[:3])
-        layer = {p for value in inputs if (p := value.producer()) and kind(p) != "Shape"}
-    return False
-
-
-def path_to_product(softmax: ir.Node) -> list[Link]:
-    """The path from `softmax`, which it excludes, into the product that it ends with."""
+def paths_to_products(softmax: ir.Node) -> list[list[Link]]:
+    """Each path from `softmax`, which it excludes, into a product that it ends with."""
     pending: list[list[Link]] = [[Link(softmax, softmax.outputs[0])]]
+    found: list[list[Link]] = []
     seen: set[ir.Node] = set()
     stops: list[ir.Node] = []
     for path in pending:
@@ -102,22 +92,23 @@ def path_to_product(softmax: ir.Node) -> list[Link]:
             if node in seen or node.graph is not softmax.graph:
                 continue
             seen.add(node)
+            is_carried = value in operands(node)[CARRIERS.get(kind(node), slice(0))]
             if kind(node) in CONTRACTIONS:
-                return [*path[1:], Link(node, value)]
-            if (
-                value in operands(node)[CARRIERS.get(kind(node), slice(0))]
-                and len(seen) < MOST_STEPS
-            ):
+                found.append([*path[1:], Link(node, value)])
+            elif is_carried and len(seen) < MOST_STEPS:
                 pending.append([*path, Link(node, value)])
             elif kind(node) != "IsNaN":
                 stops.append(node)
-    stop = stops[0] if stops else softmax
-    raise NotAttention(stop, "Its weights do not go on to multiply any values.")
+    if not found:
+        raise NotAttention(
+            stops[0] if stops else softmax, "Its weights do not go on to multiply any values."
+        )
+    return found
 
 
-def check_private(links: list[Link]) -> None:
-    """Refuse if anything but the path, and the helpers of its idioms, needs a value on it."""
-    on_path = {link.node for link in links}
+def check_private(links: list[Link], siblings: list[Link]) -> None:
+    """Refuse if anything else needs a value on the path than it, its `siblings` and helpers."""
+    on_path = {link.node for link in (*links, *siblings)}
     what = "scores"
     for link in links:
         if link.source.is_graph_output():
@@ -127,7 +118,9 @@ def check_private(links: list[Link]) -> None:
                 " them. Export without attention outputs.",
             )
         for reader in readers(link.source):
-            if reader not in on_path and not _is_helper(reader, link):
+            if reader not in on_path and not any(
+                _is_helper(reader, each) for each in (link, *siblings)
+            ):
                 raise Refusal(
                     reader,
                     f"{label(reader)} also reads the {what}, and fast kernels never form them.",

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.bands import hides
@@ -39,12 +40,31 @@ def fused_type(scores: Scores) -> ir.DataType:
     types = {traced.dtype for traced in scores.geometry.traced}
     half = types.pop() if len(types) == 1 else FLOAT
     if half in HALF_TYPES and half in (on_path[second.source], _cast_after(second.result)):
-        return half if all(_fits(step, half, scores) for step in scores.bias) else FLOAT
+        is_bounded = half == ir.DataType.BFLOAT16 or query_scale_bound(scores) is not None
+        return half if is_bounded and all(_fits(s, half, scores) for s in scores.bias) else FLOAT
+    # A converter may leave one product in 16 bits. More bits than that do no harm.
+    is_wide = on_path[scores.links[0].source] == on_path[second.source] == FLOAT
     for link in scores.links:
-        if on_path[link.source] != FLOAT and on_path[second.source] == FLOAT:
+        if is_wide and on_path[link.source] != FLOAT:
             node = link.source.producer() or link.node
             raise Refusal(node, f"{label(node)} rounds the scores of a float32 block to 16 bits.")
     return FLOAT
+
+
+def query_scale_bound(scores: Scores) -> float | None:
+    """A power of two above the factors that go onto the query; None if only the run knows them."""
+    bound = 1.0
+    for step in scores.query_scales:
+        base = step.factor.view.base if isinstance(step.factor, Tensor) else None
+        if isinstance(step.factor, Tensor) and not (
+            isinstance(base, ir.Value) and scores.facts.raw(base).data is not None
+        ):
+            return None
+        numbers = scores.facts.data(base) if isinstance(base, ir.Value) else step.factor
+        magnitudes = np.abs(np.asarray(numbers, np.float64))
+        with np.errstate(divide="ignore"):
+            bound *= float((1 / magnitudes if step.divides else magnitudes).max())
+    return 2.0 ** math.ceil(math.log2(max(bound, 1))) if bound < 2**14 else None
 
 
 def _cast_after(value: ir.Value) -> ir.DataType | None:

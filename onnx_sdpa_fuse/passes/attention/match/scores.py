@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.bias import BiasStep, Scale, Tensor
+from onnx_sdpa_fuse.facts.bias import BiasStep, Scale, Select, Tensor
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
@@ -38,6 +38,7 @@ class Scores:
     is_sink_first: bool = False
     is_sink_attached: bool = False
     zeroes_empty_rows: bool = False
+    second_mask: Select | None = None
 
     def tensor(self, value: ir.Value, link: Link) -> Tensor:
         """Another operand of `link`, lined up with the scores."""

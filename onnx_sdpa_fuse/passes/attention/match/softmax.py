@@ -8,48 +8,100 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Scale, Tensor
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import kind, label, operands, optional_input
+from onnx_sdpa_fuse.graph.queries import kind, label, optional_input
 from onnx_sdpa_fuse.passes.attention.block import Block, NotAttention
 from onnx_sdpa_fuse.passes.attention.match import fills, precision, score_rules, weight_rules
 from onnx_sdpa_fuse.passes.attention.match.geometry import find_geometry
 from onnx_sdpa_fuse.passes.attention.match.paths import (
     Link,
     check_private,
-    path_to_product,
     paths_from_products,
+    paths_to_products,
 )
 from onnx_sdpa_fuse.passes.attention.match.scores import Scores, refuse
+from onnx_sdpa_fuse.passes.attention.match.surroundings import (
+    has_stored_operand,
+    lies_between_products,
+)
 from onnx_sdpa_fuse.passes.attention.results import find_results
 from onnx_sdpa_fuse.passes.base import Refusal, unproven
 from onnx_sdpa_fuse.symbolic import sizes
 
 
-def match_softmax(softmax: ir.Node, facts: Facts, masks: Masks) -> Block:
+def match_softmax(softmax: ir.Node, facts: Facts, masks: Masks) -> list[Block]:
+    """One block for each product that reads the weights."""
+    try:
+        before = sorted(paths_from_products(softmax, facts), key=lambda p: _has_weights(p, facts))
+        after = paths_to_products(softmax)
+    except NotAttention as refusal:
+        raise _reconsidered(refusal, softmax, facts) from None
+    try:
+        return _match_any(before, after, facts, masks)
+    except NotAttention as refusal:
+        ends = (before[0][0].source.producer(), after[0][-1].node)
+        mixing = next((each for each in ends if each and has_stored_operand(each, facts)), None)
+        if mixing is None:
+            raise
+        raise _reconsidered(refusal, softmax, facts, mixing) from None
+
+
+def _reconsidered(
+    refusal: NotAttention, softmax: ir.Node, facts: Facts, stop: ir.Node | None = None
+) -> Refusal:
+    """Talking heads, quantised weights or a split cache are attention, but no kernel's."""
+    if not lies_between_products(softmax, facts):
+        return refusal
+    stop = stop or refusal.node
+    if stop is softmax:
+        return Refusal(stop, "It lies between two products, in a form that no kernel offers.")
+    return Refusal(stop, f"{label(stop)} changes the scores or weights in a way no kernel offers.")
+
+
+def _match_any(
+    before: list[list[Link]], after: list[list[Link]], facts: Facts, masks: Masks
+) -> list[Block]:
     """Where several products are summed, one is the scores and the others are a bias."""
-    paths = sorted(paths_from_products(softmax, facts), key=lambda p: _has_weights(p, facts))
-    after = path_to_product(softmax)
+    siblings = [link for path in after for link in path]
     refusals: list[Refusal] = []
-    for before in paths:
+    for path in before:
         try:
-            return _match_path(before, after, facts, masks)
+            first = _match_path(path, after[0], siblings, facts, masks)
+            return [
+                first,
+                *(_match_sibling(path, each, siblings, facts, masks) for each in after[1:]),
+            ]
         except Refusal as refusal:
             refusals.append(refusal)
         except UnprovenError as error:
-            refusals.append(unproven(softmax, error))
+            refusals.append(unproven(path[-1].node, error))
     raise refusals[0]
+
+
+def _match_sibling(
+    before: list[Link], after: list[Link], siblings: list[Link], facts: Facts, masks: Masks
+) -> Block:
+    try:
+        return _match_path(before, after, siblings, facts, masks)
+    except Refusal as refusal:
+        reason = (
+            f"{label(after[-1].node)} also reads the weights, and fast kernels never form them."
+        )
+        raise Refusal(after[-1].node, reason) from refusal
 
 
 def _has_weights(path: list[Link], facts: Facts) -> bool:
     product = path[0].source.producer()
-    return product is not None and not facts.fixed.isdisjoint(operands(product))
+    return product is not None and has_stored_operand(product, facts)
 
 
-def _match_path(before: list[Link], after: list[Link], facts: Facts, masks: Masks) -> Block:
+def _match_path(
+    before: list[Link], after: list[Link], siblings: list[Link], facts: Facts, masks: Masks
+) -> Block:
     links = before + after
     geometry = find_geometry(links, before[-1], facts)
     scores = Scores(facts, masks, geometry, links, geometry.factor)
     _check_is_attention(scores, before[-1].node)
-    check_private(links)
+    check_private(links, siblings)
     for link in before:
         score_rules.apply(scores, link)
     for link in after[:-1]:
@@ -100,6 +152,8 @@ def _assemble(scores: Scores, softmax: ir.Node) -> Block:
         bias=fills.as_added(scores, dtype),
         sink=scores.sink,
         zeroes_empty_rows=scores.zeroes_empty_rows,
+        second_mask=scores.second_mask,
+        query_scale_bound=precision.query_scale_bound(scores) or 1.0,
         has_wide_scores=facts.dtype(scores.links[0].source) != dtype,
         bypassed=(
             *(value for traced in geometry.traced for value in traced.passed),

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Iterator
 
-from onnx_sdpa_fuse.backends.kernels import is_aligned
+from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, is_aligned
+from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.options import TargetName
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.plan import mask_forms
+from onnx_sdpa_fuse.passes.attention.plan.redispatch import check_improves
 from onnx_sdpa_fuse.passes.attention.routes import Context, MaskForm, Plan, Route
 from onnx_sdpa_fuse.passes.attention.targets.base import Target
 from onnx_sdpa_fuse.passes.attention.targets.registry import TARGETS, target_of
@@ -26,6 +28,7 @@ def dispatch(
     options, backend = survey.options, survey.backend
     if options.strict_scale:
         _check_default_scale(block)
+    _check_fits_the_grid(block)
     is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
     is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
     guards = options.guards and _guard_pays(block, survey, is_steady, shares_mask)
@@ -39,7 +42,7 @@ def dispatch(
     objections = {
         feeder: backend.objections(feeder.operator, block.dtype) for feeder in block.feeders
     }
-    return Plan(
+    plan = Plan(
         block,
         context,
         tuple(_with_own_projections(routes)),
@@ -47,6 +50,9 @@ def dispatch(
         declined=tuple((feeder, found[0]) for feeder, found in objections.items() if found),
         objections=_passed_over(block, context, routes[0], options.target),
     )
+    if kind(block.anchor) != "Softmax":
+        check_improves(plan)
+    return plan
 
 
 def _check_default_scale(block: Block) -> None:
@@ -55,6 +61,13 @@ def _check_default_scale(block: Block) -> None:
         raise Refusal(
             block.anchor, f"Its scale is {scale}, not 1/sqrt(d). Drop --strict-scale to fuse it."
         )
+
+
+def _check_fits_the_grid(block: Block) -> None:
+    """The result must run on CUDA, whatever device it is tuned for."""
+    if sizes.at_most(LARGEST_GRID + 1, block.batch):
+        reason = f"Its batch of {block.batch} is above the {LARGEST_GRID:,} that CUDA kernels take."
+        raise Refusal(block.anchor, reason)
 
 
 def _guard_pays(block: Block, survey: Survey, is_steady: bool, shares_mask: bool) -> bool:

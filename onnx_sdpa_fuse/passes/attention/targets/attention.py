@@ -36,6 +36,8 @@ class Attention(Target):
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
         folds = base.can_fold_cache(block) and not (form.lengths or form.square or block.sink)
         folds = folds and form.offset in (None, block.past)
+        if base.overflows_the_grid(block):
+            return OperandChanges(repeats_heads=block.is_grouped)
         if not context.backend.picks_kernels:
             return OperandChanges(folds_cache=folds)
         one_query = form.one_query or block.queries == 1
@@ -64,7 +66,7 @@ class Attention(Target):
         ):
             limit = "flash attention aligns its causal flag with the last key"
         if not limit:
-            return Kernel("cudnn" if form.lengths and block.queries == 1 else "flash", "flash")
+            return Kernel.of("cudnn" if form.lengths and block.queries == 1 else "flash", "flash")
         is_grouped = block.is_grouped and not (changes.repeats_heads or changes.stacks_groups)
         slow = base.head_limit(block, changes, LARGEST_EFFICIENT_HEAD)
         if is_grouped and not block.is_half:
@@ -76,15 +78,15 @@ class Attention(Target):
                 slow or f"with a bias, only multiples of {KEY_ALIGNMENT} keys run memory-efficient"
             )
         if slow:
-            return Kernel("math", "math", slow)
-        return Kernel("memory-efficient", "memory-efficient", limit)
+            return Kernel.of("math", "math", slow)
+        return Kernel.of("memory-efficient", "memory-efficient", limit)
 
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
     ) -> Emitted:
         views = operands.query, operands.key, operands.value
         is_sized = all(isinstance(view.shape[3], int) for view in views)
-        by_head = base.is_stored_by_head(operands) or not is_sized
+        by_head = base.is_stored_by_head(operands.key, operands.value) or not is_sized
         inputs = [builder.view(view) if by_head else _rows(builder, view) for view in views]
         past = operands.past or (None, None)
         output, *present = builder.node(

@@ -8,7 +8,14 @@ from typing import ClassVar, NamedTuple
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.kernels import ALIGNMENT, LARGEST_FLASH_HEAD, Kernel, is_aligned
+from onnx_sdpa_fuse.backends.kernels import (
+    ALIGNMENT,
+    LARGEST_FLASH_HEAD,
+    LARGEST_GRID,
+    MOST_CHANNELS_OFF_THE_GRID,
+    Kernel,
+    is_aligned,
+)
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.routes import AtMost, Context, MaskForm, OperandChanges
@@ -104,7 +111,18 @@ def flash_limit(block: Block, form: MaskForm, changes: OperandChanges) -> str:
 
 def can_fold_cache(block: Block) -> bool:
     """On CUDA, Attention appends grouped heads of an odd size to their past wrongly."""
-    return block.cache is not None and is_aligned(block.head_size) and is_aligned(block.value_size)
+    is_even = is_aligned(block.head_size) and is_aligned(block.value_size)
+    return block.cache is not None and is_even and not overflows_the_grid(block)
+
+
+def has_keys_on_the_grid(block: Block) -> bool:
+    """Whether the CUDA kernels that append or repeat the block's keys limit their number."""
+    heads = block.heads if block.is_grouped or block.cache else 0
+    return sizes.at_most(MOST_CHANNELS_OFF_THE_GRID + 1, heads * block.head_size)
+
+
+def overflows_the_grid(block: Block) -> bool:
+    return has_keys_on_the_grid(block) and sizes.at_most(LARGEST_GRID + 1, block.keys)
 
 
 def appends_in_step(block: Block, form: MaskForm) -> bool:
@@ -112,12 +130,9 @@ def appends_in_step(block: Block, form: MaskForm) -> bool:
     return form.offset == block.past and block.key.view.shape[2] == block.queries
 
 
-def is_stored_by_head(operands: Operands) -> bool:
+def is_stored_by_head(key: View, value: View) -> bool:
     """Whether key and value lie as [batch, heads, length, size], and would need a Transpose."""
-    return all(
-        view.is_plain and not view.transpose((0, 2, 1, 3)).is_plain
-        for view in (operands.key, operands.value)
-    )
+    return all(view.is_plain and not view.transpose((0, 2, 1, 3)).is_plain for view in (key, value))
 
 
 def from_rows(output: ir.Value, operands: Operands) -> View:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, Kernel
+from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Kernel
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT
@@ -32,6 +32,10 @@ class GroupQueryAttention(Target):
             found.append(limit)
         if block.sink and any(block.sink.view.varies_along(axis) for axis in (0, 2)):
             found.append("it takes one sink for each head")
+        if block.sink and block.is_half:  # In float32 it runs on the CPU, which keeps them.
+            found.append("without flash attention, as on a T4, it drops sinks")
+        if base.overflows_the_grid(block):
+            found.append(f"its kernels take at most {LARGEST_GRID:,} keys of so many channels")
         return found
 
     def conditions(self, block: Block, form: MaskForm) -> tuple[AtMost, ...]:
@@ -47,7 +51,7 @@ class GroupQueryAttention(Target):
         self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
     ) -> Kernel:
         is_plain = _window(block, form, context) is None and block.cap is None and not block.sink
-        return Kernel("cudnn" if is_plain else "flash", "flash")
+        return Kernel.of("cudnn" if is_plain else "flash", "flash")
 
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context

@@ -6,6 +6,10 @@ from onnx_sdpa_fuse.backends.kernels import (
     ALIGNMENT,
     LARGEST_EFFICIENT_HEAD,
     LARGEST_FLASH_HEAD,
+    LONG_TENSORRT_HEADS,
+    LONGEST_SHORT_TENSORRT,
+    LONGEST_WITHOUT_SCALE,
+    SHORT_TENSORRT_HEADS,
     SHORTEST_EFFICIENT,
     Kernel,
     KernelName,
@@ -80,16 +84,32 @@ class MultiHeadAttention(Target):
         self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
     ) -> Kernel:
         older, limit = _without_cudnn(block, form, changes)
+        kernel = Kernel.of(older, older, limit)
         is_half = block.is_half and not changes.widens
         if is_half and not base.head_limit(block, changes, LARGEST_FLASH_HEAD):
-            return Kernel("cudnn", older, limit if older == "math" else "")
-        return Kernel(older, older, limit)
+            kernel = Kernel.of("cudnn", older, limit if older == "math" else "")
+        is_tensorrt = self._suits_tensorrt(block, form, changes)
+        return kernel._replace(turing="tensorrt") if is_tensorrt else kernel
+
+    def _suits_tensorrt(self, block: Block, form: MaskForm, changes: OperandChanges) -> bool:
+        has_scale = changes.pads_heads or not block.has_default_scale
+        is_by_head = (
+            base.is_stored_by_head(block.key.view, block.value.view) and not changes.repeats_heads
+        )
+        if is_by_head or block.cache or (has_scale and _may_ignore_scale(block, form)):
+            return False
+        is_short = sizes.at_most(block.keys, LONGEST_WITHOUT_SCALE) and sizes.at_most(
+            block.head_size, 64
+        )
+        return _is_plain_float16(block, form) and (is_short or has_tensorrt_kernel(block))
 
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
     ) -> Emitted:
-        by_head = base.is_stored_by_head(operands) and not operands.past
-        by_head = by_head and operands.key.shape == operands.value.shape
+        by_head = base.is_stored_by_head(operands.key, operands.value)
+        # Keys that lie by head keep a T4 from the kernel that ignores the scale.
+        by_head = by_head or (operands.scale is not None and _may_ignore_scale(block, form))
+        by_head = by_head and operands.key.shape == operands.value.shape and not operands.past
         key, value = map(builder.view if by_head else builder.rows, (operands.key, operands.value))
         output, *present = builder.node(
             "MultiHeadAttention",
@@ -101,6 +121,22 @@ class MultiHeadAttention(Target):
             unidirectional=1 if form.causal else None,
         )
         return Emitted(base.from_rows(output, operands), tuple(present))
+
+
+def _is_plain_float16(block: Block, form: MaskForm) -> bool:
+    return block.dtype == ir.DataType.FLOAT16 and not (form.bias or form.causal)
+
+
+def _may_ignore_scale(block: Block, form: MaskForm) -> bool:
+    is_long = sizes.at_most(LONGEST_WITHOUT_SCALE + 1, block.keys)
+    return _is_plain_float16(block, form) and not is_long
+
+
+def has_tensorrt_kernel(block: Block) -> bool:
+    """For self-attention. Lengths that only the run knows count as long."""
+    is_short = sizes.at_most(block.queries, LONGEST_SHORT_TENSORRT)
+    sizes_taken = SHORT_TENSORRT_HEADS if is_short else LONG_TENSORRT_HEADS
+    return block.queries == block.keys and block.head_size == block.value_size in sizes_taken
 
 
 def _can_fold(block: Block) -> bool:

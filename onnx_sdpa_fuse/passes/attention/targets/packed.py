@@ -11,7 +11,8 @@ from onnx_sdpa_fuse.passes.attention.feeders import projections
 from onnx_sdpa_fuse.passes.attention.routes import Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.passes.attention.targets import base
 from onnx_sdpa_fuse.passes.attention.targets.base import Emitted, Operands
-from onnx_sdpa_fuse.passes.attention.targets.mha import MultiHeadAttention
+from onnx_sdpa_fuse.passes.attention.targets.mha import MultiHeadAttention, has_tensorrt_kernel
+from onnx_sdpa_fuse.symbolic import sizes
 
 
 class PackedAttention(MultiHeadAttention):
@@ -37,9 +38,12 @@ class PackedAttention(MultiHeadAttention):
         self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
     ) -> Kernel:
         kernel = super().kernel(block, form, changes, context)
-        is_short = isinstance(block.queries, int) and block.queries < SHORTEST_PACKED_FLASH
-        is_passed_over = is_short and kernel.older == "flash"
-        return kernel._replace(older="memory-efficient") if is_passed_over else kernel
+        if kernel.ampere == "flash" and sizes.at_most(block.queries, SHORTEST_PACKED_FLASH - 1):
+            return kernel._replace(ampere=kernel.turing)
+        return kernel
+
+    def _suits_tensorrt(self, block: Block, form: MaskForm, changes: OperandChanges) -> bool:
+        return not (form.bias or form.causal) and has_tensorrt_kernel(block)
 
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context

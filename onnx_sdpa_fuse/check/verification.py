@@ -1,0 +1,67 @@
+"""The outcome of `verify`, as data and as text."""
+
+import re
+from dataclasses import dataclass
+
+from onnx_sdpa_fuse.check.sessions import provider_name
+from onnx_sdpa_fuse.report import layout
+
+_MOST_LISTED = 4
+
+
+@dataclass(frozen=True)
+class OutputAgreement:
+    name: str
+    error: float  # The largest, as a share of the output's largest value.
+    cosine: float  # The lowest.
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    provider: str
+    inputs: tuple[str, ...]  # A description of each set of inputs that was run.
+    largest_error: float  # Of what the verdict rests on: the outputs, or else the blocks.
+    tolerance: float
+    judged_by_blocks: bool = False
+    problem: str | None = None
+    first_wrong_block: str | None = None
+    outputs: tuple[OutputAgreement, ...] = ()
+    rejected_inputs: tuple[str, ...] = ()
+    missed_routes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = layout.paragraph(self._summary())
+        lines += [line for each in self.inputs for line in layout.paragraph(each, 2)]
+        lines += [f"  {line}" for line in self._table()]
+        for title, items in (
+            ("The original rejected", self.rejected_inputs),
+            ("No input reached", self.missed_routes),
+        ):
+            more = f"; and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
+            listed = "; ".join(items[:_MOST_LISTED]) + more
+            lines += layout.paragraph(f"{title}: {listed}.") if items else []
+        return "\n".join(lines)
+
+    def _summary(self) -> str:
+        where = provider_name(self.provider)
+        if not self.passed:
+            return f"Verification failed on {where}: {self.problem}"
+        what = "every output agrees"
+        if self.judged_by_blocks:
+            what = "the model is random or amplifies rounding, but every block's output agrees"
+        return (
+            f"Verified on {where}: {what} on {layout.count(len(self.inputs), 'set')} of inputs"
+            f" (largest error {self.largest_error:.1e}, limit {self.tolerance:.0e})."
+        )
+
+    def _table(self) -> list[str]:
+        """Outputs that differ only in a layer's number share a row, which shows the worst."""
+        rows = [("output", "error", "cosine")]
+        for group in layout.grouped(
+            self.outputs, lambda each: re.sub(r"(?<=\D)\d+", "*", each.name)
+        ):
+            name = group[0].name + f" and {len(group) - 1} alike" * (len(group) > 1)
+            error, cosine = max(each.error for each in group), min(each.cosine for each in group)
+            rows.append((name, f"{error:.1e}", f"{cosine:.6f}"))
+        return layout.table(rows) if self.outputs else []

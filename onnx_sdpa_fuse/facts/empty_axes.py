@@ -1,0 +1,80 @@
+"""Which dimensions of a model's inputs may be 0: the lengths of caches.
+
+A cache is an input that is joined to something else before any product reads it. To find those
+takes shapes, and shapes depend on what may be empty, so a cheap guess comes first.
+"""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operands
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
+
+# A dimension's name, or for one without a name, where it stands.
+Dimension: TypeAlias = str | tuple[ir.Value, int]
+
+_ANONYMOUS = (None, "", "?", "None", "-1", "unk", "unknown")
+_READERS = (
+    traits.CONTRACTIONS | traits.NORMS | {"Conv", "MatMulInteger", "com.microsoft.MatMulNBits"}
+)
+
+
+def dimension(value: ir.Value, axis: int) -> Dimension:
+    assert value.shape is not None
+    dim = value.shape[axis]
+    return (value, axis) if isinstance(dim, int) or dim.value in _ANONYMOUS else str(dim.value)
+
+
+def guessed(graph: ir.Graph) -> set[Dimension]:
+    """The axes along which a Concat appends to an input."""
+    axes = (
+        (value, attribute(node, "axis") % len(value.shape))
+        for value in graph.inputs
+        for node, index in value.uses()
+        if kind(node) == "Concat" and index < len(node.inputs) - 1 and value.shape
+    )
+    return {dimension(value, axis) for value, axis in axes if _is_dynamic(value, axis)}
+
+
+def _is_dynamic(value: ir.Value, axis: int) -> bool:
+    dim = value.shape and value.shape[axis]
+    return not isinstance(dim, int) or dim <= 0
+
+
+def found(graph: ir.Graph, facts: dict[ir.Graph, Facts]) -> set[Dimension]:
+    nodes = [(node, known) for each, known in facts.items() for node in each if known.is_live(node)]
+    needed = {symbol for pair in nodes if kind(pair[0]) in _READERS for symbol in _factors(*pair)}
+    concats = (_joined_lengths(*pair) for pair in nodes if kind(pair[0]) == "Concat")
+    return {
+        dimension(symbol.source, symbol.position)
+        for lengths in concats
+        for symbol in _optional(lengths, needed)
+        if symbol.source and symbol.source.graph is graph and symbol.source.is_graph_input()
+    }
+
+
+def _joined_lengths(node: ir.Node, facts: Facts) -> list[Size]:
+    shapes = [facts.shape(value) for value in operands(node) if facts.has_shape(value)]
+    axis = attribute(node, "axis")
+    return [shape[axis] for shape in shapes if -len(shape) <= axis < len(shape)]
+
+
+def _optional(lengths: list[Size], needed: set[Symbol]) -> list[Symbol]:
+    """Where any part could be the cache, the last one is taken for the new tokens."""
+    atoms = map(sizes.as_atom, lengths)
+    free = [each for each in atoms if isinstance(each, Symbol) and not each.is_element]
+    free = [each for each in free if each not in needed]
+    return free[:-1] if len(free) == len(lengths) else free
+
+
+def _factors(node: ir.Node, facts: Facts) -> Iterator[Symbol]:
+    """The symbols which, if they were 0, would leave `node` with nothing to read."""
+    for value in operands(node)[:2]:
+        for size in facts.shape(value) if facts.has_shape(value) else ():
+            if len(sizes.terms(size)) == 1:
+                yield from sizes.symbols(size)

@@ -1,0 +1,167 @@
+"""Write files beside their destination, and move them into place only when all is well."""
+
+import contextlib
+import itertools
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.files import loading, saving
+
+logger = logging.getLogger(__name__)
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _entry(path: Path) -> Path:
+    """Where `path` stands in its folder. A link there is replaced, not followed."""
+    return real(path.absolute().parent) / path.name
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/null, which is written to and never replaced."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+class Staging:
+    """Files that appear at their destinations on `commit`, and otherwise not at all."""
+
+    def __init__(self, scratch: Path, cleanup: contextlib.ExitStack, taken: Iterable[Path]) -> None:
+        """`taken`: the destinations that no new data file may be named as."""
+        self._scratch, self._cleanup = scratch, cleanup
+        self._taken = {str(path).casefold() for path in taken}
+        self._moves: list[tuple[Path, Path]] = []
+        self._new_data: list[Path] = []
+        self._models: list[Path] = []
+
+    def _place_for(self, destination: Path) -> Path:
+        if destination.is_dir():
+            raise FuseError(f"cannot write {destination}: it is a folder")
+        return Path(tempfile.mkdtemp(dir=self._scratch)) / "staged.onnx"
+
+    def add_model(self, model: ir.Model, source: Path, destination: Path) -> Path:
+        """Stage `model`, and return the path from which it can be loaded until `commit`."""
+        logger.info("Writing %s", destination)
+        if _entry(source) == _entry(destination) and _can_keep_its_data(model, destination):
+            return self._add_graph(model, destination)
+        staged = self._place_for(destination)
+        data = destination.with_name(self._data_name(destination, loading.data_files(model)))
+        if saving.write(model, staged, data.name):
+            if is_stream(destination):
+                raise FuseError(
+                    f"cannot write {destination}: the model needs a data file beside it"
+                )
+            self._moves.append((staged.with_name(data.name), data))
+            self._new_data.append(data)
+        self._moves.append((staged, destination))
+        self._models.append(destination)
+        return staged
+
+    def _add_graph(self, model: ir.Model, destination: Path) -> Path:
+        """No weight changes, so a model that replaces itself goes on using its data files."""
+        staged = destination.with_name(f"{self._scratch.name}-{len(self._moves)}.onnx")
+        self._cleanup.callback(staged.unlink, missing_ok=True)
+        saving.write_graph(model, staged)
+        self._moves.append((staged, destination))
+        return staged
+
+    def _data_name(self, destination: Path, sources: set[Path]) -> str:
+        """A data file that exists is never written to: until the last rename, a model needs it."""
+        # optimum and transformers.js look for "_data"; keep to it where the input did.
+        suffix = "_data" if any(source.name.endswith("_data") for source in sources) else ".data"
+        names = (
+            f"{_as_text(destination)}{f'.{n}' if n else ''}{suffix}" for n in itertools.count()
+        )
+        paths = (destination.with_name(name) for name in names)
+        unused = (path for path in paths if str(path).casefold() not in self._taken)
+        return next(path.name for path in unused if not os.path.lexists(path))
+
+    def add_copy(self, source: Path, destination: Path) -> None:
+        staged = self._place_for(destination)
+        shutil.copyfile(source, staged)
+        self._moves.append((staged, destination))
+
+    def add_text(self, text: str, destination: Path) -> None:
+        staged = self._place_for(destination)
+        staged.write_text(text, encoding="utf-8")
+        self._moves.append((staged, destination))
+
+    def commit(self, spared: Collection[Path] = ()) -> None:
+        """Data files of replaced models are removed, but for those in `spared`."""
+        for staged, destination in self._moves:
+            with staged.open("rb+") as file:
+                os.fsync(file.fileno())
+            if destination.is_file() and not destination.is_symlink():
+                shutil.copymode(destination, staged)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+        superseded = {path for model in self._models for path in _own_data_files(model)}
+        self._claim_data_names()
+        for staged, destination in self._moves:
+            _move(staged, destination)
+        for path in superseded.difference(spared):
+            path.unlink(missing_ok=True)
+
+    def _claim_data_names(self) -> None:
+        with contextlib.ExitStack() as claims:
+            for path in self._new_data:
+                try:
+                    path.touch(exist_ok=False)
+                except FileExistsError as error:
+                    raise FuseError(f"cannot write {path}: another run just wrote it") from error
+                claims.callback(path.unlink)
+            claims.pop_all()
+
+
+@contextlib.contextmanager
+def staging(destination: Path, taken: Iterable[Path] = ()) -> Iterator[Staging]:
+    """Stage on the file system of `destination`, where a rename is atomic."""
+    folder = destination if os.path.isdir(destination) else destination.absolute().parent
+    try:
+        with contextlib.ExitStack() as cleanup:
+            scratch = tempfile.TemporaryDirectory(
+                prefix=".onnx-fuse-sdpa-", dir=None if is_stream(destination) else folder
+            )
+            yield Staging(Path(cleanup.enter_context(scratch)), cleanup, taken)
+    except OSError as error:
+        raise FuseError(f"cannot write {destination}: {error.strerror or error}") from error
+
+
+def _move(staged: Path, destination: Path) -> None:
+    if is_stream(destination):
+        with staged.open("rb") as source, destination.open("wb") as stream:
+            shutil.copyfileobj(source, stream)
+    else:
+        staged.replace(destination)
+
+
+def _as_text(path: Path) -> str:
+    """A model names its data file in UTF-8, which a file's name need not be."""
+    return path.name.encode(errors="ignore").decode()
+
+
+def _can_keep_its_data(model: ir.Model, destination: Path) -> bool:
+    has_new = any(isinstance(tensor, ir.LazyTensor) for tensor, _ in loading.slots(model))
+    folders = {Path(tensor.base_dir) for tensor in loading.external_tensors(model)}
+    return folders == {_entry(destination).parent} and not has_new
+
+
+def _own_data_files(destination: Path) -> set[Path]:
+    """The data files of the model that `destination` holds now, as far as they are named for it."""
+    pattern = re.compile(re.escape(_as_text(destination)) + r"(\.\d+)?[._]data")
+    folder = _entry(destination).parent
+    if not destination.is_file() or not any(map(pattern.fullmatch, os.listdir(folder))):
+        return set()
+    try:
+        paths = loading.data_files(loading.load(destination))
+    except FuseError:
+        return set()
+    return {path for path in paths if pattern.fullmatch(path.name) and path.parent == folder}
