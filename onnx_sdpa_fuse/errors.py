@@ -11,3 +11,7 @@ class UnprovenError(FuseError):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+class ConversionError(FuseError):
+    """The model is sound, but a conversion that was asked for cannot be made safely."""

@@ -1,11 +1,14 @@
 """The passes in their order. Each is decided, then committed, and all feed one report."""
 
+import functools
 import logging
+from collections.abc import Iterator
 from typing import TypeVar
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.releases import oldest_release
+from onnx_sdpa_fuse.check.ranges import Ranges
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries, validation
 from onnx_sdpa_fuse.graph.copies import copy_of, restore
@@ -15,38 +18,63 @@ from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.attention.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, commit
-from onnx_sdpa_fuse.report.data import Declined, FusedBlock, Kept, Rewrite, Unfused
+from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, drop_idle_casts
+from onnx_sdpa_fuse.passes.layers import stages
+from onnx_sdpa_fuse.report.data import Conversion, Declined, FusedBlock, Kept, Rewrite, Unfused
 from onnx_sdpa_fuse.report.report import Report
 
 logger = logging.getLogger(__name__)
 _Entry = TypeVar("_Entry")
 
 
-def _passes() -> list[Pass]:
-    return [expose.inline_functions, expose.spell_out_sdpa, respell_softmax, fuse_attention]
+def _passes(options: Options) -> Iterator[Pass]:
+    yield functools.partial(expose.inline_functions, always=options.float16 or options.layers)
+    yield expose.spell_out_sdpa
+    yield respell_softmax
+    if options.layers:
+        yield from (stages.drop_idle_nodes, stages.fuse_idioms, stages.split_layers)
+    if options.float16:
+        yield drop_idle_casts
+        yield functools.partial(convert_to_float16, calibrate=Ranges)
+    if options.layers:
+        yield stages.join_neighbours
+    yield fuse_attention
+    if options.layers:
+        yield stages.fold_shapes
 
 
 def run(model: ir.Model, options: Options) -> tuple[Report, bool]:
     """Rewrite `model` in place. Returns the report, and whether the model changed."""
     validation.validate(model)
     validation.sort(model.graph)
-    survey = first = Survey(model, options)
-    proposals: list[Proposal] = []
-    backup = None
-    for decide in _passes():
-        proposals.append(proposal := decide(survey))
-        if proposal.emit and proposal.only_prepares and backup is None:
-            backup = copy_of(model)
-        survey = commit(survey, proposal)
-    is_changed = any(each.emit and not each.only_prepares for each in proposals)
-    if is_changed:
-        _check_result(model)
-    elif backup is not None:
-        restore(model, backup)
-        proposals = [each for each in proposals if not each.only_prepares]
-    report = _report(model, proposals, first.opset)
+    opset_before, proposals = opset_of(model), _commit_all(Survey(model, options))
+    is_changed = any(each.emit for each in proposals)
+    report = _report(model, proposals, opset_before)
     logger.debug("%s", report)
     return report, is_changed
+
+
+def _commit_all(survey: Survey) -> list[Proposal]:
+    """The proposals that stand. The model is put back after an error, or mere preparation."""
+    model, may_fail = survey.model, survey.options.float16
+    proposals: list[Proposal] = []
+    backup = None
+    try:
+        for decide in _passes(survey.options):
+            proposals.append(proposal := decide(survey))
+            if proposal.emit and (proposal.only_prepares or may_fail) and backup is None:
+                backup = copy_of(model)
+            survey = commit(survey, proposal)
+    except FuseError:
+        if backup is not None:
+            restore(model, backup)
+        raise
+    if any(each.emit and not each.only_prepares for each in proposals):
+        _check_result(model)
+        return proposals
+    if backup is not None:
+        restore(model, backup)
+    return [each for each in proposals if not each.only_prepares]
 
 
 def _check_result(model: ir.Model) -> None:
@@ -73,5 +101,6 @@ def _report(model: ir.Model, proposals: list[Proposal], opset_before: int) -> Re
         notes=tuple(dict.fromkeys(entries(str))),
         rewrites=entries(Rewrite),
         declined=entries(Declined),
+        float16=next(iter(entries(Conversion)), None),
         domains=tuple(sorted({node.domain or "ai.onnx" for node in queries.all_nodes(model)})),
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.float16_kernels import FLOAT16_KERNELS
 from onnx_sdpa_fuse.backends.kernels import SHORTEST_EFFICIENT
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
@@ -39,10 +40,18 @@ class Backend:
     # By operator and whether it runs in 16 bits: why it cannot serve, and why it is slow.
     missing: Mapping[tuple[str, bool], str]
     slow: Mapping[tuple[str, bool], str]
-    # The opsets in which the standard Attention has a kernel.
-    attention_opsets: tuple[int, ...] = (23, 24)
-    # From this opset on, moving a Transpose past a signed DequantizeLinear breaks the model.
-    signed_int8_breaks_at: int = 21
+    float16_advice: tuple[str, ...] = ()
+    name: str = "onnxruntime"
+    has_contrib_operators: bool = True
+    newest_opset: int = 24
+    # From the next opset on, onnxruntime silently writes the standard Attention out again.
+    newest_attention_opset: int = 24
+
+    def has(self, operator: str) -> bool:
+        return self.has_contrib_operators or "." not in operator
+
+    def has_float16_kernel(self, operator: str) -> bool:
+        return operator in FLOAT16_KERNELS
 
     def objections(self, operator: str, dtype: ir.DataType) -> list[str]:
         found = self.missing.get((operator, dtype in HALF_TYPES))
@@ -52,9 +61,13 @@ class Backend:
         found = self.slow.get((operator, dtype in HALF_TYPES))
         return [found] if found else []
 
-    def kernel_lost(self, op_type: str, opset: int) -> str | None:
-        """The device on which `op_type` loses its kernel between `opset` and `attention_opsets`."""
-        return KERNELS_LOST.get(op_type) if opset < 22 else None
+    def kernel_lost(self, op_type: str, current: int, wanted: int) -> str | None:
+        """The device on which `op_type` loses its kernel between two opsets."""
+        return KERNELS_LOST.get(op_type) if current < 22 <= wanted else None
+
+    def breaks_signed_int8(self, current: int, wanted: int) -> bool:
+        """From opset 21 on, moving a Transpose past a signed DequantizeLinear spoils the model."""
+        return current < 21 <= wanted
 
 
 _CUDA = Backend(
@@ -78,6 +91,7 @@ _CPU = Backend(
         (STANDARD_ATTENTION, _HALF): "on the CPU, its 16-bit kernel is slower than no fusion",
         (GROUP_QUERY, _SINGLE): "on the CPU, its float32 kernel is slower on short lengths",
     },
+    float16_advice=("On the CPU, float16 halves the file, but most layers run slower in it.",),
 )
 
 

@@ -25,6 +25,9 @@ FIRST_RELEASE = {
     traits.PROJECTING_ATTENTION: Release(1, 23),
     traits.GROUP_QUERY: Release(1, 23),
     WINDOW: Release(1, 24),  # In 1.23, a window gives other results.
+    # Before, CUDA sums these in 16 bits, where they overflow.
+    **dict.fromkeys(traits.SKIP_NORMS, Release(1, 27)),
+    "RMSNormalization": Release(1, 23),
     "TensorScatter": Release(1, 25),
 }
 _BY_OPSET = {24: Release(1, 24), 26: Release(1, 25), 27: Release(1, 32)}
@@ -38,4 +41,4 @@ def oldest_release(model: ir.Model, features: Iterable[str]) -> Release:
     opset = opset_of(model)
     needed += [release for since, release in _BY_OPSET.items() if opset >= since]
     needed += [release for since, release in _BY_IR_VERSION.items() if model.ir_version >= since]
-    return max(needed)
+    return max(needed, default=Release(1, 18))

@@ -4,7 +4,6 @@ import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,20 +14,10 @@ from onnx_sdpa_fuse.graph import queries, validation
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.copies import Copier, copy_of
 from onnx_sdpa_fuse.graph.queries import PREFIX, kind, opset_of
+from onnx_sdpa_fuse.passes.float16.ranges import Extremes
 
 _OUTPUT = f"{PREFIX}extremes"
 _UNREACHED = -1.0
-
-
-class Extremes(NamedTuple):
-    """Both are at least 0."""
-
-    above: float
-    below: float
-
-    @property
-    def magnitude(self) -> float:
-        return max(self)
 
 
 class Meter:
@@ -41,6 +30,7 @@ class Meter:
     def __init__(
         self, model: ir.Model, watched: Callable[[ir.Value], bool], provider: str, scratch: Path
     ) -> None:
+        self.extremes: dict[ir.Value, Extremes] = {}  # In the order of the graph.
         copier, facts = Copier(), infer(model)
         probed = copy_of(model, copier)
         self._originals = {copy: value for value, copy in copier.copies.items()}
@@ -54,12 +44,14 @@ class Meter:
         path = as_file(probed, Path(tempfile.mkdtemp(dir=scratch)), "metered")
         self._session = Session(path, provider, exact=True, optimise=False, packs_weights=False)
 
-    def run(self, feed: Feed) -> tuple[Feed, dict[ir.Value, Extremes]]:
-        """The outputs, and the extremes of each value that the run reached, in order."""
+    def run(self, feed: Feed) -> Feed:
+        """The model's own outputs. `extremes` grows by what this run has reached."""
         outputs = self._session.run(feed)
         pairs = np.nan_to_num(outputs.pop(_OUTPUT)[1:], posinf=np.inf).reshape(-1, 2).tolist()
-        reached = zip(self._values, pairs, strict=True)
-        return outputs, {value: Extremes(*pair) for value, pair in reached if pair[0] != _UNREACHED}
+        for value, pair in zip(self._values, pairs, strict=True):
+            if pair[0] != _UNREACHED:
+                self.extremes[value] = Extremes(*map(max, pair, self.extremes.get(value, pair)))
+        return outputs
 
     def _builder(self) -> Builder:
         return Builder(self._opset, lambda role: next(self._names))

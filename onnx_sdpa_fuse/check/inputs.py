@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, Wish
 from onnx_sdpa_fuse.check.mask_inputs import mask_inputs
-from onnx_sdpa_fuse.check.sessions import Feed, RunError, Session
+from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner
 from onnx_sdpa_fuse.errors import FuseError, UnprovenError
 from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.graph import traits, validation
@@ -57,7 +57,7 @@ class InputMaker:
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
         self.rejected: dict[str, None] = {}  # The labels of samples that the model did not run.
 
-    def accepted(self, session: Session, wish: Wish, padding: Padding) -> tuple[Sample, Feed]:
+    def accepted(self, session: Runner, wish: Wish, padding: Padding) -> tuple[Sample, Feed]:
         """The first sample near `wish` that `session` runs, and its outputs."""
         first_error = None
         for _, sizing in zip(range(_MOST_ATTEMPTS), self.dimensions.sizings(wish), strict=False):

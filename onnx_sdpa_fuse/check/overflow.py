@@ -37,7 +37,8 @@ class TrueFloat16:
 
     def run(self, feed: Feed) -> tuple[Feed, ir.Node | None]:
         """The outputs, and the first node that overflows."""
-        outputs, extremes = self._meter.run(feed)
+        self._meter.extremes.clear()
+        outputs, extremes = self._meter.run(feed), self._meter.extremes
         infinite = {value for value, each in extremes.items() if each.magnitude == math.inf}
         for value, (above, _) in extremes.items():
             node = value.producer()

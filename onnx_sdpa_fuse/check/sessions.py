@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
@@ -37,7 +37,7 @@ def onnxruntime() -> Any:
         return importlib.import_module("onnxruntime")
     except ImportError as error:
         raise FuseError(
-            "verifying and benchmarking need onnxruntime: install this package's extra"
+            "verifying, benchmarking and converting to float16 need onnxruntime: install"
             " 'onnx-sdpa-fuse[gpu]', or 'onnx-sdpa-fuse[cpu]'"
         ) from error
 
@@ -68,7 +68,7 @@ def as_file(source: ModelSource, scratch: Path, name: str) -> Path:
     if isinstance(source, str | os.PathLike):
         return Path(source)
     model = copy_of(source) if isinstance(source, ir.Model) else protos.from_proto(source)
-    saving.write(model, path := scratch / f"{name}.onnx", f"{name}.data", streams_all=True)
+    saving.write(model, path := scratch / f"{name}.onnx", f"{name}.data", wants_data=True)
     return path
 
 
@@ -91,6 +91,10 @@ def _saturated(array: Array, dtype: str) -> Array:
         return array
     limits = np.finfo(dtype)
     return np.where(np.isfinite(array), np.clip(array, limits.min, limits.max), array).astype(dtype)
+
+
+class Runner(Protocol):
+    def run(self, feed: Feed) -> dict[str, Any]: ...
 
 
 class Session:

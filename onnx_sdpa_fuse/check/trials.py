@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnx_sdpa_fuse.check.dimensions import Wish
 from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
-from onnx_sdpa_fuse.check.sessions import Feed, RunError, Session
+from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner, Session
 from onnx_sdpa_fuse.errors import FuseError
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def reference_session(path: Path, provider: str) -> Session:
 
 
 def run_trials(
-    session: Session,
+    session: Runner,
     maker: InputMaker,
     wishes: Sequence[tuple[Wish, Padding]] = USUAL,
     earlier: Sequence[Trial] = (),

@@ -21,8 +21,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     given = parser.parse_args(arguments)
     is_checked = given.verify or given.benchmark
-    if (given.dim or given.inputs) and not is_checked:
-        parser.error("--dim and --inputs need --verify or --benchmark")
+    if (given.dim or given.inputs) and not (is_checked or given.float16):
+        parser.error("--dim and --inputs need --verify, --benchmark or --float16")
     if given.against and not is_checked:
         parser.error("--against needs --verify or --benchmark")
     if given.against and (given.output or options_of(given) != Options()):
@@ -31,7 +31,13 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def options_of(given: argparse.Namespace) -> Options:
-    return Options(**{each.name: getattr(given, each.name) for each in dataclasses.fields(Options)})
+    return Options(
+        **{
+            each.name: getattr(given, each.name)
+            for each in dataclasses.fields(Options)
+            if each.compare
+        }
+    )
 
 
 def checks_of(given: argparse.Namespace) -> Checks:
@@ -73,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
             default=getattr(Options, name),
             help=f"{meaning} (default: %(default)s)",
         )
+    add("--layers", action="store_true", help="also fuse the rest of each layer")
+    add("--float16", action="store_true", help="convert, keeping in float32 what needs it")
     add(
         "--no-guards",
         dest="guards",

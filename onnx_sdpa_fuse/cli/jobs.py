@@ -15,9 +15,9 @@ from onnx_sdpa_fuse.check.benchmark import Benchmark, benchmark
 from onnx_sdpa_fuse.check.sessions import scratch_folder
 from onnx_sdpa_fuse.check.verification import Verification
 from onnx_sdpa_fuse.check.verify import verify
-from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.errors import ConversionError, FuseError
 from onnx_sdpa_fuse.files import folders, loading
-from onnx_sdpa_fuse.files.folders import Listing
+from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.options import Options
@@ -70,6 +70,7 @@ class Job:
         self._listing = folders.listing(source) if self.is_folder else Listing([Path()])
         self.notices = self._listing.notices
         self._data_files: set[Path] = set()
+        self._caches = CacheTypes()
 
     def compare(self, other: Path, report: Path | None) -> None:
         """Check the input against another model, and fuse nothing."""
@@ -90,6 +91,7 @@ class Job:
             for relative in self._listing.models:
                 self._fuse_one(relative, options, stage, (root, report), destination is not None)
             self._check_count()
+            self.failures += self._caches.mismatches() if options.float16 else []
             if destination is not None and not self.failures:
                 self._copy_others(stage, destination)
                 stage.commit(spared=self._data_files)
@@ -126,16 +128,25 @@ class Job:
         logger.info("Reading %s", source)
         model = loading.load(source)
         self._protect_weights(model, destination, written[1])
-        size = sum(each.stat().st_size for each in (source, *loading.data_files(model)))
+        data_files = loading.data_files(model)
+        size = sum(each.stat().st_size for each in (source, *data_files))
         checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
         name = relative.as_posix() if self.is_folder else source.name
-        report, _ = pipeline.run(model, options)
+        if options.float16:
+            options = dataclasses.replace(options, inputs=checks.inputs, dims=checks.dims)
+        try:
+            report, _ = pipeline.run(model, options)
+        except ConversionError as error:
+            self.outcomes.append(Outcome(name))
+            self.failures.append(f"{name}: {error}")
+            return
+        self._caches.add(name, model)
         self.outcomes.append(outcome := Outcome(name, report))
         if checks.require_all and not report.all_fused:
             self.failures.append(f"{name}: attention is left unfused")
         is_judged = (checks.require_all or checks.expect) and loads.is_checked(size)
         if is_kept or is_judged or checks.verify or checks.benchmark:
-            result = stage.add_model(model, source, destination)
+            result = stage.add_model(model, source, data_files, destination)
             if loads.is_checked(size) and (problem := loads.load_problem(source, result)):
                 self.failures.append(f"{name}: {problem}")
             else:

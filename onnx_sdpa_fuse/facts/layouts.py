@@ -1,14 +1,22 @@
 """Layout operators as operations on views, and operands followed back through them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges, split_lengths
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import kind, operand, optional_input, permutation
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import (
+    axis_in,
+    kind,
+    operand,
+    optional_input,
+    permutation,
+    produced_by,
+)
 from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
 from onnx_sdpa_fuse.graph.traits import CUTS, REARRANGING
 from onnx_sdpa_fuse.symbolic import sizes
@@ -51,14 +59,17 @@ def trace(
     scales: bool = False,
     casts: bool = False,
     cuts: Literal["none", "useful", "all"] = "none",
+    stop: ir.Value | None = None,
 ) -> Traced:
-    """Follow `value` back through layout operators.
+    """Follow `value` back through layout operators, at most to `stop`.
 
     As asked, also through constant scalings, casts up from 16 bits, and cuts of a packed tensor.
     A cut is useful if looking through it saves a Transpose.
     """
     chain = [value]
-    while len(chain) < MOST_STEPS and (source := _source(chain[-1], facts, scales, casts)):
+    while len(chain) < MOST_STEPS and chain[-1] is not stop:
+        if (source := _source(chain[-1], facts, scales, casts)) is None:
+            break
         chain.append(source)
     chain.reverse()
     start, view, factor = 0, facts.view(chain[0]), 1.0
@@ -148,3 +159,22 @@ def _cut(view: View, node: ir.Node, output: ir.Value, facts: Facts) -> View | No
         return None
     part = view.cut(axis, start, start + length)
     return part and part.reshape(facts.shape(output))
+
+
+class Reduction(NamedTuple):
+    node: ir.Node
+    axes: tuple[int, ...]  # In order, and counted from the front.
+
+
+def reduction_behind(value: ir.Value, facts: Facts) -> Reduction:
+    """The reduction that gives `value`, laid out to broadcast back along the axes it reduced."""
+    view = trace(value, facts).view
+    node = produced_by(view.base, *traits.REDUCTIONS) if isinstance(view.base, ir.Value) else None
+    if node is None or not facts.axes(node):
+        raise UnprovenError(f"'{value.name}' is no reduction along given axes")
+    shape = facts.shape(operand(node))
+    axes = sorted({axis_in(len(shape), axis, node) for axis in facts.axes(node) or ()})
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    if view.expand(shape).axes != View.of(None, kept).expand(shape).axes:
+        raise UnprovenError(f"'{value.name}' does not broadcast back along the reduced axes")
+    return Reduction(node, tuple(axes))

@@ -1,8 +1,12 @@
 """What a folder of models holds."""
 
 import os
+import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files.staging import real
@@ -47,3 +51,22 @@ def _walk(root: Path, relative: Path, ancestors: set[Path], found: Listing) -> N
 def _is_model(path: Path) -> bool:
     """macOS keeps a file's attributes in another, named with "._" in front."""
     return path.suffix.lower() == ".onnx" and not path.name.startswith("._")
+
+
+class CacheTypes:
+    """One model's `present.0.key` is fed to another as `past_key_values.0.key`."""
+
+    def __init__(self) -> None:
+        self._models: dict[tuple[Path, str], dict[ir.DataType | None, str]] = defaultdict(dict)
+
+    def add(self, name: str, model: ir.Model) -> None:
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            if found := re.fullmatch(r"(?:present|past_key_values)\.(.+)", value.name or ""):
+                self._models[Path(name).parent, found[1]].setdefault(value.dtype, name)
+
+    def mismatches(self) -> list[str]:
+        return [
+            f"the cache '{cache}' would differ in type between {' and '.join(names.values())}"
+            for (_, cache), names in self._models.items()
+            if len(names) > 1
+        ][:1]

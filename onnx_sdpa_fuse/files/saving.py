@@ -15,17 +15,17 @@ _SMALLEST_EXTERNAL = 1024
 _ALIGNMENT = 2**16
 
 
-def write(model: ir.Model, path: Path, data_name: str, *, streams_all: bool = False) -> bool:
+def write(model: ir.Model, path: Path, data_name: str, *, wants_data: bool = False) -> bool:
     """Write `model`, and say whether it got the data file `data_name`.
 
-    It does if it had external data, or if `streams_all`. New weights then go there too.
+    It does if it has external data, where new weights then go too, or if it `wants_data`.
     """
     slots = list(loading.slots(model))
-    has_data = streams_all or any(isinstance(tensor, ir.ExternalTensor) for tensor, _ in slots)
+    has_data = wants_data or any(isinstance(tensor, ir.ExternalTensor) for tensor, _ in slots)
     if has_data:
         with (path.parent / data_name).open("wb") as data:
             for tensor, put in slots:
-                is_new = streams_all or isinstance(tensor, ir.LazyTensor)
+                is_new = wants_data or isinstance(tensor, ir.LazyTensor)
                 if isinstance(tensor, ir.ExternalTensor) or (is_new and _is_large(tensor)):
                     put(loading.relocated(tensor, path.parent, data_name, _append(tensor, data)))
     write_graph(model, path)

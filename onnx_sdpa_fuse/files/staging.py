@@ -48,14 +48,17 @@ class Staging:
             raise FuseError(f"cannot write {destination}: it is a folder")
         return Path(tempfile.mkdtemp(dir=self._scratch)) / "staged.onnx"
 
-    def add_model(self, model: ir.Model, source: Path, destination: Path) -> Path:
-        """Stage `model`, and return the path from which it can be loaded until `commit`."""
+    def add_model(
+        self, model: ir.Model, source: Path, data_files: set[Path], destination: Path
+    ) -> Path:
+        """Stage `model`, read from `source` and its `data_files`. Returns its path for now."""
         logger.info("Writing %s", destination)
         if _entry(source) == _entry(destination) and _can_keep_its_data(model, destination):
             return self._add_graph(model, destination)
         staged = self._place_for(destination)
-        data = destination.with_name(self._data_name(destination, loading.data_files(model)))
-        if saving.write(model, staged, data.name):
+        data = destination.with_name(self._data_name(destination, data_files))
+        has_only_new = bool(data_files) and not loading.data_files(model)
+        if saving.write(model, staged, data.name, wants_data=has_only_new):
             if is_stream(destination):
                 raise FuseError(
                     f"cannot write {destination}: the model needs a data file beside it"

@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import opsets
+from onnx_sdpa_fuse.graph.tensors import INT64
+from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Derived, Shape, Size, Symbol
 from onnx_sdpa_fuse.symbolic.views import Base, Copy, Part, View
-
-INT64 = ir.DataType.INT64
 
 
 class Builder:
@@ -36,17 +36,21 @@ class Builder:
         op_type: str,
         *inputs: ir.Value | None,
         domain: str = "",
-        outputs: int = 1,
+        outputs: int | tuple[bool, ...] = 1,
         **given: Any,
     ) -> Sequence[ir.Value]:
-        """Attributes that are None, and absent inputs at the end, are left out."""
+        """Attributes that are None, and absent inputs at the end, are left out.
+
+        `outputs` is their number, or for each whether it is wanted.
+        """
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         attributes = {name: value for name, value in given.items() if value is not None}
         key = op_type, domain, inputs, outputs, tuple(attributes.items())
         if key not in self._made:
             name = self.names(op_type)
-            values = [ir.Value(name=f"{name}_{at}") for at in range(outputs)]
+            wanted = (True,) * outputs if isinstance(outputs, int) else outputs
+            values = [ir.Value(name=f"{name}_{at}" * each) for at, each in enumerate(wanted)]
             self.nodes.append(
                 ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
             )
@@ -55,6 +59,11 @@ class Builder:
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.node(op_type, *inputs, **attributes)[0]
+
+    def call(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """`op` for a name as `queries.kind` spells it."""
+        domain, _, op_type = operator.rpartition(".")
+        return self.op(op_type, *inputs, domain=domain, **attributes)
 
     def constant(self, content: Any, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
         array = np.array(content).astype(dtype.numpy())
@@ -93,8 +102,7 @@ class Builder:
         return self.op("Pad", value, self.shape((0,) * len(amounts) + amounts), fill)
 
     def range(self, size: Size) -> ir.Value:
-        start, step = (self.constant(each, INT64) for each in (0, 1))
-        return self.op("Range", start, self.shared.reshape(self.shape((size,)), (1,), ()), step)
+        return self.op("Range", self.scalar(0), self.scalar(size), self.scalar(1))
 
     def shape(self, shape: Shape) -> ir.Value:
         """`shape` as a vector. Within a branch, onnxruntime would compute it on the device."""
@@ -138,6 +146,20 @@ class Builder:
         comparison = "Less" if atom.operation == "min" else "Greater"
         return self.op("Where", self.op(comparison, first, second), first, second)
 
+    def on_device(self, size: Size) -> ir.Value:
+        """`size` as a vector of one element that the device writes itself.
+
+        A size that a device node reads as data is otherwise copied, and no CUDA graph allows that.
+        """
+        if isinstance(size, int):
+            return self.shape((size,))
+        return self.op("Range", self.scalar(size), self.scalar(size + 1), self.scalar(1))
+
+    def scalar(self, size: Size) -> ir.Value:
+        if isinstance(size, int):
+            return self.constant(size, INT64)
+        return self.shared.reshape(self.shape((size,)), (1,), ())
+
     def reshape(self, value: ir.Value, old: Shape, new: Shape) -> ir.Value:
         """Uses 0 and -1 where it can, as a constant shape costs nothing at run time."""
         if old == new:
@@ -147,7 +169,9 @@ class Builder:
             for axis, size in enumerate(new)
         ]
         unknown = [axis for axis, size in enumerate(spelled) if not isinstance(size, int)]
-        if len(unknown) == 1:
+        if len(unknown) == 1 and all(
+            sizes.at_most(1, new[at]) for at in range(len(new)) if at not in unknown
+        ):
             spelled[unknown[0]] = -1
         return self.op("Reshape", value, self.shape(tuple(spelled)))
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import opsets, queries, validation
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import MICROSOFT, graph_of
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, graph_of, operand
 
 
 class Edit:
@@ -19,17 +19,25 @@ class Edit:
         self.names = _namer(model)
         self._builders: dict[ir.Graph, Builder] = {}
         self._replacements: dict[ir.Value, ir.Value] = {}
+        self._inputs: list[tuple[ir.Node, int, ir.Value]] = []
         self._steps: list[Callable[[ir.Model], object]] = []
         self._needed: set[ir.Value] = set()
 
     def builder(self, graph: ir.Graph) -> Builder:
         if graph not in self._builders:
-            self._builders[graph] = Builder(self._opset, self.names)
+            self._builders[graph] = self.new_builder()
         return self._builders[graph]
+
+    def new_builder(self) -> Builder:
+        """For a step that places its nodes itself."""
+        return Builder(self._opset, self.names)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Where several values get one replacement, the first gives it its name."""
         self._replacements[old] = new
+
+    def replace_input(self, node: ir.Node, index: int, new: ir.Value) -> None:
+        self._inputs.append((node, index, new))
 
     def afterwards(self, step: Callable[[ir.Model], object], *needed: ir.Value) -> None:
         """Run `step` once the new nodes are in place, and keep `needed` until then."""
@@ -42,8 +50,13 @@ class Edit:
         added = [node for builder in self._builders.values() for node in builder.nodes]
         for graph, builder in self._builders.items():
             graph.extend(builder.nodes)
-        self._redirect()
-        remove_unused([*self._replacements, *(node.outputs[0] for node in added)], self._needed)
+        released = [operand(node, index) for node, index, _ in self._inputs]
+        for node, index, new in self._inputs:
+            node.replace_input_with(index, new)
+        self._redirect(set(added))
+        remove_unused(
+            [*self._replacements, *released, *(node.outputs[0] for node in added)], self._needed
+        )
         validation.sort(model.graph)
         for step in self._steps:
             step(model)
@@ -64,21 +77,27 @@ class Edit:
         for inner in (each for node in graph for each in queries.subgraphs(node)):
             self._unshadow(inner, scopes)
 
-    def _redirect(self) -> None:
+    def _redirect(self, added: set[ir.Node]) -> None:
         """Each new value takes over the uses, and if it can the name, of the one it replaces."""
         named: set[ir.Value] = set()
         for old, new in self._replacements.items():
-            is_size = queries.produced_by(old, "Shape") is not None
-            if old.is_graph_output() and (new in named or is_size):
+            while new in self._replacements:
+                new = self._replacements[new]
+            is_free = new.producer() in added and new not in named and not _is_size(old)
+            if old.is_graph_output() and not is_free:
                 graph_of(old).append(ir.node("Identity", [new], name=self.names("Identity")))
-                new = graph_of(old)[-1].outputs[0]
+                new, is_free = graph_of(old)[-1].outputs[0], True
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-            if new not in named and (new.is_graph_output() or not is_size):
+            if is_free:
                 new.name, old.name = old.name, self.names("replaced")
                 new.type, new.shape = old.type or new.type, old.shape
                 new.doc_string = old.doc_string
                 new.metadata_props.update(old.metadata_props)
                 named.add(new)
+
+
+def _is_size(value: ir.Value) -> bool:
+    return queries.produced_by(value, "Shape") is not None
 
 
 def _namer(model: ir.Model) -> Callable[[str], str]:

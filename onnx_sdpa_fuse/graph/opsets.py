@@ -9,14 +9,15 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import attribute, operand, opset_of, optional_input
+from onnx_sdpa_fuse.graph.queries import attribute, is_used, operand, opset_of, optional_input
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 
 # The shape of a value, as far as it is known.
 Shapes: TypeAlias = Callable[[ir.Value], Shape | None]
 
-_IR_VERSIONS = {23: 11, 24: 12}
+# The version of the file format that came with each opset.
+_IR_VERSIONS = {17: 8, 20: 9, 23: 11, 24: 12}
 # Operators whose attribute became their second input, and the opset in which it did.
 _MOVED_ATTRIBUTES = {
     **dict.fromkeys(traits.REDUCTIONS, ("axes", 18)),
@@ -45,7 +46,9 @@ def conversion_problem(node: ir.Node, current: int, wanted: int, shapes: Shapes)
     is_converted = name in (*_MOVED_ATTRIBUTES, *_SOFTMAX_FAMILY, *_CHANGED, "GridSample")
     if is_converted and current < 20 and any(each.is_ref() for each in node.attributes.values()):
         return "cannot take its attribute from a function's caller"
-    if name in _CHANGED and current < _CHANGED[name][0] and _CHANGED[name][1](node):
+    if name in _CHANGED and current < _CHANGED[name][0] <= wanted and _CHANGED[name][1](node):
+        return "means something else"
+    if name == "Dropout" and current < 12 and any(map(is_used, node.outputs[1:])):
         return "means something else"
     if name in _SOFTMAX_FAMILY and current < 13:
         is_last = attribute(node, "axis", 1) in (-1, len(shapes(operand(node)) or ()) - 1)
@@ -82,7 +85,7 @@ def raise_to(model: ir.Model, opset: int) -> None:
         return
     for node in list(queries.all_nodes(model)):
         if not node.domain:
-            _convert(node, current)
+            _convert(node, current, opset)
             node.version = None
     model.opset_imports[""] = opset
     for function in model.functions.values():
@@ -91,21 +94,21 @@ def raise_to(model: ir.Model, opset: int) -> None:
         model.ir_version = max(model.ir_version, _IR_VERSIONS[opset])
 
 
-def _convert(node: ir.Node, current: int) -> None:
+def _convert(node: ir.Node, current: int, wanted: int) -> None:
     name = node.op_type
     moved, since = _MOVED_ATTRIBUTES.get(name, ("", 0))
-    is_moved = current < since and moved in node.attributes
+    is_moved = current < since <= wanted and moved in node.attributes
     if is_moved and (numbers := node.attributes.pop(moved).value):  # An empty list meant none.
         _append_input(node, np.array(numbers, np.int64))
-    if name == "Split" and current < 18 and optional_input(node, 1) is None:
+    if name == "Split" and current < 18 <= wanted and optional_input(node, 1) is None:
         node.attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
     elif name in _SOFTMAX_FAMILY and current < 13:
         node.attributes.add(ir.AttrInt64("axis", -1))
-    elif name == "GridSample" and current < 20 and attribute(node, "mode") in _GRID_MODES:
+    elif name == "GridSample" and current < 20 <= wanted and attribute(node, "mode") in _GRID_MODES:
         node.attributes.add(ir.AttrString("mode", _GRID_MODES[attribute(node, "mode")]))
     elif _has_scales_and_sizes(node):
         node.replace_input_with(2, None)
-    elif name == "Dropout" and current < 22:
+    elif name == "Dropout" and (current < 12 or current < 22 <= wanted):
         node.op_type = "Identity"
         node.attributes.clear()
         node.resize_inputs(1)

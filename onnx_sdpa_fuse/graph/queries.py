@@ -82,6 +82,11 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def is_private(value: ir.Value) -> bool:
+    """Whether just one node needs the elements of `value`."""
+    return len(readers(value)) == 1 and not value.is_graph_output()
+
+
 def graph_of(item: ir.Node | ir.Value) -> ir.Graph:
     assert isinstance(item.graph, ir.Graph)
     return item.graph

@@ -1,17 +1,21 @@
 """The tensors that a model stores, and new ones that are computed only as they are written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries
 
 Array: TypeAlias = NDArray[Any]
-HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+_CHUNK = 2**22
+FLOAT, FLOAT16, BOOL = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BOOL
+INT64, INT32 = ir.DataType.INT64, ir.DataType.INT32
+HALF_TYPES = (FLOAT16, ir.DataType.BFLOAT16)
+INDEX_TYPES = (INT64, INT32)
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
@@ -43,8 +47,33 @@ def stored_array(value: ir.Value, limit: int) -> Array | None:
     return array
 
 
-def lazy_tensor(
-    dtype: ir.DataType, shape: Sequence[int], compute: Callable[[], Array]
-) -> ir.LazyTensor:
-    """A new weight that takes memory only while it is read or saved."""
-    return ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape))
+def chunks_of(tensor: ir.TensorProtocol) -> Iterator[Array]:
+    """The elements of a float tensor in order, without ever holding a large file's in memory."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        yield tensor.numpy().reshape(-1)
+        return
+    if not tensor.base_dir:
+        raise FuseError(f"the data of '{tensor.name}' was not loaded with the model")
+    with open(tensor.path, "rb") as file:
+        file.seek(tensor.offset or 0)
+        for start in range(0, tensor.size, _CHUNK):
+            yield np.fromfile(file, tensor.dtype.numpy(), min(_CHUNK, tensor.size - start))
+
+
+class ConvertedTensor(ir.LazyTensor):
+    """A weight in another float type. It takes memory while it is read, but not to be saved."""
+
+    def __init__(self, source: ir.TensorProtocol, dtype: ir.DataType) -> None:
+        super().__init__(self._whole, dtype, ir.Shape(source.shape.numpy()), name=source.name)
+        self._source = source
+
+    def _chunks(self) -> Iterator[Array]:
+        return (chunk.astype(self.dtype.numpy()) for chunk in chunks_of(self._source))
+
+    def _whole(self) -> ir.Tensor[Array]:
+        flat = np.concatenate([np.zeros(0, self.dtype.numpy()), *self._chunks()])
+        return ir.Tensor(flat.reshape(self.shape.numpy()))
+
+    def tofile(self, file: Any) -> None:
+        for chunk in self._chunks():
+            file.write(chunk.data)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
-from onnx_sdpa_fuse.graph.queries import MICROSOFT
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, kind
 
 
 def _microsoft(*names: str) -> Iterable[str]:
@@ -20,6 +22,8 @@ RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 REARRANGING = RESHAPES | {"Transpose", "Identity"}
 # These keep a part of their first input.
 CUTS = frozenset({"Split", "Slice", "Gather"})
+# These only copy elements, of their first input or of all.
+COPYING = REARRANGING | CUTS | {"Expand", "Tile", "Concat", "GatherElements", "GatherND"}
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 # Each element of the result comes from one element of each input, after broadcasting.
 BROADCASTING = COMPARISONS | {
@@ -57,3 +61,21 @@ MULTI_HEAD, GROUP_QUERY, PROJECTING_ATTENTION, ROTARY = _microsoft(
     "MultiHeadAttention", "GroupQueryAttention", "Attention", "RotaryEmbedding"
 )
 ATTENTIONS = frozenset({STANDARD_ATTENTION, MULTI_HEAD, GROUP_QUERY, PROJECTING_ATTENTION})
+BIAS_INPUTS = {STANDARD_ATTENTION: 3, MULTI_HEAD: 5, GROUP_QUERY: 10, PROJECTING_ATTENTION: 5}
+
+
+# The inputs that CUDA kernels read on the host.
+_HOST_INPUTS = {
+    **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
+    **dict.fromkeys(
+        {"Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split", "Slice", "Pad", "Resize"}
+        | {"Trilu", "CumSum", "TopK", "Dropout", *REDUCTIONS},
+        slice(1, None),
+    ),
+    "If": slice(1),
+    GROUP_QUERY: slice(6, 7),
+}
+
+
+def reads_on_host(node: ir.Node, index: int) -> bool:
+    return index in range(len(node.inputs))[_HOST_INPUTS.get(kind(node), slice(0))]

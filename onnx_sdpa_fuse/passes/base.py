@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, only_describes, operand, opset_of
 from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.passes.opset_limits import opset_objection
 from onnx_sdpa_fuse.report.data import Finding
 from onnx_sdpa_fuse.symbolic import sizes
 
@@ -26,10 +27,18 @@ class Survey:
         self.model, self.options = model, options
         self.backend = backend_for(options)
         self.opset: int = opset_of(model)
+        self._opset_objections: dict[int, str] = {}
 
     @functools.cached_property
     def facts(self) -> dict[ir.Graph, Facts]:
         return infer(self.model)
+
+    def opset_objection(self, wanted: int) -> str:
+        """Why the model cannot have at least the opset `wanted`; empty if it can."""
+        if wanted not in self._opset_objections:
+            found = opset_objection(self.model, self.facts, self.backend, wanted)
+            self._opset_objections[wanted] = found
+        return self._opset_objections[wanted]
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,39 @@
-"""Whether a model can take the opset that the standard Attention needs."""
+"""Whether a model can take a higher opset, without any other node losing its meaning or kernel."""
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import opsets, queries
-from onnx_sdpa_fuse.graph.queries import is_used, label, optional_input
-from onnx_sdpa_fuse.passes.base import Survey
+from onnx_sdpa_fuse.graph.queries import is_used, label, opset_of, optional_input
 
 
-def opset_objections(survey: Survey) -> dict[int, str]:
-    """For each opset with an Attention kernel that the model cannot take, why not."""
-    opsets_wanted, current = survey.backend.attention_opsets, survey.opset
-    if current > max(opsets_wanted):
-        return dict.fromkeys(opsets_wanted, f"it has no kernel at the model's opset {current}")
-    for node in queries.all_nodes(survey.model):
-        if not node.domain and (problem := _problem(node, survey)):
-            reason = f"it needs opset 23 or 24, where {label(node)} {problem}"
-            return {opset: reason for opset in opsets_wanted if opset > current}
-    return {}
+def opset_objection(
+    model: ir.Model, facts: dict[ir.Graph, Facts], backend: Backend, wanted: int
+) -> str:
+    """Why the model cannot have at least the opset `wanted`; empty if it can."""
+    current = opset_of(model)
+    if wanted <= current:
+        return ""
+    if wanted > backend.newest_opset:
+        return f"it needs opset {wanted}, which {backend.name} does not load"
+    for node in queries.all_nodes(model):
+        known = facts.get(node.graph) if isinstance(node.graph, ir.Graph) else None
+        if not node.domain and (problem := _problem(node, known, backend, current, wanted)):
+            return f"it needs opset {wanted}, where {label(node)} {problem}"
+    return ""
 
 
-def _problem(node: ir.Node, survey: Survey) -> str:
-    facts = survey.facts.get(node.graph) if isinstance(node.graph, ir.Graph) else None
-    lost = survey.backend.kernel_lost(node.op_type, survey.opset)
+def _problem(
+    node: ir.Node, facts: Facts | None, backend: Backend, current: int, wanted: int
+) -> str:
+    lost = backend.kernel_lost(node.op_type, current, wanted)
     if lost and not _is_idle_dropout(node, facts):
         return f"has no {lost} kernel"
-    if survey.opset < survey.backend.signed_int8_breaks_at and _may_be_signed_int8(node, facts):
+    if backend.breaks_signed_int8(current, wanted) and _may_be_signed_int8(node, facts):
         return "has signed 8-bit values, on which onnxruntime's optimiser then fails"
     return opsets.conversion_problem(
-        node,
-        survey.opset,
-        max(survey.backend.attention_opsets),
-        lambda value: facts.raw(value).shape if facts else None,
+        node, current, wanted, lambda value: facts.raw(value).shape if facts else None
     )
 
 

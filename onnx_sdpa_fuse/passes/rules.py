@@ -1,8 +1,10 @@
 """Passes made of small rules, each of which looks at one node and what leads up to it."""
 
+import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -13,21 +15,25 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, name_of
-from onnx_sdpa_fuse.passes.base import Pass, Proposal, Refusal, Survey, release
-from onnx_sdpa_fuse.report.data import Declined, Rewrite
+from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, release
+from onnx_sdpa_fuse.report.data import Rewrite
 
 
 @dataclass(frozen=True)
 class Match:
     """`emit` builds a new value for each of `values`."""
 
-    title: str
-    operator: str  # The new node that matters, for the report.
+    title: str  # Empty for what is not worth a line in the report.
+    operator: str  # The new node that matters, for the report; empty if there is none.
     values: Sequence[ir.Value]
     emit: Callable[[Builder], Sequence[ir.Value]]
     # The original values that it makes needless. No other match of the pass may replace them.
     absorbed: Sequence[ir.Value] = ()
     opset: int = 1
+    # Inputs of other nodes that get a value of their own.
+    inputs: Mapping[tuple[ir.Node, int], Callable[[Builder], ir.Value]] = field(
+        default_factory=dict
+    )
 
 
 class Site(NamedTuple):
@@ -41,29 +47,42 @@ class Site(NamedTuple):
     def result(self) -> ir.Value:
         return self.node.outputs[0]
 
+    def allows_opset(self, opset: int) -> bool:
+        return not self.survey.opset_objection(opset)
+
     def matches(self, idiom: Idiom) -> Iterator[Bindings]:
         return idiom.matches(self.survey.model, self.result)
 
 
-# A rule returns None for a node that is none of its business. It raises `UnprovenError` where
-# it lacks a fact, which comes to the same, and `Declining` for a reason that the user should know.
+# A rule returns None for a node that is none of its business, or raises `UnprovenError`.
 Rule: TypeAlias = Callable[[Site], Match | None]
 
 
-class Declining(Refusal):
-    def __init__(self, title: str, node: ir.Node, reason: str) -> None:
-        super().__init__(node, reason)
-        self.title = title
+ANY = "*"  # Lists the rules that look at every node.
+
+
+def bypass(title: str, old: ir.Value, new: ir.Value) -> Match:
+    """`old` equals `new`, which exists already."""
+    return Match(title, "", [old], lambda builder: [new])
+
+
+def merged_rules(*tables: Mapping[str, Sequence[Rule]]) -> dict[str, list[Rule]]:
+    merged: dict[str, list[Rule]] = defaultdict(list)
+    for table in tables:
+        for operator, rules in table.items():
+            merged[operator] += rules
+    return dict(merged)
 
 
 def rule_pass(rules: Mapping[str, Sequence[Rule]], *, only_prepares: bool = False) -> Pass:
     """A pass of `rules`, listed by the operator at which each ends."""
 
     def decide(survey: Survey) -> Proposal:
-        matches, declined = _search(survey, rules)
-        rewrites = [Rewrite(each.title, name_of(node), each.operator) for node, each in matches]
+        matches = _search(survey, rules)
         return Proposal(
-            findings=[*rewrites, *declined],
+            findings=[
+                Rewrite(m.title, name_of(node), m.operator) for node, m in matches if m.title
+            ],
             emit=functools.partial(_emit, survey, matches) if matches else None,
             opset=max((each.opset for _, each in matches), default=1),
             only_prepares=only_prepares,
@@ -72,35 +91,31 @@ def rule_pass(rules: Mapping[str, Sequence[Rule]], *, only_prepares: bool = Fals
     return decide
 
 
-def _search(
-    survey: Survey, rules: Mapping[str, Sequence[Rule]]
-) -> tuple[list[tuple[ir.Node, Match]], list[Declined]]:
+def _search(survey: Survey, rules: Mapping[str, Sequence[Rule]]) -> list[tuple[ir.Node, Match]]:
     """From the last node to the first, so that the longest form of an idiom wins."""
     matches: list[tuple[ir.Node, Match]] = []
-    declined: list[Declined] = []
+    replaced: set[ir.Value] = set()
     taken: set[ir.Value] = set()
     for graph, facts in survey.facts.items():
-        for node in reversed(graph):
-            for rule in rules.get(kind(node), ()):
-                if not facts.is_live(node) or node.outputs[0] in taken:
-                    break
-                try:
-                    match = rule(Site(node, facts, survey))
-                except UnprovenError:
-                    continue
-                except Declining as why:
-                    declined.append(
-                        Declined(why.title, name_of(node), name_of(why.node), why.reason)
-                    )
-                    break
-                if match is not None and taken.isdisjoint((*match.values, *match.absorbed)):
-                    matches.append((node, match))
-                    taken.update(match.values, match.absorbed)
-    return matches[::-1], declined[::-1]
+        for node in filter(facts.is_live, reversed(graph)):
+            for rule in (*rules.get(kind(node), ()), *rules.get(ANY, ())):
+                with contextlib.suppress(UnprovenError):
+                    match = None if node.outputs[0] in taken else rule(Site(node, facts, survey))
+                    if (
+                        match
+                        and taken.isdisjoint(match.values)
+                        and replaced.isdisjoint(match.absorbed)
+                    ):
+                        matches.append((node, match))
+                        replaced.update(match.values)
+                        taken.update(match.values, match.absorbed)
+    return matches[::-1]
 
 
 def _emit(survey: Survey, matches: list[tuple[ir.Node, Match]], edit: Edit) -> None:
     for node, match in matches:
         release(edit, survey, match.absorbed)
+        for (user, index), emit in match.inputs.items():
+            edit.replace_input(user, index, emit(edit.builder(graph_of(user))))
         for old, new in zip(match.values, match.emit(edit.builder(graph_of(node))), strict=True):
             edit.replace(old, new)

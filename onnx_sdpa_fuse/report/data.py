@@ -66,8 +66,28 @@ class Declined:
     reason: str
 
 
+@dataclass(frozen=True)
+class KeptWide:
+    name: str
+    reason: str
+    magnitude: float | None = None  # What was measured, where that is the reason.
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `float16` did."""
+
+    kept_in_float32: tuple[KeptWide, ...]
+    # How many times its measured magnitude fits into float16, for the value closest to the limit.
+    smallest_headroom: float
+    smallest_headroom_at: str
+    caches: tuple[str, ...]  # The inputs and outputs that became float16.
+    inputs: tuple[str, ...]  # A description of each set of inputs that ranges were measured on.
+    has_given_inputs: bool
+
+
 # What a pass contributes to the report. A string is a note.
-Finding: TypeAlias = FusedBlock | Unfused | Rewrite | Declined | str
+Finding: TypeAlias = FusedBlock | Unfused | Rewrite | Declined | Conversion | str
 
 
 @dataclass(frozen=True)
@@ -82,3 +102,4 @@ class ReportData:
     rewrites: tuple[Rewrite, ...] = ()
     declined: tuple[Declined, ...] = ()
     domains: tuple[str, ...] = ()
+    float16: Conversion | None = None

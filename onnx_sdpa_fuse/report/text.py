@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 
 from onnx_sdpa_fuse.report.data import (
+    Conversion,
     Declined,
     FusedBlock,
     ReportData,
@@ -19,6 +20,7 @@ def render(report: ReportData, *, explain: bool = False, shown: Container[str] =
     sections = [
         [_headline(report)],
         _fused(report.fused, explain) + _rewrites(report.rewrites),
+        _conversion(report.float16, explain) if report.float16 else [],
         _left("Left alone:", report.unfused),
         _left("One node already:", report.kept),
         _declined(report.declined),
@@ -86,8 +88,28 @@ def _left(title: str, items: Sequence[Unfused | Declined]) -> list[str]:
 
 def _rewrites(rewrites: Sequence[Rewrite]) -> list[str]:
     groups = grouped(rewrites, lambda each: (each.kind, each.operator))
-    lines = (f"{first.kind}: {1 + len(alike)}, as {first.operator}" for first, *alike in groups)
+    lines = (
+        f"{first.kind}: {1 + len(alike)}" + f", as {first.operator}" * bool(first.operator)
+        for first, *alike in groups
+    )
     return [wrapped for line in lines for wrapped in paragraph(line[0].upper() + line[1:])]
+
+
+def _conversion(conversion: Conversion, explain: bool) -> list[str]:
+    caches = f" So are {count(len(conversion.caches), 'cache')} among the inputs and outputs."
+    lines = paragraph(
+        f"The model is float16 now.{caches * bool(conversion.caches)} The smallest headroom is"
+        f" {conversion.smallest_headroom:.3g}x, at '{conversion.smallest_headroom_at}'."
+    )
+    for group in grouped(conversion.kept_in_float32, lambda each: each.reason):
+        first = max(group, key=lambda each: each.magnitude or 0)
+        example = f"'{first.name}'" + (f" at {first.magnitude:.2g}" if first.magnitude else "")
+        lines += paragraph(f"Kept in float32, {first.reason}: {len(group)}, such as {example}", 2)
+    origin = "given" if conversion.has_given_inputs else "made-up"
+    advice = "" if conversion.has_given_inputs else " Real ones are better: pass --inputs."
+    sets = count(len(conversion.inputs), "set")
+    lines += paragraph(f"Ranges are measured, not proven, on {sets} of {origin} inputs.{advice}")
+    return lines + [line for each in conversion.inputs * explain for line in paragraph(each, 2)]
 
 
 def _declined(items: Sequence[Declined]) -> list[str]:

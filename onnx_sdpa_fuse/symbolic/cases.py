@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape, Size
 
 _MOST_CASES = 256
+_MOST_TRIED = 16 * _MOST_CASES
 # The outcome of reading an element that is neither 0 nor 1.
 OTHER = -1
 
@@ -59,6 +61,8 @@ def not_negative(size: Size) -> Cases:
 
 def combinations(*parts: Cases) -> Iterator[tuple[dict[Question, int], list[Leaf]]]:
     """Each way to take one case of every part without contradiction."""
+    if math.prod(map(len, parts)) > _MOST_TRIED:
+        raise UnprovenError("the mask has too many cases")
     for chosen in itertools.product(*parts):
         answers: dict[Question, int] = {}
         items = (item for case in chosen for item in case.answers.items())
@@ -69,10 +73,12 @@ def combinations(*parts: Cases) -> Iterator[tuple[dict[Question, int], list[Leaf
 def bind(function: Callable[..., Cases], *parts: Cases) -> Cases:
     """Apply a function that may itself distinguish cases to the leaves of `parts`."""
     result: Cases = []
+    tried = 0
     for answers, leaves in combinations(*parts):
-        inner = combinations([Case(answers, None)], function(*leaves))
+        tried += len(outcomes := function(*leaves))
+        inner = combinations([Case(answers, None)], outcomes)
         result += [Case(joint, leaf) for joint, (_, leaf) in inner]
-        if len(result) > _MOST_CASES:
+        if len(result) > _MOST_CASES or tried > _MOST_TRIED:
             raise UnprovenError("the mask has too many cases")
     leaves_seen = {case.leaf for case in result}
     return (

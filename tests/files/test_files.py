@@ -8,13 +8,14 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import verify
 from onnx_sdpa_fuse.cli import main
 from onnx_sdpa_fuse.files import loading, saving
 from onnx_sdpa_fuse.files.staging import Staging
-from onnx_sdpa_fuse.graph.tensors import lazy_tensor
+from onnx_sdpa_fuse.graph.tensors import ConvertedTensor
 from tests.support import MODELS, ROOT, count, example, rule
 
 ENCODER = MODELS / "encoder.onnx"
@@ -216,12 +217,12 @@ def test_large_model_is_streamed(tmp_path):
 def test_a_new_weight_is_computed_as_it_is_written_to_the_data_file(tmp_path):
     model = loading.load(with_external_data(tmp_path / "in" / "model.onnx"))
     value = max(model.graph.initializers.values(), key=lambda each: each.const_value.size)
-    doubled = 2 * value.const_value.numpy()
-    value.const_value = lazy_tensor(value.dtype, doubled.shape, lambda: doubled)
+    halved = value.const_value.numpy().astype(np.float16)
+    value.const_value = ConvertedTensor(value.const_value, ir.DataType.FLOAT16)
     saving.write(model, tmp_path / "out.onnx", "out.data")
     stored = loading.load(tmp_path / "out.onnx").graph.initializers[value.name].const_value
     assert stored.location == "out.data"
-    np.testing.assert_array_equal(stored.numpy(), doubled)
+    np.testing.assert_array_equal(stored.numpy(), halved)
 
 
 @pytest.mark.parametrize("flags", [[], ["--report"]])

@@ -94,6 +94,7 @@ class Block:
     has_fixed_cache: bool = False
     feeders: tuple[Feeder, ...] = ()
     projection: Projection | None = None
+    path: tuple[ir.Node, ...] = ()  # From the first product to the second, if written out.
     # Original values that the fused node makes needless, unless something else reads them.
     bypassed: tuple[ir.Value, ...] = ()
 

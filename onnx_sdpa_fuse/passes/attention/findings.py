@@ -130,8 +130,7 @@ def _notes(plan: Plan, options: Options) -> list[str]:
     notes = list(_limits(plan))
     if not block.is_half:
         notes.append(
-            "In float32, fusing saves memory but little time, and can be slower than no fusion."
-            " Convert to float16 first, then fuse."
+            "In float32, fusing saves memory but little time. The gain comes with --float16."
         )
     elif context.is_steady:
         if any(kernel.ampere == "math" for _, kernel in kernels):

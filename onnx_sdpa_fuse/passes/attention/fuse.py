@@ -16,7 +16,6 @@ from onnx_sdpa_fuse.passes.attention.routes import Plan
 from onnx_sdpa_fuse.passes.attention.search import search
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
 from onnx_sdpa_fuse.passes.base import Proposal, Refusal, Survey, unproven
-from onnx_sdpa_fuse.passes.opset_limits import opset_objections
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,6 @@ def fuse_attention(survey: Survey) -> Proposal:
 
 def _decide(survey: Survey) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
     matches = list(search(survey.model, survey.facts))
-    objections = opset_objections(survey)
     found = (block for _, match in matches if isinstance(match, list) for block in match)
     sharers = Counter(map(_mask_key, found))
     plans: list[Plan] = []
@@ -49,7 +47,7 @@ def _decide(survey: Survey) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
             if isinstance(match, Refusal):
                 raise match
             plans += [
-                dispatch(block, survey, objections, shares_mask=sharers[_mask_key(block)] > 1)
+                dispatch(block, survey, shares_mask=sharers[_mask_key(block)] > 1)
                 for block in match
             ]
         except Refusal as refusal:

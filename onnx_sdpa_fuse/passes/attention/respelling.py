@@ -7,14 +7,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.layouts import trace
+from onnx_sdpa_fuse.facts.layouts import reduction_behind, trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
-from onnx_sdpa_fuse.graph.queries import axis_in, kind, operand, operands, produced_by, readers
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands, produced_by, readers
 from onnx_sdpa_fuse.passes.attention.match.surroundings import lies_between_products
 from onnx_sdpa_fuse.passes.rules import Match, Rule, Site, rule_pass
-from onnx_sdpa_fuse.symbolic.views import View
 
 _NORMALISED = Idiom(
     lambda op, x, total: x / total,
@@ -29,18 +28,11 @@ _GUARDED = Idiom(
 
 
 def _reduced_axis(total: ir.Value, reduction: str, facts: Facts) -> tuple[ir.Value, int]:
-    """What `total` reduces, and along which axis, if it broadcasts back along that axis."""
-    traced = trace(total, facts)
-    base = traced.view.base
-    node = produced_by(base, reduction) if isinstance(base, ir.Value) else None
-    axes = (node and facts.axes(node)) or []
-    if node is None or len(axes) != 1:
+    """What `total` reduces, and along which axis."""
+    node, axes = reduction_behind(total, facts)
+    if kind(node) != reduction or len(axes) != 1:
         raise UnprovenError(f"'{total.name}' is no {reduction} along one axis")
-    shape, axis = facts.shape(operand(node)), axis_in(facts.rank(operand(node)), axes[0], node)
-    wanted = View.of(base, (*shape[:axis], 1, *shape[axis + 1 :])).expand(shape)
-    if traced.view.expand(shape).axes != wanted.axes:
-        raise UnprovenError(f"'{total.name}' does not broadcast back along its axis")
-    return operand(node), axis
+    return operand(node), axes[0]
 
 
 def _summed_axis(parts: Bindings, facts: Facts) -> int:

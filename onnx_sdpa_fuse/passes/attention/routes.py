@@ -1,5 +1,6 @@
 """The outcome of dispatch: which operator serves a block, in what form, and under which guard."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -75,8 +76,8 @@ class Context:
     guards: bool
     shares_mask: bool  # Whether other blocks share the cost of this block's guards.
     needs_gain: bool  # Whether an operator with a drawback is no better than no fusion.
-    # For each opset that the model cannot take, why not.
-    opset_objections: dict[int, str]
+    opset: int
+    opset_objection: Callable[[int], str]  # Why the model cannot be raised to an opset.
 
 
 @dataclass(frozen=True)

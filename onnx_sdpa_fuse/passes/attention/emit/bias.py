@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Floor, HideFuture, Scale, Select, Tensor
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import View
 
-FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Kernels give zeros or NaN for a row of values near the lowest float, where the original gives the
 # mean of V, and search each row for its first higher value at a cost several times the attention's.
 # So such values are raised, in their order, to `-_GAIN * sqrt(-x)`, and -inf to a floor.

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.bias import HIDING, TokenMask
-from onnx_sdpa_fuse.graph.builder import INT64, Builder
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.emit import bias as biases
 from onnx_sdpa_fuse.passes.attention.routes import (
@@ -18,8 +19,6 @@ from onnx_sdpa_fuse.passes.attention.routes import (
 )
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
-
-FLOAT, BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 
 
 class Guard(NamedTuple):

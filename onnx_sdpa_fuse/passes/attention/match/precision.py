@@ -8,14 +8,13 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.facts.bands import hides
 from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Scale, Tensor
 from onnx_sdpa_fuse.graph.queries import attribute, label, produced_by, readers
-from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
+from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
 from onnx_sdpa_fuse.graph.traits import REARRANGING
 from onnx_sdpa_fuse.passes.attention.match.scores import Scores
 from onnx_sdpa_fuse.passes.base import Refusal
 from onnx_sdpa_fuse.symbolic.cases import OTHER
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
-FLOAT = ir.DataType.FLOAT
 # How far the rounding of a few factors can move a scale, in units of the type's epsilon.
 _SCALE_TOLERANCE = {FLOAT: 4.0, ir.DataType.FLOAT16: 1.5, ir.DataType.BFLOAT16: 1.0}
 

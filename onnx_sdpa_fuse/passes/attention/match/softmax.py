@@ -126,7 +126,8 @@ def _check_is_attention(scores: Scores, softmax: ir.Node) -> None:
 
 def _assemble(scores: Scores, softmax: ir.Node) -> Block:
     geometry, facts, last = scores.geometry, scores.facts, scores.links[-1]
-    dtype = precision.fused_type(scores)
+    dtype, first = precision.fused_type(scores), scores.links[0].source.producer()
+    assert first is not None
     query, key, value = map(Tensor, geometry.operands, (each.dtype for each in geometry.traced))
     scale = scores.outer * (1 if scores.inner is None else scores.inner)
     if not math.isfinite(scale) or (scores.inner is not None and scores.outer == 0):
@@ -155,6 +156,7 @@ def _assemble(scores: Scores, softmax: ir.Node) -> Block:
         second_mask=scores.second_mask,
         query_scale_bound=precision.query_scale_bound(scores) or 1.0,
         has_wide_scores=facts.dtype(scores.links[0].source) != dtype,
+        path=(first, *(link.node for link in scores.links)),
         bypassed=(
             *(value for traced in geometry.traced for value in traced.passed),
             *(link.source for link in scores.links),

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.facts.bands import hides
 from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Select
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
 from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands, produced_by, readers
 from onnx_sdpa_fuse.passes.attention.match.fills import other_hiding_step
 from onnx_sdpa_fuse.passes.attention.match.paths import Link, helper_of
 from onnx_sdpa_fuse.passes.attention.match.score_rules import PASSING, Rule
@@ -43,8 +43,11 @@ def _finds_empty_rows(scores: Scores, link: Link, condition: ir.Value) -> bool:
         bias, facts = operand(maximum), scores.facts
         is_by_row = facts.axes(maximum) in ([-1], [facts.rank(bias) - 1])
         is_by_row = is_by_row and scores.geometry.axes.is_key_axis(link.source, -1)
-        steps = [] if scores.constant(bias) == 0 else [Add(scores.tensor(bias, link))]
-        is_whole = scores.bias == steps and scores.sink is None
+        spellings = [bias, *(each.outputs[0] for each in readers(bias) if kind(each) == "Cast")]
+        is_whole = any(scores.bias == [Add(scores.tensor(each, link))] for each in spellings)
+        is_whole = (
+            is_whole or (not scores.bias and scores.constant(bias) == 0)
+        ) and not scores.sink
         return is_by_row and is_whole and bool(attribute(maximum, "keepdims", 1))
     return False
 

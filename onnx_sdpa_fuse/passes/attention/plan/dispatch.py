@@ -21,9 +21,7 @@ _FEWEST_GUARDED_SCORES = 128 * 128
 _MOST_WEIGHTS_HELD_TWICE = 4 * 2**20
 
 
-def dispatch(
-    block: Block, survey: Survey, opset_objections: dict[int, str], *, shares_mask: bool
-) -> Plan:
+def dispatch(block: Block, survey: Survey, *, shares_mask: bool) -> Plan:
     """`shares_mask`: whether other blocks would share the cost of this block's guard."""
     options, backend = survey.options, survey.backend
     if options.strict_scale:
@@ -33,7 +31,9 @@ def dispatch(
     is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
     guards = options.guards and _guard_pays(block, survey, is_steady, shares_mask)
     needs_gain = not backend.always_gains and options.target == "auto"
-    context = Context(backend, is_steady, guards, shares_mask, needs_gain, opset_objections)
+    context = Context(
+        backend, is_steady, guards, shares_mask, needs_gain, survey.opset, survey.opset_objection
+    )
     every = tuple(TARGETS[operator] for operator in backend.operators)
     routes = _routes(block, context, every, options.target)
     if _holds_large_weights_twice(block, routes):

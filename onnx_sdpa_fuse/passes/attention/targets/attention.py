@@ -22,8 +22,10 @@ class Attention(Target):
 
     def objections(self, block: Block, form: MaskForm, context: Context) -> list[str]:
         found = []
-        if self.opset(form) in context.opset_objections:
-            found.append(context.opset_objections[self.opset(form)])
+        if context.opset > context.backend.newest_attention_opset:
+            found.append(f"it has no kernel at the model's opset {context.opset}")
+        elif objection := context.opset_objection(self.opset(form)):
+            found.append(objection)
         if form.window is not None:
             found.append("it has no sliding window")
         if block.sink and not form.bias:

@@ -22,7 +22,7 @@ from onnx_sdpa_fuse.passes.attention.routes import AtMost, Context, MaskForm, Op
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import View
 
-FLOAT32_HINT = "float32: convert to float16 for flash attention"
+FLOAT32_HINT = "float32: --float16 brings flash attention"
 PLAN_COST = "cuDNN would build a plan, of 45 ms or more, for every new length"
 
 

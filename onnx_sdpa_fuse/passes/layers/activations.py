@@ -1,0 +1,96 @@
+"""GELU, tanh GELU and SiLU as one node each, with the bias of the layer before them."""
+
+import dataclasses
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, kind, operand, operands
+from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
+from onnx_sdpa_fuse.passes.layers.biases import bias_before
+from onnx_sdpa_fuse.passes.layers.formulas import Call, Expansion, Formula, expansions
+from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+
+_GELU, _WITH_BIAS, _TANH, _QUICK = (
+    f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
+)
+_STANDARD_OPSET = 20
+
+
+def _is_gelu(found: Expansion, gate: Call) -> bool:
+    x, tolerance = found.x, found.tolerance
+    cubic = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
+    argument = cubic if gate.function == "Tanh" else x * math.sqrt(0.5)
+    outer = (x * Formula.of(gate) + x) * 0.5
+    return gate.argument.is_close(argument, tolerance) and found.formula.is_close(outer, tolerance)
+
+
+def _written_out_gelu(site: Site) -> Match | None:
+    for found in expansions(site.result, ("Erf", "Tanh"), site.facts):
+        for gate in found.formula.calls("Erf", "Tanh"):
+            if _is_gelu(found, gate):
+                return _as_gelu(site, found, is_tanh=gate.function == "Tanh")
+    return None
+
+
+def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
+    if site.survey.backend.has_contrib_operators:
+        operator = _TANH if is_tanh else _GELU
+        return found.replaced("GELU", operator, lambda builder, x, _: builder.call(operator, x))
+    form = "tanh" if is_tanh else None
+    match = found.replaced(
+        "GELU", "Gelu", lambda builder, x, _: builder.op("Gelu", x, approximate=form)
+    )
+    return (
+        dataclasses.replace(match, opset=_STANDARD_OPSET)
+        if site.allows_opset(_STANDARD_OPSET)
+        else None
+    )
+
+
+def _written_out_silu(site: Site) -> Match | None:
+    """`x * sigmoid(alpha * x)`. onnxruntime joins the node with the Mul of a gate as it loads."""
+    if not site.survey.backend.has_contrib_operators:
+        return None
+    for found in expansions(site.result, ("Sigmoid",), site.facts):
+        for gate in found.formula.calls("Sigmoid"):
+            slope, _ = gate.argument.split(found.source)
+            is_linear = gate.argument == found.x * slope.constant
+            if is_linear and found.formula == found.x * Formula.of(gate):
+                return _as_silu(found, slope.constant)
+    return None
+
+
+def _as_silu(found: Expansion, alpha: float) -> Match:
+    return found.replaced(
+        "SiLU", _QUICK, lambda builder, x, _: builder.call(_QUICK, x, alpha=alpha)
+    )
+
+
+def _with_bias(site: Site) -> Match | None:
+    """Even a bias of zeros pays: on CUDA, BiasGelu takes half the time of Gelu."""
+    facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result)
+    is_tanh = kind(site.node) == _TANH or attribute(site.node, "approximate") == "tanh"
+    (width,), biased = facts.shape(x)[-1:] or (None,), bias_before(x, facts)
+    is_open = len(operands(site.node)) == 1 and site.survey.backend.has_contrib_operators
+    if not (is_open and dtype in (FLOAT, *HALF_TYPES) and isinstance(width, int)):
+        return None
+    if biased is None and is_tanh:
+        return None
+    operator = _TANH if is_tanh else _WITH_BIAS
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        if biased is None:
+            return [builder.call(operator, x, builder.constant(np.zeros(width), dtype))]
+        return [builder.call(operator, x, builder.view(biased.bias)), biased.before]
+
+    values = [site.result, biased.after] if biased else [site.result]
+    return Match("GELU with its bias", operator, values, emit)
+
+
+WRITTEN_OUT: dict[str, list[Rule]] = {
+    name: [_written_out_gelu, _written_out_silu] for name in ("Mul", "Add", "Div", "Cast")
+}
+WITH_BIAS: dict[str, list[Rule]] = {name: [_with_bias] for name in ("Gelu", _GELU, _TANH)}

@@ -1,0 +1,138 @@
+"""LayerNorm and RMS norm as one node each, from any formula that multiplies out to them."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.passes.layers.formulas import Expansion, Formula, Term, expansions, mean
+from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+from onnx_sdpa_fuse.symbolic.sizes import Shape
+from onnx_sdpa_fuse.symbolic.views import View
+
+_LAYER_NORM_OPSET, _RMS_NORM_OPSET = 17, 23
+
+
+@dataclass(frozen=True)
+class _Norm:
+    axes: tuple[int, ...]
+    is_centred: bool
+    epsilon: float
+    # In terms of stored tensors.
+    gain: Formula
+    shift: Formula
+
+
+def _read(found: Expansion, facts: Facts) -> _Norm | None:
+    """`gain * (x - mean) / sqrt(variance + epsilon) + shift`, with or without the mean."""
+    x, roots = found.x, found.formula.calls("Rsqrt")
+    if len(roots) != 1 or found.axes is None:
+        return None
+    (root,), epsilon = roots, roots[0].argument.constant
+    variance = root.argument - Formula.of(epsilon)
+    for clamp in variance.calls("Relu"):  # A variance is never negative, but for rounding.
+        variance = clamp.argument if variance == Formula.of(clamp) else variance
+    gain, rest = found.formula.split(root, found.source)
+    _, shift = rest.split(root)
+    if epsilon < 0 or not all(atom in facts.fixed for atom in gain.atoms | shift.atoms):
+        return None
+    for is_centred, centred in ((False, x), (True, x - mean(x))):
+        whole = gain * centred * Formula.of(root) + shift
+        if variance.is_close(mean(centred * centred), found.tolerance) and found.formula.is_close(
+            whole, 1e-9
+        ):
+            return _Norm(found.axes, is_centred, epsilon, gain, shift)
+    return None
+
+
+def _written_out(site: Site) -> Match | None:
+    for found in expansions(site.result, ("ReduceMean", "ReduceSum"), site.facts):
+        norm = _read(found, site.facts)
+        if norm and norm.gain.items and (norm.is_centred or not norm.shift.items):
+            return _as_node(site, found, norm)
+    return None
+
+
+def _operator(site: Site, norm: _Norm) -> tuple[str, int] | None:
+    """onnxruntime has both norms at any opset, though no standard does."""
+    standard = (
+        ("LayerNormalization", _LAYER_NORM_OPSET)
+        if norm.is_centred
+        else ("RMSNormalization", _RMS_NORM_OPSET)
+    )
+    if site.allows_opset(standard[1]) and site.survey.backend.has(standard[0]):
+        return standard
+    own = "LayerNormalization" if norm.is_centred else "SimplifiedLayerNormalization"
+    return (own, 1) if site.survey.backend.has_contrib_operators else None
+
+
+def _as_node(site: Site, found: Expansion, norm: _Norm) -> Match | None:
+    facts, shape, choice = site.facts, site.facts.shape(found.source), _operator(site, norm)
+    order = [*(axis for axis in range(len(shape)) if axis not in norm.axes), *norm.axes]
+    stored = {
+        atom: facts.view(atom).expand(shape).transpose(order)
+        for atom in norm.gain.atoms | norm.shift.atoms
+        if isinstance(atom, ir.Value)
+    }
+    rows = len(shape) - len(norm.axes)
+    if choice is None or any(
+        view.varies_along(at) for view in stored.values() for at in range(rows)
+    ):
+        return None
+    channels = {atom: view.with_axes(view.axes[rows:]) for atom, view in stored.items()}
+
+    def compute(builder: Builder, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+        moved = View.of(x, shape).transpose(order)
+        weights = (
+            _evaluated(builder, each, channels, moved.shape[rows:], dtype, facts)
+            for each in (norm.gain, norm.shift)
+            if each.items
+        )
+        value = builder.op(
+            choice[0], builder.view(moved), *weights, axis=rows - len(shape), epsilon=norm.epsilon
+        )
+        back = [order.index(axis) for axis in range(len(shape))]
+        return builder.view(View.of(value, moved.shape).transpose(back))
+
+    title = "LayerNorm" if norm.is_centred else "RMS norm"
+    return dataclasses.replace(found.replaced(title, choice[0], compute), opset=choice[1])
+
+
+def _evaluated(
+    builder: Builder,
+    formula: Formula,
+    views: Mapping[ir.Value, View],
+    shape: Shape,
+    dtype: ir.DataType,
+    facts: Facts,
+) -> ir.Value:
+    """A formula such as `1 + weight`, as nodes that onnxruntime folds."""
+    for value, view in views.items():
+        if formula == Formula.of(value):
+            return builder.converted(view, facts.dtype(value) or dtype, dtype)
+    total = builder.op("Expand", builder.constant(formula.constant), builder.shape(shape))
+    for term, coefficient in sorted(formula.items, key=_spelling):
+        factors = [
+            v for v, power in sorted(term, key=str) if isinstance(v, ir.Value) for _ in range(power)
+        ]
+        values = [builder.converted(views[v], facts.dtype(v) or dtype, FLOAT) for v in factors]
+        product = functools.reduce(
+            functools.partial(builder.op, "Mul"), values, builder.constant(coefficient)
+        )
+        total = builder.op("Add", total, product) if factors else total
+    return total if dtype == FLOAT else builder.cast(total, dtype)
+
+
+def _spelling(item: tuple[Term, float]) -> list[str]:
+    """Sets have no order, and the same model must give the same result."""
+    return sorted(map(str, item[0]))
+
+
+RULES: dict[str, list[Rule]] = {
+    name: [_written_out] for name in ("Mul", "Div", "Add", "Sub", "Cast")
+}

@@ -1,0 +1,101 @@
+"""Linear layers in the form that runs fastest: a MatMul on tokens, with its bias apart."""
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.facts.layouts import trace
+from onnx_sdpa_fuse.facts.linear import Linear, linear_behind
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    is_private,
+    kind,
+    operand,
+    optional_input,
+    produced_by,
+    readers,
+)
+from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.views import Factor, Part, View
+
+
+def _gemm_on_tokens(site: Site) -> Match | None:
+    """A Gemm first writes its bias into the whole result, which costs more than adding it."""
+    facts, product = site.facts, operand(site.node)
+    if not produced_by(product, "Gemm") or not is_private(product) or facts.rank(site.result) < 3:
+        return None
+    layer, shape = linear_behind(product, facts), facts.shape(site.result)
+    if shape[-1] != layer.width:
+        return None
+    on_tokens = layer.on_rows(shape[:-1])
+    return Match("linear layer", "MatMul", [site.result], lambda b: [on_tokens.emit(b)], [product])
+
+
+def _cut_layer(site: Site) -> Match | None:
+    """As in a gated feed-forward block. Cutting the result costs more than a second product."""
+    facts, whole = site.facts, operand(site.node)
+    layer, nodes = linear_behind(whole, facts), readers(whole)
+    if whole.is_graph_output() or any(kind(node) not in ("Split", "Slice") for node in nodes):
+        return None
+    values = [value for node in nodes for value in node.outputs]
+    parts = [trace(value, facts, cuts="all", stop=whole).view for value in values]
+    layers = []
+    for value, view in zip(values, parts, strict=True):
+        is_columns = view.is_plain and view.shape[:-1] == facts.shape(whole)[:-1]
+        if not (is_columns and isinstance(view.base, Part)) or value.graph is not whole.graph:
+            return None
+        layers.append(layer.columns(view.base.start, view.base.stop).on_rows(view.shape[:-1]))
+    if sum(each.width for each in layers) != layer.width:
+        return None
+    return Match(
+        "split layer", "MatMul", values, lambda b: [each.emit(b) for each in layers], layer.values
+    )
+
+
+def _patch_embedding(site: Site) -> Match | None:
+    """A convolution whose patches do not overlap is a linear layer on them."""
+    facts, tokens = site.facts, trace(site.result, site.facts)
+    conv = produced_by(tokens.passed[0], "Conv")
+    if (
+        conv is None
+        or not all(map(is_private, tokens.passed[:-1]))
+        or facts.rank(operand(conv)) != 4
+    ):
+        return None
+    (batch, channels, *sides), weights = facts.shape(operand(conv)), operand(conv, 1)
+    (width, _, *kernel), (_, _, rows, columns) = facts.shape(weights), facts.shape(conv.outputs[0])
+    is_plain = attribute(conv, "group", 1) == 1 and not any(attribute(conv, "pads", ()))
+    is_tiled = (
+        sides == [rows * kernel[0], columns * kernel[1]]
+        and list(attribute(conv, "strides", (1, 1))) == kernel
+    )
+    is_dense = set(attribute(conv, "dilations", (1,))) == {1} and kernel != [1, 1]
+    if not (is_plain and is_tiled and is_dense and weights in facts.fixed):
+        return None
+    image = facts.view(operand(conv)).reshape(
+        (batch, channels, rows, kernel[0], columns, kernel[1])
+    )
+    inputs, bias = channels * sizes.product(kernel), optional_input(conv, 2)
+    layer = Linear(
+        image.transpose((0, 2, 4, 1, 3, 5)).reshape((batch, rows * columns, inputs)),
+        facts.view(weights).reshape((width, inputs)).transpose((1, 0)),
+        facts.view(bias) if bias else None,
+        (),
+    )
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        result = View.of(layer.emit(builder), (batch, rows * columns, width))
+        return [builder.view(tokens.view.apply(result.transpose((0, 2, 1))))]
+
+    is_a_layout = tokens.view.base is facts.original(conv.outputs[0]) and tokens.view.axes[-1:] == (
+        (Factor(width, rows * columns),),
+    )
+    return (
+        Match("patch embedding", "MatMul", [site.result], emit, tokens.passed[:-1])
+        if is_a_layout
+        else None
+    )
+
+
+RULES: dict[str, list[Rule]] = {"Reshape": [_gemm_on_tokens], "Transpose": [_patch_embedding]}
+CUTS: dict[str, list[Rule]] = {"Split": [_cut_layer], "Slice": [_cut_layer]}
