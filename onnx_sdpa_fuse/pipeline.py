@@ -15,6 +15,11 @@ from onnx_sdpa_fuse.graph.copies import copy_of, restore
 from onnx_sdpa_fuse.graph.queries import opset_of
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes import expose
+from onnx_sdpa_fuse.passes.attention.feeders.stages import (
+    fuse_feeders,
+    join_projections,
+    tidy_feeders,
+)
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.attention.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, commit
@@ -32,12 +37,13 @@ def _passes(options: Options) -> Iterator[Pass]:
     yield expose.spell_out_sdpa
     yield respell_softmax
     if options.layers:
-        yield from (stages.drop_idle_nodes, stages.fuse_idioms, stages.split_layers)
+        yield from (stages.drop_idle_nodes, stages.fuse_idioms)
     if options.float16:
         yield drop_idle_casts
         yield functools.partial(convert_to_float16, calibrate=Ranges)
+    yield from (fuse_feeders, tidy_feeders)
     if options.layers:
-        yield stages.join_neighbours
+        yield from (join_projections, stages.join_neighbours)
     yield fuse_attention
     if options.layers:
         yield stages.fold_shapes

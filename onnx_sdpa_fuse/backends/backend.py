@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.backends.float16_kernels import FLOAT16_KERNELS
 from onnx_sdpa_fuse.backends.kernels import SHORTEST_EFFICIENT
 from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
 from onnx_sdpa_fuse.graph.traits import (
     GROUP_QUERY,
@@ -18,6 +19,14 @@ from onnx_sdpa_fuse.graph.traits import (
 from onnx_sdpa_fuse.options import Options
 
 _HALF, _SINGLE = True, False
+_ALWAYS_ON_CUDA = (
+    traits.RESHAPES
+    | traits.NORMS
+    | traits.SKIP_NORMS
+    | traits.ATTENTIONS
+    | {"Shape", "Cast", "Identity", "Transpose", "Concat", "Gather", "Slice", "Split", "Expand"}
+    | {"Add", "Sub", "Mul", "Div", "MatMul", "Gemm", traits.ROTARY}
+)
 # onnxruntime 1.32 has no kernel for these from opset 22 on.
 KERNELS_LOST = {
     **dict.fromkeys(("MaxPool", "InstanceNormalization", "Dropout", "Elu", "Selu"), "CUDA"),
@@ -52,6 +61,12 @@ class Backend:
 
     def has_float16_kernel(self, operator: str) -> bool:
         return operator in FLOAT16_KERNELS
+
+    def keeps_on_the_device(self, node: ir.Node) -> bool:
+        """Whether `node` is sure to have a CUDA kernel, so that its inputs need no fence."""
+        if kind(node) == GROUP_QUERY:
+            return node.outputs[0].dtype in HALF_TYPES
+        return kind(node) in _ALWAYS_ON_CUDA
 
     def objections(self, operator: str, dtype: ir.DataType) -> list[str]:
         found = self.missing.get((operator, dtype in HALF_TYPES))

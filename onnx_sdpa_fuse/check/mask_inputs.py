@@ -22,7 +22,7 @@ def mask_inputs(model: ir.Model, facts: dict[ir.Graph, Facts]) -> dict[ir.Value,
     known = facts[model.graph]
     found = {value: each for value in model.graph.inputs if (each := _by_name(value, known))}
     readers: dict[ir.Graph, Masks] = {}
-    for node, match in search(model, facts):
+    for node, match in search(facts):
         for block in match if isinstance(match, list) else ():
             masks = readers.setdefault(graph_of(node), Masks(facts[graph_of(node)]))
             found |= _by_meaning(block, masks)

@@ -61,7 +61,7 @@ def _find_cuts(before: ir.Model, after: ir.Model) -> list[_Cut]:
     """For each block of the main graph, the last of its results that both models have."""
     names = {value.name for node in after.graph for value in node.outputs}
     cuts = []
-    for node, match in search(before, {before.graph: infer(before)[before.graph]}):
+    for node, match in search({before.graph: infer(before)[before.graph]}):
         results = match[0].results if isinstance(match, list) else ()
         for result in [each for each in results if each.value.name in names][-1:]:
             cuts.append(_Cut(queries.name_of(node), str(result.value.name), result.tensor.dtype))

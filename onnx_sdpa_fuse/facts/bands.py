@@ -1,8 +1,9 @@
-"""Prove that the cases of a bias are a causal triangle, a sliding window or nothing at all."""
+"""Prove that the cases of a bias are a causal triangle, a window or nothing at all."""
 
+import itertools
 from typing import NamedTuple
 
-from onnx_sdpa_fuse.facts.bias import HIDING, Band
+from onnx_sdpa_fuse.facts.bias import HIDING, Band, Reach
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.cases import Case, Cases, Leaf
 from onnx_sdpa_fuse.symbolic.indices import mentions
@@ -27,7 +28,7 @@ def hides(leaf: Leaf) -> bool:
     return isinstance(leaf, int | float) and leaf <= HIDING
 
 
-def find_band(found: Cases, index: Shape, shape: Shape) -> Band | None:
+def find_band(found: Cases, index: Shape, shape: Shape) -> Band | Reach | None:
     """The band that `found` equals. Each row has a visible key unless the offset is negative."""
     queries, keys = shape[2:]
     regions = [_region(case, index, shape) for case in found]
@@ -37,8 +38,20 @@ def find_band(found: Cases, index: Shape, shape: Shape) -> Band | None:
     offset = keys - queries
     widths = {offset - low + 1 for each in regions if each.leaf == 0 for low in each.lower}
     windows = sorted(width for width in widths if isinstance(width, int) and width > 0)
-    candidates = [Band(offset), *(Band(offset, window) for window in windows), Band(0)]
-    return next((band for band in candidates if all(_agrees(each, band) for each in regions)), None)
+    for band in (Band(offset), *(Band(offset, window) for window in windows), Band(0)):
+        if all(_agrees(each, band) for each in regions):
+            return band
+    return _reach(regions) if queries == keys else None
+
+
+def _reach(regions: list[_Region]) -> Reach | None:
+    visible = [each for each in regions if each.leaf == 0]
+    befores = {-low for each in visible for low in each.lower if isinstance(low, int) and low <= 0}
+    afters = {high for each in visible for high in each.upper if isinstance(high, int) and high > 0}
+    for before, after in itertools.product(sorted(befores), sorted(afters)):
+        if all(_agrees(each, Band(after, before + after + 1)) for each in regions):
+            return Reach(before, after)
+    return None
 
 
 def _region(case: Case, index: Shape, shape: Shape) -> _Region:

@@ -25,6 +25,8 @@ class Tensor:
 class Add:
     term: Tensor
     sign: int = 1
+    # A position bias that is learned, or computed from the tokens. It hides no key.
+    is_soft: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,14 @@ class Band:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """Of as many keys as queries, query i sees those from i - before to i + after."""
+
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
 class TokenMask:
     """A padding mask: `tensor` holds `visible` at real tokens, and 1 - `visible` at padding."""
 
@@ -87,9 +97,12 @@ class Mask:
 
     # All that the bias does while every token mask is visible throughout.
     band: Band | None = None
+    reach: Reach | None = None
     token_masks: tuple[TokenMask, ...] = ()
-    # Set if the bias hides exactly the padding of this [batch, 1, 1, keys] token mask.
+    # Set if it also hides exactly the padding of this [batch, 1, 1, keys] token mask, provided
+    # that each pair of sizes is equal. Exporters often give the mask dimensions of its own.
     padding: TokenMask | None = None
+    padding_sizes: tuple[tuple[Size, Size], ...] = ()
     # Every value that the bias can take, where those are known.
     levels: frozenset[float] | None = None
     # Not proven, but likely enough to be worth testing at run time.

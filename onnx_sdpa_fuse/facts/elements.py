@@ -209,6 +209,12 @@ def _unary(function: Callable[[Any], Any]) -> Rule:
     )
 
 
+def _absolute(leaf: Leaf) -> Cases:
+    if not isinstance(leaf, Polynomial):
+        return always(leaf and abs(leaf))
+    return cases.choose(cases.not_negative(leaf), always(leaf), always(-leaf))
+
+
 def _first(elements: Elements, node: ir.Node, index: Shape) -> Cases:
     return elements.broadcast(operand(node), index)
 
@@ -325,6 +331,7 @@ def _triangle(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("Identity", "Cast", "CastLike", "Expand"), _first),
     **dict.fromkeys(traits.RESHAPES, _reshape),
+    "Abs": lambda elements, node, index: cases.bind(_absolute, _first(elements, node, index)),
     "Add": _elementwise(operator.add),
     "And": _elementwise(operator.mul),
     "Concat": _concat,

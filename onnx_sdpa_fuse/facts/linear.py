@@ -1,6 +1,7 @@
 """Linear layers: `source @ weights + bias`, however they are spelled."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -10,8 +11,9 @@ from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import attribute, is_private, label, operands, produced_by
+from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
-from onnx_sdpa_fuse.symbolic.views import Part, View
+from onnx_sdpa_fuse.symbolic.views import Copy, Part, View, base_value
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,30 @@ class Linear:
     def width(self) -> Size:
         return self.weights.shape[1]
 
-    def columns(self, start: int, stop: int) -> "Linear":
-        """The layer that gives only these outputs."""
+    @property
+    def shape(self) -> Shape:
+        return *self.source.shape[:-1], self.width
+
+    def with_columns(self, change: Callable[[View], View]) -> "Linear":
+        """`change` rearranges the columns of the weights, and of the bias as a one-row matrix."""
+        weights = change(self.weights)
+        bias = self.bias and change(self.bias.reshape((1, self.width))).reshape(weights.shape[1:])
+        return Linear(self.source, weights, bias, self.values)
+
+    def part(self, part: Part) -> "Linear":
+        """The layer that gives only this part of the result, which may recur for each head."""
+        run, kept = part.view.shape[-1], part.stop - part.start
+        if (runs := sizes.divide_exactly(self.width, run)) is None:
+            raise UnprovenError("it is tokens that are cut, not channels")
 
         def cut(view: View) -> View:
-            return View.of(Part(view, start, stop), (*view.shape[:-1], stop - start))
+            rows = view.shape[0]
+            whole = view.reshape((rows, runs, run))
+            return View.of(Part(whole, part.start, part.stop), (rows, runs, kept)).reshape(
+                (rows, runs * kept)
+            )
 
-        if (start, stop) == (0, self.width):
-            return self
-        return Linear(self.source, cut(self.weights), self.bias and cut(self.bias), self.values)
+        return self.with_columns(cut)
 
     def on_rows(self, rows: Shape) -> "Linear":
         return dataclasses.replace(self, source=self.source.reshape((*rows, self.weights.shape[0])))
@@ -70,8 +87,33 @@ def linear_behind(value: ir.Value, facts: Facts) -> Linear:
     if facts.shape(value) != facts.shape(product) or source in facts.fixed:
         raise UnprovenError(f"{label(node)} is broadcast, or has no run-time input")
     rows = trace(source, facts).view
-    passed = tuple(dict.fromkeys((product, value)))
-    return Linear(rows if rows.is_plain else facts.view(source), matrix, bias, passed)
+    rows = rows if rows.is_plain else facts.view(source)
+    if rows.base_shape[-1:] == rows.shape[-1:]:  # A Gemm's input is flattened only for its sake.
+        rows = rows.reshape(rows.base_shape)
+    return Linear(rows, matrix, bias, tuple(dict.fromkeys((product, value))))
+
+
+def linear_of(view: View, facts: Facts) -> Linear:
+    """The layer whose result, or a part of it, `view` merely reshapes."""
+    if view.is_plain and isinstance(view.base, ir.Value):
+        view = trace(view.base, facts, cuts="all").view
+    if not view.is_plain or isinstance(view.base, Copy):
+        raise UnprovenError("it is rearranged after its layer")
+    layer = linear_behind(facts.original(base_value(view)), facts)
+    return layer.part(view.base) if isinstance(view.base, Part) else layer
+
+
+def joined(builder: Builder, layers: Sequence[Linear], dtype: ir.DataType) -> Linear:
+    """One layer that gives the results of `layers`, which read one tensor, side by side."""
+
+    def side_by_side(views: list[View]) -> View:
+        value = builder.op("Concat", *map(builder.view, views), axis=-1)
+        return View.of(value, (*views[0].shape[:-1], sum(each.shape[-1] for each in views)))
+
+    zero = View.of(builder.constant([0], dtype), (1,))
+    biases = [each.bias or zero.expand((each.width,)) for each in layers]
+    bias = side_by_side(biases) if any(each.bias for each in layers) else None
+    return Linear(layers[0].source, side_by_side([each.weights for each in layers]), bias, ())
 
 
 def vector_of(value: ir.Value, width: Size, facts: Facts) -> View:

@@ -1,5 +1,6 @@
 """What the bias of a block means, proven from the graph."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -18,6 +19,7 @@ from onnx_sdpa_fuse.facts.bias import (
     Floor,
     HideFuture,
     Mask,
+    Reach,
     Scale,
     Select,
     Tensor,
@@ -26,7 +28,7 @@ from onnx_sdpa_fuse.facts.bias import (
 from onnx_sdpa_fuse.facts.elements import Elements, arithmetic, divide, on_numbers, rounded
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.tensors import stored_tensor
-from onnx_sdpa_fuse.symbolic import cases
+from onnx_sdpa_fuse.symbolic import cases, sizes
 from onnx_sdpa_fuse.symbolic.cases import Cases, Read, always
 from onnx_sdpa_fuse.symbolic.indices import any_index, mentions
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape
@@ -67,11 +69,14 @@ class Masks:
             if proof := self._prove(found, shape):
                 band, visible = proof
                 token_masks = tuple(self._token_mask(*each) for each in visible.items())
-                padding = self._padding(found, visible, shape) if band == Band() else None
-                return Mask(band, token_masks, padding, levels, resembles)
+                mask = Mask(token_masks=token_masks, levels=levels, resembles=resembles)
+                mask = self._with_padding(mask, found, visible, shape)
+                if isinstance(band, Reach):
+                    return dataclasses.replace(mask, reach=band)
+                return dataclasses.replace(mask, band=band)
         return Mask(levels=levels, resembles=resembles)
 
-    def _prove(self, found: Cases, shape: Shape) -> tuple[Band, dict[ir.Value, int]] | None:
+    def _prove(self, found: Cases, shape: Shape) -> tuple[Band | Reach, dict[ir.Value, int]] | None:
         """A band, and the values that token masks must hold throughout for it to be the bias."""
         index = self.index(shape)
         if band := find_band(found, index, shape):
@@ -97,27 +102,33 @@ class Masks:
         assert dtype is not None
         return TokenMask(Tensor(self._facts.view(value), dtype), visible)
 
-    def _padding(
-        self, found: Cases, visible: dict[ir.Value, int], shape: Shape
-    ) -> TokenMask | None:
+    def _with_padding(
+        self, mask: Mask, found: Cases, visible: dict[ir.Value, int], shape: Shape
+    ) -> Mask:
+        """`mask` with its padding, if each key is hidden by its own element of one token mask."""
         if len(visible) != 1:
-            return None
-        ((value, outcome),) = visible.items()
-        index, token_mask = self.index(shape), self._token_mask(value, outcome)
-        own = [size for size in token_mask.tensor.view.shape if size != 1]
-        wanted = [(at, size) for at, size in zip(index[::3], shape[::3], strict=True) if size != 1]
-        for read in reads_of(found):
-            at = [
-                each
-                for each, size in zip(read.index, self._facts.shape(read.value), strict=True)
-                if size != 1
-            ]
-            if read.value is value and list(zip(at, own, strict=True)) != wanted:
-                return None
-        if not all(hides(case.leaf) for case in given(found, {value: 1 - outcome})):
-            return None
-        view = token_mask.tensor.view.reshape((shape[0], 1, 1, shape[3]))
-        return TokenMask(Tensor(view, token_mask.tensor.dtype), outcome)
+            return mask
+        ((value, outcome),), (token_mask,) = visible.items(), mask.token_masks
+        axes = [axis for axis, size in enumerate(self._facts.shape(value)) if size != 1]
+        own = [self._facts.shape(value)[axis] for axis in axes]
+        own = [1] * (2 - len(own)) + own
+        wanted = [
+            (at, size) for at, size in zip(self.index(shape)[::3], own, strict=False) if size != 1
+        ]
+        for read in (each for each in reads_of(found) if each.value is value):
+            pairs = zip((read.index[axis] for axis in axes), wanted, strict=False)
+            if any(
+                at not in (place, sizes.derive("min", place, size - 1))
+                for at, (place, size) in pairs
+            ):
+                return mask
+        differing = [(a, b) for a, b in zip(own, shape[::3], strict=False) if a != b]
+        is_possible = len(own) == 2 and not any(isinstance(a, int) for a, _ in differing)
+        if not is_possible or not all(hides(c.leaf) for c in given(found, {value: 1 - outcome})):
+            return mask
+        view = token_mask.tensor.view.reshape((own[0], 1, 1, own[1]))
+        padding = TokenMask(Tensor(view, token_mask.tensor.dtype), outcome)
+        return dataclasses.replace(mask, padding=padding, padding_sizes=tuple(differing))
 
     def _resemblance(
         self, steps: Sequence[BiasStep], found: Cases, shape: Shape, has_cache: bool

@@ -17,19 +17,13 @@ from onnx_sdpa_fuse.symbolic.views import Base, Copy, Part, View
 
 
 class Builder:
-    """Collects nodes for one graph. A branch's builder leaves shared work to the outer one."""
+    """Collects nodes for one graph."""
 
-    def __init__(
-        self, opset: int, names: Callable[[str], str], outer: Builder | None = None
-    ) -> None:
+    def __init__(self, opset: int, names: Callable[[str], str]) -> None:
         self.opset = opset
         self.names = names
-        self.shared: Builder = outer.shared if outer else self
         self.nodes: list[ir.Node] = []
         self._made: dict[Hashable, Sequence[ir.Value]] = {}
-
-    def branch(self) -> Builder:
-        return Builder(self.opset, self.names, self)
 
     def node(
         self,
@@ -75,14 +69,6 @@ class Builder:
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.op("Cast", value, to=int(dtype))
 
-    def fenced(self, value: ir.Value) -> ir.Value:
-        """A value from outside this branch, safe to read for a node that has no CUDA kernel.
-
-        onnxruntime copies such a node's inputs to the host without waiting until the device has
-        written them. It does wait for this Reshape, which moves no data.
-        """
-        return self.op("Reshape", value, self.op("Shape", value))
-
     def sum(self, value: ir.Value, axis: int | None = None) -> ir.Value:
         """Over one axis, which stays; or over all, to a scalar."""
         if axis is None:
@@ -97,19 +83,34 @@ class Builder:
     def slice(self, value: ir.Value, axis: int, start: int, stop: Size) -> ir.Value:
         return self.op("Slice", value, *(self.shape((each,)) for each in (start, stop, axis)))
 
-    def pad(self, value: ir.Value, amounts: Shape, fill: ir.Value | None = None) -> ir.Value:
-        """Append `amounts` elements to the axes."""
-        return self.op("Pad", value, self.shape((0,) * len(amounts) + amounts), fill)
+    def split(self, value: ir.Value, axis: int, lengths: Sequence[Size]) -> Sequence[ir.Value]:
+        if opsets.takes_axes_as_input("Split", self.opset):
+            return self.node(
+                "Split", value, self.shape(tuple(lengths)), axis=axis, outputs=len(lengths)
+            )
+        return self.node("Split", value, axis=axis, split=tuple(lengths), outputs=len(lengths))
+
+    def filled(self, shape: Shape, number: float, dtype: ir.DataType) -> ir.Value:
+        return self.op("Expand", self.constant(number, dtype), self.shape(shape))
+
+    def padded(self, view: View, axis: int, count: Size, dtype: ir.DataType) -> View:
+        """`view` with zeros appended along one axis. On CUDA, Pad takes three times as long."""
+        if count == 0:
+            return view
+        before, after = view.shape[:axis], view.shape[axis + 1 :]
+        zeros = self.filled((*before, count, *after), 0, dtype)
+        value = self.op("Concat", self.view(view), zeros, axis=axis)
+        return View.of(value, (*before, view.shape[axis] + count, *after))
 
     def range(self, size: Size) -> ir.Value:
         return self.op("Range", self.scalar(0), self.scalar(size), self.scalar(1))
 
     def shape(self, shape: Shape) -> ir.Value:
-        """`shape` as a vector. Within a branch, onnxruntime would compute it on the device."""
+        """`shape` as a vector, which onnxruntime computes on the host."""
         if all(isinstance(size, int) for size in shape):
             return self.constant(shape, INT64)
-        parts = [self.shared._size(size) for size in shape]
-        return self.shared.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
+        parts = [self._size(size) for size in shape]
+        return self.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def _size(self, size: Size) -> ir.Value:
         if isinstance(size, int):
@@ -158,7 +159,7 @@ class Builder:
     def scalar(self, size: Size) -> ir.Value:
         if isinstance(size, int):
             return self.constant(size, INT64)
-        return self.shared.reshape(self.shape((size,)), (1,), ())
+        return self.reshape(self.shape((size,)), (1,), ())
 
     def reshape(self, value: ir.Value, old: Shape, new: Shape) -> ir.Value:
         """Uses 0 and -1 where it can, as a constant shape costs nothing at run time."""

@@ -1,6 +1,6 @@
 """Copies of nodes and models. Stored tensors are shared, and nodes may stand in any order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -8,7 +8,13 @@ import onnx_ir as ir
 class Copier:
     """`copies` holds what stands for each value; any other value is read where it is."""
 
-    def __init__(self, rename: Callable[[str], str] = str) -> None:
+    def __init__(
+        self,
+        rename: Callable[[str], str] = str,
+        aliases: Mapping[ir.Value, ir.Value] | None = None,
+    ) -> None:
+        """Whatever reads one of the `aliases` reads, in the copy, what it maps to."""
+        self._aliases = aliases or {}
         self.copies: dict[ir.Value, ir.Value] = {}
         self._rename = rename
 
@@ -24,6 +30,7 @@ class Copier:
         return self.copies[value]
 
     def __getitem__(self, value: ir.Value) -> ir.Value:
+        value = self._aliases.get(value, value)
         return self.copies.get(value, value)
 
     def nodes(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:

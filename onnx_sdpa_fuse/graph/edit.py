@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
@@ -21,7 +21,7 @@ class Edit:
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._inputs: list[tuple[ir.Node, int, ir.Value]] = []
         self._steps: list[Callable[[ir.Model], object]] = []
-        self._needed: set[ir.Value] = set()
+        self._interposed: dict[ir.Value, ir.Value] = {}
 
     def builder(self, graph: ir.Graph) -> Builder:
         if graph not in self._builders:
@@ -39,10 +39,15 @@ class Edit:
     def replace_input(self, node: ir.Node, index: int, new: ir.Value) -> None:
         self._inputs.append((node, index, new))
 
-    def afterwards(self, step: Callable[[ir.Model], object], *needed: ir.Value) -> None:
-        """Run `step` once the new nodes are in place, and keep `needed` until then."""
+    def interpose(self, old: ir.Value, new: ir.Value, users: Iterable[ir.Node]) -> None:
+        """`new`, which is computed from `old`, takes its name and place for `users` and outputs."""
+        for node in users:
+            self._inputs += [(node, at, new) for at, each in enumerate(node.inputs) if each is old]
+        self._interposed[old] = new
+
+    def afterwards(self, step: Callable[[ir.Model], object]) -> None:
+        """Run `step` once the new nodes are in place."""
         self._steps.append(step)
-        self._needed.update(needed)
 
     def commit(self) -> None:
         model = self._model
@@ -53,15 +58,16 @@ class Edit:
         released = [operand(node, index) for node, index, _ in self._inputs]
         for node, index, new in self._inputs:
             node.replace_input_with(index, new)
+        for old, new in self._interposed.items():
+            outputs = graph_of(old).outputs
+            outputs[:] = [new if each is old else each for each in outputs]
+            self._hand_over(old, new)
         self._redirect(set(added))
-        remove_unused(
-            [*self._replacements, *released, *(node.outputs[0] for node in added)], self._needed
-        )
+        remove_unused([*self._replacements, *released, *(node.outputs[0] for node in added)])
         validation.sort(model.graph)
         for step in self._steps:
             step(model)
-        remove_unused(self._needed)
-        validation.sort(model.graph)
+            validation.sort(model.graph)
         self._unshadow(model.graph, ())
         if any(node.domain == MICROSOFT for node in queries.all_nodes(model)):
             model.opset_imports.setdefault(MICROSOFT, 1)
@@ -89,11 +95,14 @@ class Edit:
                 new, is_free = graph_of(old)[-1].outputs[0], True
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             if is_free:
-                new.name, old.name = old.name, self.names("replaced")
-                new.type, new.shape = old.type or new.type, old.shape
-                new.doc_string = old.doc_string
-                new.metadata_props.update(old.metadata_props)
+                self._hand_over(old, new)
                 named.add(new)
+
+    def _hand_over(self, old: ir.Value, new: ir.Value) -> None:
+        new.name, old.name = old.name, self.names("replaced")
+        new.type, new.shape = old.type or new.type, old.shape
+        new.doc_string = old.doc_string
+        new.metadata_props.update(old.metadata_props)
 
 
 def _is_size(value: ir.Value) -> bool:
@@ -110,7 +119,7 @@ def _namer(model: ir.Model) -> Callable[[str], str]:
     return lambda role: f"{prefix}{next(counter)}_{role}"
 
 
-def remove_unused(values: Iterable[ir.Value], keep: Container[ir.Value] = ()) -> None:
+def remove_unused(values: Iterable[ir.Value]) -> None:
     """Remove what computes `values`, and so on upwards, as far as nothing else needs it."""
     pending = list(values)
     unused: dict[ir.Graph | ir.Function, set[ir.Node]] = defaultdict(set)
@@ -120,7 +129,7 @@ def remove_unused(values: Iterable[ir.Value], keep: Container[ir.Value] = ()) ->
         if value.is_initializer() and value.graph is not None and value.name is not None:
             if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
                 del value.graph.initializers[value.name]
-        elif node is not None and node.graph is not None and _is_unused(node, keep):
+        elif node is not None and node.graph is not None and _is_unused(node):
             pending += queries.operands(node)
             node.resize_inputs(0)
             unused[node.graph].add(node)
@@ -128,6 +137,6 @@ def remove_unused(values: Iterable[ir.Value], keep: Container[ir.Value] = ()) ->
         graph.remove(nodes, safe=True)
 
 
-def _is_unused(node: ir.Node, keep: Container[ir.Value]) -> bool:
-    is_read = any(each.uses() or each.is_graph_output() or each in keep for each in node.outputs)
+def _is_unused(node: ir.Node) -> bool:
+    is_read = any(each.uses() or each.is_graph_output() for each in node.outputs)
     return not (is_read or queries.subgraphs(node))

@@ -139,3 +139,10 @@ def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
             found.add(node)
             pending += needs(node)
     return found
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The inputs of `node`, and what the nodes of its subgraphs read from outside."""
+    inner = {graph for body in subgraphs(node) for graph, _ in all_graphs(body)}
+    values = (value for graph in inner for each in graph for value in operands(each))
+    return operands(node) + [value for value in values if value.graph not in inner]

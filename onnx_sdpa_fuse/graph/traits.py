@@ -50,6 +50,14 @@ REDUCTIONS = frozenset(
         "SumSquare",
     )
 )
+SIZE_ARITHMETIC = (
+    RESHAPES
+    | CASTS
+    | COMPARISONS
+    | {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Floor", "Ceil", "Sqrt", "Pow"}
+    | {"Concat", "Gather", "Slice", "Split", "Identity", "Transpose", "Where", "Not", "And", "Or"}
+    | {"ReduceProd"}
+)
 CONTRACTIONS = frozenset({"MatMul", "Gemm", "Einsum", *_microsoft("FusedMatMul")})
 SOFTMAXES = frozenset({"Softmax", "LogSoftmax"})
 # These normalise their first input from an axis on.

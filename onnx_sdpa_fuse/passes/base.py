@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 import onnx_ir as ir
 
@@ -19,6 +19,8 @@ from onnx_sdpa_fuse.passes.opset_limits import opset_objection
 from onnx_sdpa_fuse.report.data import Finding
 from onnx_sdpa_fuse.symbolic import sizes
 
+_Answer = TypeVar("_Answer")
+
 
 class Survey:
     """A model as it stands, with what is proven about it."""
@@ -28,10 +30,17 @@ class Survey:
         self.backend = backend_for(options)
         self.opset: int = opset_of(model)
         self._opset_objections: dict[int, str] = {}
+        self._answers: dict[object, object] = {}
 
     @functools.cached_property
     def facts(self) -> dict[ir.Graph, Facts]:
         return infer(self.model)
+
+    def remembered(self, question: Callable[["Survey"], _Answer]) -> _Answer:
+        """Passes that change nothing share a survey, and so need not search it twice."""
+        if question not in self._answers:
+            self._answers[question] = question(self)
+        return cast(_Answer, self._answers[question])
 
     def opset_objection(self, wanted: int) -> str:
         """Why the model cannot have at least the opset `wanted`; empty if it can."""
@@ -103,7 +112,9 @@ def release(edit: Edit, survey: Survey, values: Iterable[ir.Value]) -> None:
     They would keep those values alive, or wait for their replacements.
     """
     for value in values:
-        for node in value.consumers() if value.producer() else ():
+        for node in (
+            each for each in value.consumers() if value.producer() and each.graph is not None
+        ):
             facts, builder = survey.facts[graph_of(node)], edit.builder(graph_of(node))
             if not (only_describes(node, value) and facts.is_live(node)):
                 continue

@@ -77,18 +77,18 @@ def merged_rules(*tables: Mapping[str, Sequence[Rule]]) -> dict[str, list[Rule]]
 def rule_pass(rules: Mapping[str, Sequence[Rule]], *, only_prepares: bool = False) -> Pass:
     """A pass of `rules`, listed by the operator at which each ends."""
 
-    def decide(survey: Survey) -> Proposal:
-        matches = _search(survey, rules)
-        return Proposal(
-            findings=[
-                Rewrite(m.title, name_of(node), m.operator) for node, m in matches if m.title
-            ],
-            emit=functools.partial(_emit, survey, matches) if matches else None,
-            opset=max((each.opset for _, each in matches), default=1),
-            only_prepares=only_prepares,
-        )
+    return lambda survey: proposal_of(survey, _search(survey, rules), only_prepares=only_prepares)
 
-    return decide
+
+def proposal_of(
+    survey: Survey, matches: list[tuple[ir.Node, Match]], *, only_prepares: bool
+) -> Proposal:
+    return Proposal(
+        findings=[Rewrite(m.title, name_of(node), m.operator) for node, m in matches if m.title],
+        emit=functools.partial(_emit, survey, matches) if matches else None,
+        opset=max((each.opset for _, each in matches), default=1),
+        only_prepares=only_prepares,
+    )
 
 
 def _search(survey: Survey, rules: Mapping[str, Sequence[Rule]]) -> list[tuple[ir.Node, Match]]:

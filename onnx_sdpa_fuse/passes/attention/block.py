@@ -5,15 +5,14 @@ A block computes `softmax(cap(scale * query @ key.T) + bias) @ value`.
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.facts.bias import NO_MASK, BiasStep, Mask, Scale, Select, Tensor
-from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.facts.bias import NO_MASK, Add, Band, BiasStep, Mask, Scale, Select, Tensor
+from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
 from onnx_sdpa_fuse.passes.base import Refusal
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
@@ -32,15 +31,6 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Projection:
-    """Query, key and value as `source @ weights + biases`, with one or three of each."""
-
-    source: View
-    weights: tuple[View, ...]
-    biases: tuple[View | None, ...]
-
-
-@dataclass(frozen=True)
 class Result:
     """An original value that equals `tensor`. A base of None is the block's output."""
 
@@ -48,23 +38,14 @@ class Result:
     tensor: Tensor
 
 
-class Feeder(abc.ABC):
-    """A computation just before a block that has a faster form, such as a rotary embedding.
+@dataclass(frozen=True)
+class Rotary:
+    """The RotaryEmbedding nodes on a block's query and key, which differ only in their input."""
 
-    A block describes the original graph. `emit` gives the block that reads the faster form.
-    """
-
-    title: ClassVar[str]
-    operator: ClassVar[str]
-    node: ir.Node  # The last of its original nodes.
-    bypassed: tuple[ir.Value, ...]
-
-    @abc.abstractmethod
-    def emit(self, builder: Builder, block: Block) -> Block: ...
-
-    def replacements(self, builder: Builder) -> dict[ir.Value, ir.Value]:
-        """For the original values that others than the block may read."""
-        return {}
+    node: ir.Node
+    query: View  # Before the rotation.
+    key: View
+    tables: tuple[View, ...]  # Cosine and sine: [positions, pairs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +66,7 @@ class Block:
     cap: float | None = None
     bias: tuple[BiasStep, ...] = ()
     mask: Mask = NO_MASK
+    hard_mask: Mask = NO_MASK  # What the bias would mean without its soft terms.
     sink: Tensor | None = None  # [batch, heads, queries, 1]
     zeroes_empty_rows: bool = False  # Rows whose bias is all -inf give zeros, not NaN.
     # A mask on the weights that comes to multiplying each row by the mask's largest entry there.
@@ -92,8 +74,10 @@ class Block:
     has_wide_scores: bool = False  # A 16-bit block whose product was taken in float32.
     cache: Cache | None = None
     has_fixed_cache: bool = False
-    feeders: tuple[Feeder, ...] = ()
-    projection: Projection | None = None
+    rotary: Rotary | None = None
+    # The layers that make query, key and value from one tensor, before any rotation.
+    layers: tuple[Linear, ...] = ()
+    packed: View | None = None  # [batch, length, the channels of all three], if they lie so.
     path: tuple[ir.Node, ...] = ()  # From the first product to the second, if written out.
     # Original values that the fused node makes needless, unless something else reads them.
     bypassed: tuple[ir.Value, ...] = ()
@@ -148,6 +132,37 @@ class Block:
     @property
     def value_size(self) -> Size:
         return self.value.view.shape[3]
+
+    @property
+    def soft_bias(self) -> tuple[BiasStep, ...]:
+        """The soft terms, where they can be added after all the other steps."""
+        commutes = all(isinstance(step, Add | Select) for step in self.bias)
+        return tuple(
+            step for step in self.bias if commutes and isinstance(step, Add) and step.is_soft
+        )
+
+    @property
+    def hard_bias(self) -> tuple[BiasStep, ...]:
+        return tuple(step for step in self.bias if step not in self.soft_bias)
+
+    @property
+    def ignores_order(self) -> bool:
+        """Whether this is self-attention in which nothing but the padding tells tokens apart."""
+        has_extras = (
+            self.cache or self.sink or any(isinstance(e.factor, Tensor) for e in self.query_scales)
+        )
+        is_padded = self.mask.band == Band() and self.mask.padding is not None
+        return is_padded and self.queries == self.keys and not has_extras
+
+    @property
+    def unrotated(self) -> tuple[View, ...]:
+        """Query, key and value as they are before any rotary embedding."""
+        turned = (
+            (self.rotary.query, self.rotary.key)
+            if self.rotary
+            else (self.query.view, self.key.view)
+        )
+        return *turned, self.value.view
 
     @property
     def is_half(self) -> bool:

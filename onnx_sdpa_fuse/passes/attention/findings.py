@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.graph.queries import kind, name_of
 from onnx_sdpa_fuse.graph.traits import PROJECTING_ATTENTION
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.attention.block import Block, NotAttention
+from onnx_sdpa_fuse.passes.attention.plan.chunks import served
 from onnx_sdpa_fuse.passes.attention.routes import (
     MaskForm,
     Plan,
@@ -22,7 +23,6 @@ from onnx_sdpa_fuse.passes.attention.targets.base import has_keys_on_the_grid
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
 from onnx_sdpa_fuse.passes.base import Refusal
 from onnx_sdpa_fuse.report.data import (
-    Declined,
     Finding,
     FusedBlock,
     Kept,
@@ -37,11 +37,6 @@ def of_plan(plan: Plan, options: Options) -> Iterator[Finding]:
     yield _fused(plan)
     if any(target_of(route).packs_projections for route in plan.routes):
         yield Rewrite("packed projection", name_of(plan.block.anchor), PROJECTING_ATTENTION)
-    for feeder in plan.feeders:
-        yield Rewrite(feeder.title, name_of(feeder.node), feeder.operator)
-    for feeder, objection in plan.declined:
-        name = name_of(feeder.node)
-        yield Declined(feeder.title, name, name, f"{feeder.operator}: {objection}.")
     yield from _notes(plan, options)
 
 
@@ -79,15 +74,19 @@ def _fused(plan: Plan) -> FusedBlock:
 
 
 def _mask(block: Block) -> str:
-    band = block.mask.band
+    band, padding = block.mask.band, ["padding"] * bool(block.mask.token_masks)
+    if reach := block.mask.reach:
+        return " + ".join([f"two-sided window {reach.before + 1 + reach.after}", *padding])
     if band is None:
         return f"like {block.mask.resembles}" if block.mask.resembles else "bias"
     parts = [] if band == Band() else [f"window {band.window}" if band.window else "causal"]
-    return " + ".join(parts + ["padding"] * bool(block.mask.token_masks)) or "none"
+    return " + ".join(parts + padding) or "none"
 
 
 def _kernel(plan: Plan, route: Route) -> Kernel:
-    return target_of(route).kernel(plan.block, route.form, route.changes, plan.context)
+    return target_of(route).kernel(
+        served(plan.block, route.form), route.form, route.changes, plan.context
+    )
 
 
 def _route(plan: Plan, route: Route) -> RouteReport:
@@ -99,6 +98,7 @@ def _route(plan: Plan, route: Route) -> RouteReport:
 
 def _form(form: MaskForm) -> str:
     parts = {
+        "chunks": form.chunks,
         "bias": form.bias,
         "causal flag": form.causal,
         "window": form.window,
@@ -145,11 +145,5 @@ def _notes(plan: Plan, options: Options) -> list[str]:
             "Lengths are taken to vary. If only a few repeat, --lengths steady uses cuDNN on"
             " Hopper: about a quarter less time in attention, after 45 ms or more for each new"
             " shape."
-        )
-    if len(plan.routes) > 1:
-        notes.append(
-            "On CUDA each guard (an If) holds about 64 MiB, unless the provider option"
-            " use_ep_level_unified_stream is 1. On very short inputs guards can cost more time than"
-            " they save; --no-guards leaves them out."
         )
     return notes

@@ -2,54 +2,60 @@
 
 import functools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.releases import WINDOW
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.graph.queries import graph_of
 from onnx_sdpa_fuse.passes.attention import findings, shared_names
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.emit.plans import emit_plans
 from onnx_sdpa_fuse.passes.attention.plan.dispatch import dispatch
 from onnx_sdpa_fuse.passes.attention.routes import Plan
-from onnx_sdpa_fuse.passes.attention.search import search
+from onnx_sdpa_fuse.passes.attention.search import blocks, matches
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
+from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack, find_stack
 from onnx_sdpa_fuse.passes.base import Proposal, Refusal, Survey, unproven
+from onnx_sdpa_fuse.symbolic.views import base_value
 
 logger = logging.getLogger(__name__)
 
 
 def fuse_attention(survey: Survey) -> Proposal:
     logger.info("Looking for attention")
-    plans, refusals = _decide(survey)
-    routes = [(plan, route) for plan in plans for route in plan.routes]
+    sharers = Counter(map(_mask_key, blocks(survey)))
+    plans, refusals = _decide(survey, sharers)
+    stacks = list(_sortable_stacks(plans, survey, sharers))
+    resorted = {plan.block: plan for _, group in stacks for plan in group}
+    plans = [resorted.get(plan.block, plan) for plan in plans]
+    routes = [route for plan in plans for route in plan.routes]
     return Proposal(
         findings=[
             *(each for plan in plans for each in findings.of_plan(plan, survey.options)),
             *shared_names.warnings(survey, [plan.block for plan in plans]),
             *(findings.of_refusal(node, refusal) for node, refusal in refusals),
         ],
-        emit=functools.partial(emit_plans, survey, plans) if plans else None,
-        opset=max((target_of(route).opset(route.form) for _, route in routes), default=1),
-        features=frozenset(WINDOW for _, route in routes if route.form.window),
+        emit=functools.partial(emit_plans, survey, plans, [each for each, _ in stacks])
+        if plans
+        else None,
+        opset=max((target_of(route).opset(route.form) for route in routes), default=1),
+        features=frozenset(WINDOW for route in routes if route.form.window),
     )
 
 
-def _decide(survey: Survey) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
-    matches = list(search(survey.model, survey.facts))
-    found = (block for _, match in matches if isinstance(match, list) for block in match)
-    sharers = Counter(map(_mask_key, found))
+def _decide(
+    survey: Survey, sharers: Counter[object]
+) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
     plans: list[Plan] = []
     refusals: list[tuple[ir.Node, Refusal]] = []
-    for node, match in matches:
+    for node, match in matches(survey):
         try:
             if isinstance(match, Refusal):
                 raise match
-            plans += [
-                dispatch(block, survey, shares_mask=sharers[_mask_key(block)] > 1)
-                for block in match
-            ]
+            plans += [dispatch(block, survey, sharers=sharers[_mask_key(block)]) for block in match]
         except Refusal as refusal:
             refusals.append((node, refusal))
         except UnprovenError as error:
@@ -59,3 +65,31 @@ def _decide(survey: Survey) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
 
 def _mask_key(block: Block) -> object:
     return block.mask.token_masks or block.bias
+
+
+def _sortable_stacks(
+    plans: list[Plan], survey: Survey, sharers: Counter[object]
+) -> Iterator[tuple[TokenStack, list[Plan]]]:
+    """Stacks in which any padding can become right padding, and the plans that count on that."""
+    groups: dict[object, list[Block]] = defaultdict(list)
+    for plan in plans:
+        if plan.block.ignores_order and any(route.form.lengths for route in plan.routes):
+            groups[plan.block.mask.padding].append(plan.block)
+    for group in (each for each in groups.values() if len(each) > 1):
+        try:
+            stack = find_stack(group, survey.facts[graph_of(group[0].anchor)])
+        except Refusal:
+            continue
+        count = sharers[_mask_key(group[0])]
+        anew = [dispatch(block, survey, sharers=count, sorts_tokens=True) for block in group]
+        conditions = {tuple(route.form.conditions for route in plan.routes) for plan in anew}
+        # Another block's new nodes might read a moved value, past the nodes that move it back.
+        read = (v for plan in plans if plan.block not in group for v in plan.block.bypassed)
+        sources = (
+            base_value(e.source)
+            for plan in plans
+            if plan.block not in group
+            for e in plan.block.layers
+        )
+        if len(conditions) == 1 and stack.places.keys().isdisjoint((*read, *sources)):
+            yield stack, anew

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-import onnx_ir as ir
-
 from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.facts.bias import TokenMask
-from onnx_sdpa_fuse.passes.attention.block import Block, Feeder
+from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
 
@@ -22,6 +20,13 @@ class Unpadded:
 @dataclass(frozen=True)
 class RightPadded:
     """Each row of the token mask is at least one visible key and then only padding."""
+
+    token_mask: TokenMask
+
+
+@dataclass(frozen=True)
+class Sortable:
+    """Each row of the token mask has a visible key. The stack moves real tokens to the front."""
 
     token_mask: TokenMask
 
@@ -44,7 +49,7 @@ class AtMost:
 
 
 # What a guard can test at run time.
-Condition: TypeAlias = Unpadded | RightPadded | BiasMatches | AtMost
+Condition: TypeAlias = Unpadded | RightPadded | Sortable | BiasMatches | AtMost
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class MaskForm:
     lengths: bool = False  # With an offset, the triangle ends at each row's length.
     one_query: bool = False
     square: bool = False  # As many keys as queries.
+    chunks: bool = False  # Each run of queries gets only the keys in its reach, and their bias.
+    # The operator also rotates, or takes query, key and value in one tensor.
+    takes_supplies: bool = False
 
     @property
     def causal(self) -> bool:
@@ -74,10 +82,16 @@ class Context:
     backend: Backend
     is_steady: bool  # Whether the same lengths come again and again.
     guards: bool
-    shares_mask: bool  # Whether other blocks share the cost of this block's guards.
+    sharers: int  # How many blocks share the cost of this block's guards, counting itself.
+    sorts_tokens: bool  # Whether they stand in a stack whose tokens may be reordered.
+    cuts_launches: bool  # Whether a decoding step gets a route of its own.
     needs_gain: bool  # Whether an operator with a drawback is no better than no fusion.
     opset: int
     opset_objection: Callable[[int], str]  # Why the model cannot be raised to an opset.
+
+    @property
+    def shares_mask(self) -> bool:
+        return self.sharers > 1
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,8 @@ class OperandChanges:
     pads_keys: bool = False
     pads_heads: bool = False
     pads_tokens: bool = False  # Before a packed projection, and so queries and keys alike.
-    projects: bool = False  # The linear layers run in this route, as the others pack them.
+    folds_rotary: bool = False
+    packs_operands: bool = False
     widens: bool = False  # A 16-bit block runs in float32.
 
 
@@ -102,6 +117,10 @@ class Route:
     form: MaskForm
     changes: OperandChanges
 
+    @property
+    def sorts_tokens(self) -> bool:
+        return any(isinstance(each, Sortable) for each in self.form.conditions)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -110,28 +129,24 @@ class Plan:
     block: Block
     context: Context
     routes: tuple[Route, ...]
-    feeders: tuple[Feeder, ...]  # Those of the block's that are rewritten.
-    declined: tuple[tuple[Feeder, str], ...]  # The others, and why not.
     # Why each operator that was not chosen for the first route was passed over.
     objections: dict[str, list[str]] = field(default_factory=dict)
-
-    @property
-    def bypassed(self) -> tuple[ir.Value, ...]:
-        return self.block.bypassed + tuple(v for each in self.feeders for v in each.bypassed)
 
 
 def when(plan: Plan, route: Route) -> str:
     """When `route` runs, in words."""
-    conditions = " and ".join(dict.fromkeys(map(_condition, route.form.conditions)))
+    conditions = " and ".join(dict.fromkeys(filter(None, map(in_words, route.form.conditions))))
     return f"if {conditions}" if conditions else "otherwise" if len(plan.routes) > 1 else "always"
 
 
-def _condition(condition: Condition) -> str:
+def in_words(condition: Condition) -> str:
     match condition:
         case AtMost(meaning=meaning):
             return meaning
         case BiasMatches(causal=True, lengths=True):
             return "the cache is filled from its start"
+        case Sortable():
+            return "padded in any way"
         case RightPadded() | BiasMatches(lengths=True):
             return "unpadded or right-padded"
     return "unpadded"

@@ -12,30 +12,26 @@ from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import is_ours, kind
 from onnx_sdpa_fuse.graph.traits import MULTI_HEAD, STANDARD_ATTENTION
 from onnx_sdpa_fuse.passes.attention.block import Block, NotAttention
-from onnx_sdpa_fuse.passes.attention.feeders.cache_writes import with_fixed_cache
-from onnx_sdpa_fuse.passes.attention.feeders.projections import with_projection
-from onnx_sdpa_fuse.passes.attention.feeders.rotary import with_rotary
-from onnx_sdpa_fuse.passes.attention.match.caches import with_cache
+from onnx_sdpa_fuse.passes.attention.match.caches import with_cache, with_fixed_cache
 from onnx_sdpa_fuse.passes.attention.match.operators import match_operator
 from onnx_sdpa_fuse.passes.attention.match.softmax import match_softmax
+from onnx_sdpa_fuse.passes.attention.match.supplies import with_supplies
 from onnx_sdpa_fuse.passes.attention.match.surroundings import lies_between_products
-from onnx_sdpa_fuse.passes.base import Refusal, unproven
+from onnx_sdpa_fuse.passes.base import Refusal, Survey, unproven
 
 _OTHER_SOFTMAXES = ("com.microsoft.QLinearSoftmax", "com.microsoft.BiasSoftmax")
 _CANDIDATES = traits.SOFTMAXES | traits.ATTENTIONS | {*_OTHER_SOFTMAXES}
 _OLDEST_OPSET = 11
 
 
-def search(
-    model: ir.Model, facts: dict[ir.Graph, Facts]
-) -> Iterator[tuple[ir.Node, list[Block] | Refusal]]:
+def search(facts: dict[ir.Graph, Facts]) -> Iterator[tuple[ir.Node, list[Block] | Refusal]]:
     for graph, known in facts.items():
         masks = Masks(known)
         for node in graph:
             if kind(node) in _CANDIDATES:
                 try:
-                    blocks = _match(node, known, masks)
-                    yield node, [_completed(each, model, known, masks) for each in blocks]
+                    found = _match(node, known, masks)
+                    yield node, [_completed(each, known, masks) for each in found]
                 except Refusal as refusal:
                     yield node, refusal
                 except UnprovenError as error:
@@ -63,8 +59,22 @@ def _match(node: ir.Node, facts: Facts, masks: Masks) -> list[Block]:
     return [match_operator(node, facts)]
 
 
-def _completed(block: Block, model: ir.Model, facts: Facts, masks: Masks) -> Block:
-    block = with_fixed_cache(with_cache(block, facts), facts)
-    block = with_projection(with_rotary(block, model, facts), facts)
+def _completed(block: Block, facts: Facts, masks: Masks) -> Block:
+    block = with_supplies(with_fixed_cache(with_cache(block, facts), facts), facts)
     has_cache = block.cache is not None or block.has_fixed_cache
-    return dataclasses.replace(block, mask=masks.meaning(block.bias, block.shape, has_cache))
+    mask, hard = (
+        masks.meaning(each, block.shape, has_cache) for each in (block.bias, block.hard_bias)
+    )
+    return dataclasses.replace(block, mask=mask, hard_mask=hard)
+
+
+def matches(survey: Survey) -> list[tuple[ir.Node, list[Block] | Refusal]]:
+    return survey.remembered(_all_matches)
+
+
+def _all_matches(survey: Survey) -> list[tuple[ir.Node, list[Block] | Refusal]]:
+    return list(search(survey.facts))
+
+
+def blocks(survey: Survey) -> list[Block]:
+    return [block for _, match in matches(survey) if isinstance(match, list) for block in match]

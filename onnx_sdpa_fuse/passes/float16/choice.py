@@ -27,7 +27,7 @@ from onnx_sdpa_fuse.graph.queries import (
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.traits import BIAS_INPUTS
 from onnx_sdpa_fuse.passes.attention.block import OPERANDS, Block
-from onnx_sdpa_fuse.passes.attention.search import search
+from onnx_sdpa_fuse.passes.attention.search import blocks
 from onnx_sdpa_fuse.passes.base import Survey
 from onnx_sdpa_fuse.passes.float16.caches import cache_values
 from onnx_sdpa_fuse.passes.float16.meanings import LAYERS, NORMS_REASON, is_lookup, needing_float32
@@ -86,8 +86,7 @@ class Chooser:
         )
         self._facts = survey.facts[self._graph]
         self._nodes = [node for node in self._graph.all_nodes() if self._facts.is_live(node)]
-        matches = (match for _, match in search(survey.model, survey.facts))
-        self._blocks = [block for match in matches if isinstance(match, list) for block in match]
+        self._blocks = blocks(survey)
         self._caches = cache_values(self._blocks, self._nodes)
         self._meanings = needing_float32(self._nodes, self._facts, magnitudes)
         self._choice, self._spreads = Choice(), True

@@ -8,15 +8,13 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
     is_private,
-    kind,
     operand,
     optional_input,
     produced_by,
-    readers,
 )
 from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.views import Factor, Part, View
+from onnx_sdpa_fuse.symbolic.views import Factor, View
 
 
 def _gemm_on_tokens(site: Site) -> Match | None:
@@ -29,27 +27,6 @@ def _gemm_on_tokens(site: Site) -> Match | None:
         return None
     on_tokens = layer.on_rows(shape[:-1])
     return Match("linear layer", "MatMul", [site.result], lambda b: [on_tokens.emit(b)], [product])
-
-
-def _cut_layer(site: Site) -> Match | None:
-    """As in a gated feed-forward block. Cutting the result costs more than a second product."""
-    facts, whole = site.facts, operand(site.node)
-    layer, nodes = linear_behind(whole, facts), readers(whole)
-    if whole.is_graph_output() or any(kind(node) not in ("Split", "Slice") for node in nodes):
-        return None
-    values = [value for node in nodes for value in node.outputs]
-    parts = [trace(value, facts, cuts="all", stop=whole).view for value in values]
-    layers = []
-    for value, view in zip(values, parts, strict=True):
-        is_columns = view.is_plain and view.shape[:-1] == facts.shape(whole)[:-1]
-        if not (is_columns and isinstance(view.base, Part)) or value.graph is not whole.graph:
-            return None
-        layers.append(layer.columns(view.base.start, view.base.stop).on_rows(view.shape[:-1]))
-    if sum(each.width for each in layers) != layer.width:
-        return None
-    return Match(
-        "split layer", "MatMul", values, lambda b: [each.emit(b) for each in layers], layer.values
-    )
 
 
 def _patch_embedding(site: Site) -> Match | None:
@@ -98,4 +75,3 @@ def _patch_embedding(site: Site) -> Match | None:
 
 
 RULES: dict[str, list[Rule]] = {"Reshape": [_gemm_on_tokens], "Transpose": [_patch_embedding]}
-CUTS: dict[str, list[Rule]] = {"Split": [_cut_layer], "Slice": [_cut_layer]}

@@ -15,7 +15,6 @@ drop_idle_nodes = rule_pass(idle.RULES)
 fuse_idioms = rule_pass(
     merged_rules(norms.RULES, activations.WRITTEN_OUT, products.RULES, reductions.RULES)
 )
-split_layers = rule_pass(products.CUTS)
 join_neighbours = rule_pass(merged_rules(skip_norms.RULES, activations.WITH_BIAS))
 # This comes last: a computed shape often proves two sizes equal, and a folded one does not.
 fold_shapes = rule_pass(shapes.RULES)

@@ -1,6 +1,8 @@
 """The bias of a block as one tensor that every kernel reads as the original graph did."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -11,7 +13,7 @@ from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
-from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.symbolic.views import View, merged
 
 # Kernels give zeros or NaN for a row of values near the lowest float, where the original gives the
 # mean of V, and search each row for its first higher value at a cost several times the attention's.
@@ -27,27 +29,54 @@ class Bias(NamedTuple):
     dtype: ir.DataType
 
 
-def combined(builder: Builder, block: Block) -> Bias:
+def combined(builder: Builder, block: Block, steps: Sequence[BiasStep] | None = None) -> Bias:
     """The steps of the bias, carried out on tensors no larger than they need to be."""
     dtype = _working_type(block)
     bias: Bias | None = None
-    for step in block.bias:
+    for step in block.bias if steps is None else steps:
         bias = _after(builder, block, step, bias, dtype)
     return bias or Bias(builder.constant([[[[0]]]], dtype), (1, 1, 1, 1), dtype)
 
 
+def without_repeats(block: Block) -> tuple[Size, Block]:
+    """How often the bias recurs along the batch, as it does for each image, and one round of it."""
+    terms = [step for step in block.bias if isinstance(step, Add)]
+    axes = [merged(each.term.view.axes[0]) for each in terms if each.term.view.varies_along(0)]
+    firsts = {axis[0] for axis in axes}
+    if len(terms) < len(block.bias) or block.sink or len(firsts) != 1 or axes[0][0].stride != 0:
+        return 1, block
+
+    def once(step: Add) -> Add:
+        view = step.term.view
+        batch = merged(view.axes[0])[1:] if view.varies_along(0) else ()
+        return dataclasses.replace(
+            step, term=Tensor(view.with_axes((batch, *view.axes[1:])), step.term.dtype)
+        )
+
+    return axes[0][0].size, dataclasses.replace(block, bias=tuple(map(once, terms)))
+
+
+def _bounded(builder: Builder, block: Block, dtype: ir.DataType) -> Bias:
+    """The mask is raised first, and once for all layers. Soft terms then add their own."""
+    soft = combined(builder, block, block.soft_bias)
+    if block.soft_bias and not block.hard_bias:
+        return soft
+    hard = _raised_above_lowest(builder, combined(builder, block, block.hard_bias), block, dtype)
+    if not block.soft_bias:
+        return hard
+    shape = sizes.broadcast_shapes(soft.shape, hard.shape)
+    return Bias(builder.op("Add", soft.value, hard.value), shape, hard.dtype)
+
+
 def prepared(builder: Builder, block: Block, dtype: ir.DataType, extra_keys: Size) -> Bias:
     """The bias for an operator of `dtype`, with the sink and hidden keys appended."""
-    bias = with_all_keys(
-        builder, _raised_above_lowest(builder, combined(builder, block), block, dtype), block.keys
-    )
+    bias = with_all_keys(builder, _bounded(builder, block, dtype), block.keys)
     if block.sink is not None:
         bias = _with_sink(builder, bias, block.sink)
         extra_keys -= 1
     if extra_keys != 0:
-        value = builder.pad(
-            bias.value, (0, 0, 0, extra_keys), builder.constant(-math.inf, bias.dtype)
-        )
+        amounts = builder.shape((*[0] * 7, extra_keys))
+        value = builder.op("Pad", bias.value, amounts, builder.constant(-math.inf, bias.dtype))
         bias = Bias(value, (*bias.shape[:3], bias.shape[3] + extra_keys), bias.dtype)
     return bias
 
@@ -60,7 +89,7 @@ def with_more_queries(builder: Builder, bias: Bias, count: Size) -> Bias:
     batch, heads, queries, keys = bias.shape
     if count == 0 or queries == 1:
         return bias
-    value = builder.pad(bias.value, (0, 0, count, 0))
+    value = builder.op("Pad", bias.value, builder.shape((*[0] * 6, count, 0)))
     return Bias(value, (batch, heads, queries + count, keys), bias.dtype)
 
 
@@ -130,7 +159,9 @@ def _after(
         case Floor(lowest):
             return op("Max", bias, number(max(lowest, float(dtype.min))))
         case HideFuture(offset):
-            last = builder.op("Add", positions(builder, block.queries, 2), builder.shape((offset,)))
+            last = builder.op(
+                "Add", positions(builder, block.queries, 2), builder.on_device(offset)
+            )
             is_future = builder.op("Greater", positions(builder, block.keys, 3), last)
             future = Bias(is_future, (1, 1, block.queries, block.keys), ir.DataType.BOOL)
             return op("Where", future, number(-math.inf), bias)
@@ -145,7 +176,7 @@ def positions(builder: Builder, size: Size, axis: int) -> ir.Value:
 
 
 def _raised_above_lowest(builder: Builder, bias: Bias, block: Block, dtype: ir.DataType) -> Bias:
-    value, levels = bias.value, block.mask.levels
+    value, levels = bias.value, block.hard_mask.levels
     floor = _FLOAT16_FLOOR if dtype == FLOAT16 else _FLOOR
     if dtype != FLOAT16 and (levels is None or sum(each <= floor for each in levels) > 1):
         root = builder.op("Sqrt", builder.op("Abs", value))

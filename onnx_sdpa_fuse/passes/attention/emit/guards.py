@@ -1,6 +1,5 @@
 """The run-time tests that choose a route. Layers with the same mask share them."""
 
-import functools
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from onnx_sdpa_fuse.passes.attention.routes import (
     BiasMatches,
     Condition,
     RightPadded,
+    Sortable,
     Unpadded,
 )
 from onnx_sdpa_fuse.symbolic.sizes import Size
@@ -26,32 +26,14 @@ class Guard(NamedTuple):
     lengths: ir.Value | None = None  # [batch], from a test that measures them.
 
 
-def guard(builder: Builder, block: Block, conditions: tuple[Condition, ...]) -> Guard:
-    results = [_tested(builder, block, condition) for condition in conditions]
-    passes = functools.reduce(
-        functools.partial(builder.op, "And"), (each.passes for each in results)
-    )
-    return Guard(passes, next((each.lengths for each in results if each.lengths), None))
-
-
-def on_host(builder: Builder, passes: ir.Value) -> ir.Value:
-    """`passes` by way of a shape, which onnxruntime keeps on the host.
-
-    An `If` inside a branch would otherwise wait for the device in every layer.
-    """
-    count = builder.op("Reshape", builder.cast(passes, INT64), builder.shape((1,)))
-    shape = builder.op("Shape", builder.op("ConstantOfShape", count))
-    return builder.op("Less", builder.shape((0,)), shape)
-
-
-def _tested(builder: Builder, block: Block, condition: Condition) -> Guard:
+def tested(builder: Builder, block: Block, condition: Condition) -> Guard:
     match condition:
         case AtMost(small, large):
             return Guard(builder.op("Less", builder.shape((small - large,)), builder.shape((1,))))
         case Unpadded(token_mask):
             return Guard(_none(builder, _differs(builder, token_mask, token_mask.visible)))
-        case RightPadded(token_mask):
-            return _right_padded(builder, block, token_mask)
+        case RightPadded(token_mask) | Sortable(token_mask):
+            return _with_lengths(builder, token_mask, in_order=isinstance(condition, RightPadded))
         case _:
             return _bias_matches(builder, block, condition)
 
@@ -60,7 +42,7 @@ def _none(builder: Builder, flags: ir.Value) -> ir.Value:
     return builder.op("Less", builder.sum(builder.cast(flags, FLOAT)), builder.constant(0.5))
 
 
-def _equals(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
+def holds(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
     view, dtype = token_mask.tensor.view, token_mask.tensor.dtype
     if dtype == BOOL:
         return builder.view(view) if number else builder.op("Not", builder.view(view))
@@ -69,18 +51,25 @@ def _equals(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
 
 def _differs(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
     if token_mask.tensor.dtype == BOOL:
-        return _equals(builder, token_mask, 1 - number)
-    return builder.op("Not", _equals(builder, token_mask, number))
+        return holds(builder, token_mask, 1 - number)
+    return builder.op("Not", holds(builder, token_mask, number))
 
 
-def _right_padded(builder: Builder, block: Block, token_mask: TokenMask) -> Guard:
-    visible = _equals(builder, token_mask, token_mask.visible)
+def _with_lengths(builder: Builder, token_mask: TokenMask, *, in_order: bool) -> Guard:
+    """In the mask's own sizes: another test compares those with the block's."""
+    visible, (batch, *_, keys) = (
+        holds(builder, token_mask, token_mask.visible),
+        token_mask.tensor.view.shape,
+    )
     lengths = _lengths(builder, visible, 1)
-    wrong = builder.op("Xor", _before(builder, block, lengths), visible)
+    if in_order:
+        wrong = builder.op("Xor", _before(builder, keys, lengths), visible)
+    else:
+        wrong = builder.op("Less", builder.sum(builder.cast(visible, INT64), 3), lengths)
     if token_mask.tensor.dtype != BOOL:
         others = (_differs(builder, token_mask, number) for number in (0, 1))
         wrong = builder.op("Or", wrong, builder.op("And", *others))
-    return Guard(_none(builder, wrong), _per_batch(builder, block, lengths, block.batch))
+    return Guard(_none(builder, wrong), builder.reshape(lengths, (batch, 1, 1, 1), (batch,)))
 
 
 def _bias_matches(builder: Builder, block: Block, condition: BiasMatches) -> Guard:
@@ -89,22 +78,22 @@ def _bias_matches(builder: Builder, block: Block, condition: BiasMatches) -> Gua
     visible = builder.op("Equal", value, builder.constant(0))
     if not (condition.causal or condition.lengths):
         return Guard(_none(builder, builder.op("Not", visible)))
-    ends, lengths = builder.shape((block.keys,)), None
+    ends, lengths = builder.on_device(block.keys), None
     if condition.lengths:
         last_row = builder.slice(builder.slice(visible, 2, -1, bias.shape[2]), 1, 0, 1)
         ends = _lengths(builder, last_row, block.queries if condition.causal else 1)
         lengths = _per_batch(builder, block, ends, bias.shape[0])
     if condition.causal:
-        first = builder.op("Sub", ends, builder.shape((block.queries - 1,)))
+        first = builder.op("Sub", ends, builder.on_device(block.queries - 1))
         ends = builder.op("Add", first, biases.positions(builder, block.queries, 2))
     hidden = builder.op("Less", value, builder.constant(HIDING + 0.5))
     is_soft = builder.op("Not", builder.op("Or", visible, hidden))
-    wrong = builder.op("Xor", _before(builder, block, ends), visible)
+    wrong = builder.op("Xor", _before(builder, block.keys, ends), visible)
     return Guard(_none(builder, builder.op("Or", wrong, is_soft)), lengths)
 
 
-def _before(builder: Builder, block: Block, ends: ir.Value) -> ir.Value:
-    return builder.op("Less", biases.positions(builder, block.keys, 3), ends)
+def _before(builder: Builder, keys: Size, ends: ir.Value) -> ir.Value:
+    return builder.op("Less", biases.positions(builder, keys, 3), ends)
 
 
 def _lengths(builder: Builder, visible: ir.Value, fewest: Size) -> ir.Value:
@@ -113,7 +102,7 @@ def _lengths(builder: Builder, visible: ir.Value, fewest: Size) -> ir.Value:
     Counting in integers keeps the lengths exact if the model is later converted to float16.
     """
     count = builder.sum(builder.cast(visible, INT64), 3)
-    return builder.op("Max", count, builder.shape((fewest,)))
+    return builder.op("Max", count, builder.on_device(fewest))
 
 
 def _per_batch(builder: Builder, block: Block, lengths: ir.Value, count: Size) -> ir.Value:

@@ -8,10 +8,10 @@ from onnx_sdpa_fuse.backends.kernels import ALIGNMENT
 from onnx_sdpa_fuse.facts.bias import Scale, Tensor
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.emit import bias as biases
-from onnx_sdpa_fuse.passes.attention.feeders import projections
-from onnx_sdpa_fuse.passes.attention.routes import Context, Plan, Route, when
-from onnx_sdpa_fuse.passes.attention.targets.base import Emitted, Operands
+from onnx_sdpa_fuse.passes.attention.routes import Context, Route
+from onnx_sdpa_fuse.passes.attention.targets.base import Counts, Emitted, Operands
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
@@ -22,19 +22,17 @@ _SWAP = (0, 2, 1, 3)
 
 
 class RouteEmitter:
-    def __init__(self, builder: Builder, plan: Plan, route: Route) -> None:
-        block = plan.block
-        for feeder in plan.feeders:
-            block = feeder.emit(builder, block)
-        if route.changes.projects:
-            block = projections.with_own_projections(builder, block)
-        self._builder, self._block, self._route = builder, block, route
-        self._when = when(plan, route) if len(plan.routes) > 1 else None
-        self._dtype = ir.DataType.FLOAT if route.changes.widens else block.dtype
-        # Shared tensors that only this kind of route reads, with their types.
-        self.mask_inputs: dict[ir.Value, ir.DataType] = {}
+    """`block` is the one that the operator sees, as `chunks.served` gives it."""
 
-    def emit(self, lengths: ir.Value | None, context: Context) -> Emitted:
+    def __init__(self, builder: Builder, block: Block, route: Route) -> None:
+        if route.changes.folds_rotary:
+            block = block.with_view("query", block.unrotated[0]).with_view(
+                "key", block.unrotated[1]
+            )
+        self._builder, self._block, self._route = builder, block, route
+        self._dtype = ir.DataType.FLOAT if route.changes.widens else block.dtype
+
+    def emit(self, counts: Counts | None, context: Context) -> Emitted:
         block, route, changes = self._block, self._route, self._route.changes
         key, value, past, present = self._keys_and_values()
         extra_keys: Size = 1 if block.sink and route.form.bias else 0
@@ -51,7 +49,7 @@ class RouteEmitter:
             if is_default and block.query_scale_bound == 1
             else block.scale * block.query_scale_bound
         )
-        operands = Operands(query, key, value, past, bias, lengths, scale, extra_tokens)
+        operands = Operands(query, key, value, past, bias, counts, changes, scale, extra_tokens)
         known = len(self._builder.nodes)
         emitted = target_of(route).emit(self._builder, block, route.form, operands, context)
         self._name_after_block(self._builder.nodes[known:])
@@ -62,7 +60,6 @@ class RouteEmitter:
         for node in nodes:
             if queries.kind(node) == self._route.operator:
                 node.name = f"{queries.name_of(self._block.anchor)}/{node.name}"
-                node.doc_string = self._when
 
     def _through(
         self,
@@ -85,8 +82,7 @@ class RouteEmitter:
     def _times(self, view: View, factor: Tensor, op_type: str = "Mul") -> View:
         def multiply(value: ir.Value, order: tuple[int, ...]) -> ir.Value:
             narrow = factor.view.narrowed().transpose(order)
-            other = self._builder.shared.converted(narrow, factor.dtype, self._dtype)
-            self.mask_inputs[other] = self._dtype
+            other = self._builder.converted(narrow, factor.dtype, self._dtype)
             return self._builder.op(op_type, value, other)
 
         return self._through(view, multiply)
@@ -97,7 +93,7 @@ class RouteEmitter:
         for scale in (*[Scale(1 / bound)] * (bound != 1), *self._block.query_scales):
             factor = scale.factor
             if not isinstance(factor, Tensor):
-                constant = self._builder.shared.constant([[[[factor]]]], self._dtype)
+                constant = self._builder.constant([[[[factor]]]], self._dtype)
                 factor = Tensor(View.of(constant, (1, 1, 1, 1)), self._dtype)
             view = self._times(view, factor, "Div" if scale.divides else "Mul")
         return view
@@ -132,18 +128,10 @@ class RouteEmitter:
 
     def _padded(self, view: View, extra_keys: Size) -> View:
         """Zeros change neither a product over the head, nor a sum of hidden keys' values."""
-        builder, (batch, heads, length, size) = self._builder, view.shape
-        if self._route.changes.pads_heads and (extra := _shortfall(size)) != 0:
-            size += extra
-            shape = (batch, heads, length, size)
-            view = self._through(view, lambda value, _: builder.pad(value, (0, 0, 0, extra)), shape)
-        if extra_keys == 0:
-            return view
-        # On CUDA, Pad is fifteen times slower on any but the last two axes.
-        shape = (batch, heads, length + extra_keys, size)
-        if view.is_plain:
-            return View.of(builder.pad(builder.view(view), (0, 0, extra_keys, 0)), shape)
-        return View.by_head(builder.pad(builder.rows(view), (0, extra_keys, 0)), shape)
+        order = (0, 1, 2, 3) if view.is_plain else _SWAP
+        extra = _shortfall(view.shape[3]) if self._route.changes.pads_heads else 0
+        view = self._builder.padded(view.transpose(order), 3, extra, self._dtype)
+        return self._builder.padded(view, order.index(2), extra_keys, self._dtype).transpose(order)
 
     def _repeated(self, view: View) -> View:
         if not self._route.changes.repeats_heads:
@@ -159,19 +147,26 @@ class RouteEmitter:
         return view.reshape((batch, self._block.kv_heads, group * queries, last))
 
     def _bias(self, extra_keys: Size, extra_tokens: Size) -> tuple[ir.Value, Tensor | None]:
-        block, shared = self._block, self._builder.shared
-        bias = biases.prepared(shared, block, self._dtype, extra_keys + extra_tokens)
-        bias = biases.with_more_queries(shared, bias, extra_tokens)
+        block, builder = self._block, self._builder
+        repeats, period = biases.without_repeats(block)
+        bias = biases.prepared(builder, period, self._dtype, extra_keys + extra_tokens)
+        bias = biases.with_more_queries(builder, bias, extra_tokens)
         has_key = None
-        if flags := biases.row_factor(shared, block):
-            has_key = Tensor(biases.as_view(shared, flags, self._dtype), self._dtype)
-        view = biases.as_view(shared, bias, self._dtype)
-        view = view.expand((block.batch, block.heads, block.queries + extra_tokens, bias.shape[3]))
+        if flags := biases.row_factor(builder, block):
+            has_key = Tensor(biases.as_view(builder, flags, self._dtype), self._dtype)
+        view = biases.as_view(builder, bias, self._dtype)
+        view = view.expand(
+            (bias.shape[0], block.heads, block.queries + extra_tokens, bias.shape[3])
+        )
         if self._route.changes.stacks_groups:
             view = self._stacked(view)
-        value = shared.view(view.narrowed([0, 1]))
-        self.mask_inputs[value] = self._dtype
-        return value, has_key
+        if repeats == 1:
+            return builder.view(
+                view.expand((block.batch, *view.shape[1:])).narrowed([0, 1])
+            ), has_key
+        return builder.op(
+            "Tile", builder.view(view.narrowed([1])), builder.shape((repeats, 1, 1, 1))
+        ), has_key
 
     def _finished(self, output: View, has_key: Tensor | None) -> View:
         block = self._block

@@ -1,133 +1,67 @@
-"""The linear layers that make query, key and value from one tensor."""
+"""One product or three for query, key and value, whichever is faster."""
 
-import dataclasses
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.bias import Tensor
 from onnx_sdpa_fuse.facts.layouts import trace
-from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.linear import joined, linear_behind
+from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import attribute, operands, produced_by, readers
-from onnx_sdpa_fuse.passes.attention.block import Block, Projection
-from onnx_sdpa_fuse.symbolic.views import Part, View
+from onnx_sdpa_fuse.graph.queries import kind, operand, readers
+from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.passes.rules import Match, Site
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.views import Part, View, base_value
+
+_LAYOUT = traits.REARRANGING | traits.CUTS
 
 
-class _Linear(NamedTuple):
-    source: View
-    weights: View
-    bias: View | None
-    product: ir.Value
-
-
-def with_projection(block: Block, facts: Facts) -> Block:
-    """`block` with its projections described, if it is self-attention straight on them."""
-    tensors = (block.query, block.key, block.value)
-    if block.cache or block.query_scales or len({(t.view.shape, t.dtype) for t in tensors}) > 1:
-        return block
-    try:
-        projection = _projection(tensors, block, facts)
-    except UnprovenError:
-        return block
-    return dataclasses.replace(block, projection=projection)
-
-
-def _projection(tensors: tuple[Tensor, ...], block: Block, facts: Facts) -> Projection:
-    width = block.heads * block.head_size
-    bases = [_plain_base(tensor.view.transpose((0, 2, 1, 3)), facts) for tensor in tensors]
-    parts = [base for base in bases if isinstance(base, Part) and base.view.is_plain]
-    if parts:
-        thirds = [(parts[0].view, at * width, (at + 1) * width) for at in range(3)]
-        found = [(part.view, part.start, part.stop) for part in parts]
-        if found != thirds or parts[0].view.shape[-1] != 3 * width:
-            raise UnprovenError("its thirds are not query, key and value")
-        bases, width = [parts[0].view.base], 3 * width
-    layers = [_linear(base, facts) for base in bases]
-    if len({layer.source for layer in layers}) > 1 or tensors[0].dtype != block.dtype:
-        raise UnprovenError("the layers read different tensors")
-    if any(layer.weights.shape[1] != width for layer in layers):
-        raise UnprovenError("a layer has another width")
-    if {layer.bias.shape for layer in layers if layer.bias} != {(width,)}:
-        raise UnprovenError("the layers have no plain bias")
-    if not all(_feeds_only(layer.product, block) for layer in layers):
-        raise UnprovenError("the original projections would run as well")
-    source = layers[0].source.reshape((block.batch, block.queries, layers[0].weights.shape[0]))
-    return Projection(
-        source, tuple(each.weights for each in layers), tuple(each.bias for each in layers)
-    )
-
-
-def _plain_base(view: View, facts: Facts) -> object:
-    """What `view` merely reshapes, seen through a Split or Slice of a packed projection."""
-    if view.is_plain and isinstance(view.base, ir.Value):
-        view = trace(view.base, facts, cuts="all").view
-    if not view.is_plain:
-        raise UnprovenError("an operand is rearranged after its layer")
-    return view.base
-
-
-def _linear(value: object, facts: Facts) -> _Linear:
-    if not isinstance(value, ir.Value):
-        raise UnprovenError("an operand is a copy")
-    product, biases = value, []
-    if addition := produced_by(value, "Add"):
-        product, *biases = sorted(operands(addition), key=facts.fixed.__contains__)
-    node = produced_by(product, "MatMul", "Gemm")
-    if node is None or attribute(node, "transA"):
-        raise UnprovenError("an operand is not a linear layer's")
-    source, weights, *own_biases = operands(node)
-    biases += own_biases
-    is_scaled = any(attribute(node, name, 1) != 1 for name in ("alpha", "beta"))
-    if is_scaled or len(biases) > 1 or len(facts.shape(weights)) != 2:
-        raise UnprovenError("a layer is scaled, or has several biases")
-    if not facts.fixed.issuperset((weights, *biases)):
-        raise UnprovenError("the weights are not stored")
-    matrix = facts.view(weights).transpose((1, 0) if attribute(node, "transB") else (0, 1))
-    rows = trace(source, facts).view
-    bias = facts.view(biases[0]) if biases else None
-    return _Linear(rows if rows.is_plain else facts.view(source), matrix, bias, product)
-
-
-def _feeds_only(product: ir.Value, block: Block) -> bool:
-    own = set(block.bypassed)
-    pending = [(product, 0)]
-    for value, steps in pending:
-        if value.is_graph_output() or (steps > 3 and value not in own):
-            return False
+def split_layer(site: Site) -> Match | None:
+    """On many tokens, cutting a product's result apart costs more than a product for each part."""
+    facts, cuts = site.facts, list[ir.Value]()
+    traced = trace(site.result, facts, cuts="all").view
+    if not isinstance(traced.base, Part):
+        return None
+    whole = linear_behind(base_value(traced), facts)
+    pending = [whole.values[-1]]
+    for value in pending:
+        if value.is_graph_output() or any(
+            kind(n) not in _LAYOUT or operand(n) is not value for n in readers(value)
+        ):
+            return None
         for node in readers(value):
-            if node is block.anchor or (
-                node.op_type in ("MatMul", "Einsum") and node.outputs[0] in own
-            ):
-                continue
-            if not node.outputs[0].uses() or (value in own and not own.intersection(node.outputs)):
-                return False
-            pending += [(output, steps + 1) for output in node.outputs]
-    return True
+            (cuts if kind(node) in traits.CUTS else pending).extend(node.outputs)
+    views = [trace(value, facts, cuts="all").view for value in cuts]
+    layers = [whole.part(view.base) for view in views if isinstance(view.base, Part)]
+    is_cut_apart = len(layers) == len(cuts) and sizes.at_most(
+        sum(e.width for e in layers), whole.width
+    )
+    if not is_cut_apart or any(value.graph is not site.node.graph for value in cuts):
+        return None
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        return [
+            builder.view(View(layer.emit(builder), layer.shape, view.axes))
+            for layer, view in zip(layers, views, strict=True)
+        ]
+
+    return Match("split layer", "MatMul", cuts, emit, pending)
 
 
-def packed(builder: Builder, projection: Projection, dtype: ir.DataType) -> list[ir.Value]:
-    """Weights and bias. onnxruntime joins them as it loads the model, so the file keeps its own."""
-    biases = [
-        bias or View.of(builder.constant([0], dtype), (1,)).expand(weights.shape[1:])
-        for bias, weights in zip(projection.biases, projection.weights, strict=True)
-    ]
-    parts = ([builder.view(view) for view in views] for views in (projection.weights, biases))
-    return [builder.op("Concat", *each, axis=-1) if len(each) > 1 else each[0] for each in parts]
+def joined_layers(block: Block, site: Site) -> Iterator[Match]:
+    """A decoding step is bound by its launches, and GroupQueryAttention takes the joined result."""
+    views = block.unrotated
+    values = [view.base for view in views if isinstance(view.base, ir.Value)]
+    if not (block.cache and block.layers) or len(set(values)) < len(views) or block.packed:
+        return
 
+    def emit(builder: Builder) -> list[ir.Value]:
+        whole, widths = joined(builder, block.layers, block.dtype), [e.width for e in block.layers]
+        parts = builder.split(whole.emit(builder), -1, widths)
+        return [
+            builder.view(view.undo(View.by_head(part, view.shape), view.base_shape))
+            for part, view in zip(parts, views, strict=True)
+        ]
 
-def with_own_projections(builder: Builder, block: Block) -> Block:
-    """`block` with query, key and value made in this branch, so that other branches skip them."""
-    assert block.projection is not None
-    source, width = builder.view(block.projection.source), block.heads * block.head_size
-    outputs = []
-    for weights, bias in zip(block.projection.weights, block.projection.biases, strict=True):
-        product = builder.op("MatMul", source, builder.shared.view(weights))
-        outputs.append(builder.op("Add", product, builder.shared.view(bias)) if bias else product)
-    if len(outputs) == 1:
-        assert isinstance(width, int)
-        outputs = [builder.slice(outputs[0], 2, at * width, (at + 1) * width) for at in range(3)]
-    shape = block.query.view.shape
-    query, key, value = (Tensor(View.by_head(each, shape), block.dtype) for each in outputs)
-    return dataclasses.replace(block, query=query, key=key, value=value)
+    yield Match("joined layers", "MatMul", values, emit, values)

@@ -1,148 +1,128 @@
-"""The rotary embedding `x * cos + rotate_half(x) * sin` on a query or key."""
+"""The rotary embeddings of a block's query and key, as one node each."""
 
 import contextlib
-import dataclasses
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.layouts import MOST_STEPS, trace
-from onnx_sdpa_fuse.facts.shape_rules import Range, slice_ranges, split_lengths
-from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.idioms import Bindings, Drawing, Idiom
-from onnx_sdpa_fuse.graph.queries import (
-    MICROSOFT,
-    kind,
-    operand,
-    operands,
-    produced_by,
-    readers,
-)
-from onnx_sdpa_fuse.passes.attention.block import OPERANDS, Block, Feeder, OperandName
+from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
+from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.passes.attention.feeders.rotations import Rotation, Table, rotation_behind
+from onnx_sdpa_fuse.passes.attention.match.supplies import layer_behind, only_feeds
+from onnx_sdpa_fuse.passes.rules import Match, Site
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.symbolic.views import View, base_value
+
+_TITLE = "rotary embedding"
+_STANDARD, _STANDARD_OPSET = "RotaryEmbedding", 23
+# CUDA gives each head of each token one block of threads. At this width it takes half the time.
+_FASTEST_HEAD = 128
 
 
-@Idiom
-def _rotation(
-    op: Drawing, x: Drawing, cos: Drawing, sin: Drawing, low: Drawing, high: Drawing
-) -> Drawing:
-    return x * cos + op.Concat(op.Neg(high), low, _outputs=["swapped"]) * sin
-
-
-@dataclass(frozen=True, eq=False)
-class Rotation(Feeder):
-    title = "rotary embedding"
-    operator = traits.ROTARY
-
-    node: ir.Node
-    bypassed: tuple[ir.Value, ...]
-    role: OperandName
-    source: View  # [batch, length, heads, size]
-    tables: tuple[View, ...]  # Cosine and sine as [batch, length, size], with two equal halves.
-
-    def emit(self, builder: Builder, block: Block) -> Block:
-        """The operator looks positions up in tables, so give it each token's own row."""
-        shared, (batch, length, heads, size) = builder.shared, self.source.shape
-        is_shared = not any(table.varies_along(0) for table in self.tables)
-        tables = []
-        for table in self.tables:
-            rows = table.axes[1] if is_shared else table.axes[0] + table.axes[1]
-            whole = shared.view(table.with_axes((rows, table.axes[2])))
-            tables.append(shared.slice(whole, 1, 0, sizes.derive("quotient", size, 2)))
-        if is_shared:
-            positions = builder.shape((0,))
-        else:
-            positions = shared.op(
-                "Reshape", shared.range(batch * length), shared.shape((batch, length))
-            )
-        value = builder.rows(self.source.transpose((0, 2, 1, 3)))
-        rotated = builder.op(
-            "RotaryEmbedding", value, positions, *tables, domain=MICROSOFT, num_heads=heads
-        )
-        return block.with_view(self.role, View.by_head(rotated, (batch, heads, length, size)))
-
-
-def with_rotary(block: Block, model: ir.Model, facts: Facts) -> Block:
-    found = []
-    for role in OPERANDS[:2]:
+def rotary_embeddings(block: Block, site: Site) -> Iterator[Match]:
+    backend, found = site.survey.backend, []
+    if not (backend.has(traits.ROTARY) or site.allows_opset(_STANDARD_OPSET)):
+        return
+    for view in (block.query.view, block.key.view):
         with contextlib.suppress(UnprovenError):
-            found.append(_rotation_of(block.operand(role).view, role, model, facts))
-    return dataclasses.replace(block, feeders=(*block.feeders, *found))
+            found.append(rotation_behind(view, site))
+    try:
+        turns = _on_wide_heads(found, block, site)
+    except UnprovenError:
+        turns = [_Turn(each) for each in found]
+    for turn in turns:
+        yield _match(turn, site)
 
 
-def _rotation_of(view: View, role: OperandName, model: ir.Model, facts: Facts) -> Rotation:
-    total, size = view.base, view.shape[3]
-    node = produced_by(total, "Add") if isinstance(total, ir.Value) else None
-    is_whole = all(factor.stride != 0 for factor in view.factors) and view.axes[3] == ((size, 1),)
-    if node is None or not is_whole or size != view.base_shape[-1] or not isinstance(size, int):
-        raise UnprovenError("no sum of two products comes before it")
-    if node.outputs[0].is_graph_output() or len(readers(node.outputs[0])) > 1:
-        raise UnprovenError("the original rotation would run as well")
-    matches = _rotation.matches(model, node.outputs[0])
-    parts = next((each for each in matches if _is_rotation(each, size, facts)), None)
-    if parts is None:
-        raise UnprovenError("it is no rotation by tables with equal halves")
-    traced = trace(parts["x"], facts, cuts="useful")
-    source, *tables = (
-        view.apply(each.expand(view.base_shape)).transpose((0, 2, 1, 3))
-        for each in (traced.view, facts.view(parts["cos"]), facts.view(parts["sin"]))
-    )
-    if any(table.varies_along(2) for table in tables):
-        raise UnprovenError("its angles differ from head to head")
-    tables = [table.with_axes(table.axes[:2] + table.axes[3:]) for table in tables]
-    return Rotation(node, traced.passed, role, source, tuple(tables))
+class _Turn(NamedTuple):
+    rotation: Rotation
+    joined_heads: int = 1
+    layer: Linear | None = None  # Gives the source, with the channels of each pair side by side.
 
 
-def _is_rotation(parts: Bindings, size: int, facts: Facts) -> bool:
-    halves = [_range_in(parts[half], parts["x"], facts) for half in ("low", "high")]
-    return (
-        bool(_joined_halves(parts["swapped"], facts))
-        and size % 2 == 0
-        and halves == [Range(0, size // 2, 1), Range(size // 2, size // 2, 1)]
-        and all(_has_equal_halves(parts[table], size, facts) for table in ("cos", "sin"))
-    )
+def _on_wide_heads(rotations: list[Rotation], block: Block, site: Site) -> list[_Turn]:
+    """Pairs that are neighbours let several heads pass for one.
 
+    Scores do not change if query and key order their channels alike, so the weights can do that.
+    """
+    size, facts = block.head_size, site.facts
+    gains = site.survey.backend.picks_kernels and block.is_half and block.cache is None
+    if not (gains and len(rotations) == 2 and isinstance(size, int)):
+        raise UnprovenError("nothing is gained")
+    count = math.gcd(block.kv_heads, max(1, _FASTEST_HEAD // size))
+    if count == 1 or any(2 * len(each.tables[0].channels) != size for each in rotations):
+        raise UnprovenError("no whole heads can be joined")
+    if all(each.is_interleaved for each in rotations):
+        return [_Turn(each, count) for each in rotations]
+    if any(
+        each.is_interleaved or not only_feeds(base_value(each.view), block) for each in rotations
+    ):
+        raise UnprovenError("others would see the new order")
 
-def _joined_halves(value: ir.Value, facts: Facts) -> list[ir.Value]:
-    node = produced_by(value, "Concat")
-    is_last = node is not None and facts.axis(node) == facts.rank(value) - 1
-    return operands(node) if node and is_last and len(node.inputs) == 2 else []
-
-
-def _range_in(part: ir.Value, source: ir.Value, facts: Facts) -> Range | None:
-    """Which range of the last axis of `source` is `part`."""
-    node, shape = produced_by(part, "Slice", "Split"), facts.shape(source)
-    if node is None or operand(node) is not source or facts.shape(part)[:-1] != shape[:-1]:
-        return None
-    if kind(node) == "Slice":
-        ranges = slice_ranges(node, facts)
-        return ranges.get(len(shape) - 1) if all(r.step == 1 for r in ranges.values()) else None
-    lengths, position = split_lengths(node, facts), node.outputs.index(part)
-    return Range(sum(lengths[:position]), facts.shape(part)[-1], 1)
-
-
-def _has_equal_halves(table: ir.Value, size: int, facts: Facts) -> bool:
-    """Follow the table back, through steps that treat its last axis alike, to `Concat(f, f)`."""
-    for _ in range(MOST_STEPS):
-        node = table.producer()
-        if node is None or facts.shape(table)[-1:] != (size,):
-            return False
-        if halves := _joined_halves(table, facts):
-            return facts.original(halves[0]) is facts.original(halves[1])
-        is_uniform = kind(node) in (
-            "Cos",
-            "Sin",
-            "Cast",
-            "Identity",
-            "Unsqueeze",
-            "Reshape",
-            "Expand",
+    def paired(view: View) -> View:
+        split = view.reshape(
+            (view.shape[0], sizes.derive("quotient", view.shape[1], size), 2, size // 2)
         )
-        if not (is_uniform or (kind(node) == "Mul" and facts.number(operand(node, 1)) is not None)):
-            return False
-        table = operand(node)
-    return False
+        return split.transpose((0, 1, 3, 2)).reshape(view.shape)
+
+    return [
+        _Turn(each, count, layer_behind(each.source, facts).with_columns(paired))
+        for each in rotations
+    ]
+
+
+def _match(turn: _Turn, site: Site) -> Match:
+    rotation, result = turn.rotation, base_value(turn.rotation.view)
+    wanted = site.facts.dtype(result) or rotation.dtype
+    dtype = wanted if wanted == rotation.dtype else FLOAT
+    operator = traits.ROTARY if site.survey.backend.has(traits.ROTARY) else _STANDARD
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        rows = turn.layer.emit(builder) if turn.layer else builder.rows(rotation.source)
+        rows = rows if dtype == rotation.dtype else builder.cast(rows, dtype)
+        rows = _rotated(builder, operator, rows, turn, dtype)
+        rows = rows if dtype == wanted else builder.cast(rows, wanted)
+        view = rotation.view
+        return [builder.view(view.undo(View.by_head(rows, view.shape), view.base_shape))]
+
+    opset = _STANDARD_OPSET if operator == _STANDARD else 1
+    return Match(_TITLE, operator, [result], emit, rotation.passed, opset)
+
+
+def _rotated(
+    builder: Builder, operator: str, rows: ir.Value, turn: _Turn, dtype: ir.DataType
+) -> ir.Value:
+    """The operator looks positions up in tables, so give it each token's own row."""
+    rotation, (batch, heads, length, size) = turn.rotation, turn.rotation.view.shape
+    is_shared = not any(table.view.varies_along(0) for table in rotation.tables)
+    tables = [
+        _rows_of(builder, each, is_shared, turn.joined_heads, dtype) for each in rotation.tables
+    ]
+    places = (1 if is_shared else batch, length)
+    numbers = View.of(builder.range(sizes.product(places)), (sizes.product(places),))
+    positions = builder.view(numbers.reshape(places).expand((batch, length)))
+    turned = 2 * len(rotation.tables[0].channels)
+    return builder.call(
+        operator,
+        *((rows, *tables, positions) if operator == _STANDARD else (rows, positions, *tables)),
+        num_heads=sizes.derive("quotient", heads, turn.joined_heads),
+        interleaved=1 if rotation.is_interleaved or turn.layer else None,
+        rotary_embedding_dim=None if turned == size else turned,
+    )
+
+
+def _rows_of(
+    builder: Builder, table: Table, is_shared: bool, repeats: int, dtype: ir.DataType
+) -> ir.Value:
+    batch, length, channels = table.view.axes
+    value = builder.view(table.view.with_axes((length if is_shared else batch + length, channels)))
+    picks = table.channels * repeats
+    if picks != tuple(range(len(picks))) or len(picks) != table.view.shape[2]:
+        value = builder.op("Gather", value, builder.constant(picks, INT64), axis=1)
+    return value if table.dtype == dtype else builder.cast(value, dtype)

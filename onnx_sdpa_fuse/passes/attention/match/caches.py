@@ -1,4 +1,4 @@
-"""A cache that grows by a Concat in each run."""
+"""Caches: those that grow by a Concat in each run, and those of fixed capacity."""
 
 import dataclasses
 
@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.graph.traits import CONTRACTIONS
 from onnx_sdpa_fuse.passes.attention.block import Block, Cache
 from onnx_sdpa_fuse.symbolic import sizes
 
+_SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 _EXITS = ("Identity", "Cast", "Slice", "Unsqueeze", "Concat")
 
 
@@ -71,3 +72,17 @@ def _only_leaves(joined: ir.Value, block: Block) -> bool:
 
 def _is_measured(value: ir.Value) -> bool:
     return any(kind(node) == "Shape" for node in value.consumers())
+
+
+def with_fixed_cache(block: Block, facts: Facts) -> Block:
+    """`block`, marked if its key and value are caches of fixed capacity that each run writes to."""
+    is_fixed = all(scatter_into_input(tensor, facts) for tensor in (block.key, block.value))
+    return dataclasses.replace(block, has_fixed_cache=is_fixed)
+
+
+def scatter_into_input(tensor: Tensor, facts: Facts) -> ir.Node | None:
+    base = tensor.view.base
+    node = produced_by(base, *_SCATTERS) if isinstance(base, ir.Value) else None
+    source = trace(operands(node)[0], facts).view.base if node else None
+    is_input = isinstance(source, ir.Value) and source.producer() is None
+    return node if is_input and source not in facts.fixed else None

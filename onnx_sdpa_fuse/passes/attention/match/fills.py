@@ -29,7 +29,7 @@ def other_hiding_step(scores: Scores, position: int) -> int | None:
             continue
         if isinstance(step, Select) or (isinstance(step, Scale) and other > position):
             return other
-        if isinstance(step, Add):
+        if isinstance(step, Add) and not step.is_soft:
             found = scores.masks.cases([step], scores.geometry.shape, reads_inputs=True)
             if any(hides(case.leaf) or (case.leaf is None and case.answers) for case in found):
                 return other

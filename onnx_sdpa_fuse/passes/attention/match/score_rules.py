@@ -65,11 +65,11 @@ def _add(scores: Scores, link: Link) -> None:
     if scores.is_sink_attached:
         raise refuse(link, "changes the scores after a sink has joined them")
     for other in link.others:
-        term = scores.tensor(other, link)
         if scores.gate is not None:
-            _complete_selection(scores, link, term, sign)
+            _complete_selection(scores, link, scores.tensor(other, link), sign)
         elif scores.constant(other) != 0:
-            scores.push(Add(term, sign), link)
+            for term in scores.terms(other, link, sign):
+                scores.push(term, link)
 
 
 def _complete_selection(scores: Scores, link: Link, term: Tensor, sign: int) -> None:

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.bias import BiasStep, Scale, Select, Tensor
+from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Scale, Select, Tensor
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import label
+from onnx_sdpa_fuse.passes.attention.match import soft_terms
 from onnx_sdpa_fuse.passes.attention.match.geometry import Geometry
 from onnx_sdpa_fuse.passes.attention.match.paths import Link
 from onnx_sdpa_fuse.passes.base import Refusal
 from onnx_sdpa_fuse.symbolic.cases import Cases
+from onnx_sdpa_fuse.symbolic.views import base_value
 
 
 @dataclass
@@ -44,6 +46,15 @@ class Scores:
         """Another operand of `link`, lined up with the scores."""
         traced = trace(value, self.facts)
         return Tensor(self.geometry.aligned(traced.view, link), traced.dtype)
+
+    def terms(self, value: ir.Value, link: Link, sign: int) -> list[Add]:
+        """An operand that `link` adds, with a position bias apart from a mask."""
+        traced = trace(value, self.facts)
+        tokens = [base_value(each.view) for each in self.geometry.traced[:2]]
+        return [
+            Add(Tensor(self.geometry.aligned(view, link), traced.dtype), sign, is_soft)
+            for view, is_soft in soft_terms.terms(traced.view, tokens, self.facts)
+        ]
 
     def cases(self, tensor: Tensor) -> Cases:
         return self.masks.elements.of_view(tensor.view, self.masks.index(self.geometry.shape))

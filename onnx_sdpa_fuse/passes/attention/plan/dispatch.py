@@ -1,13 +1,13 @@
 """Choose the fastest exact routes for a block."""
 
 import dataclasses
-from collections.abc import Iterator
 
 from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, is_aligned
+from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.options import TargetName
 from onnx_sdpa_fuse.passes.attention.block import Block
-from onnx_sdpa_fuse.passes.attention.plan import mask_forms
+from onnx_sdpa_fuse.passes.attention.plan import chunks, mask_forms
 from onnx_sdpa_fuse.passes.attention.plan.redispatch import check_improves
 from onnx_sdpa_fuse.passes.attention.routes import Context, MaskForm, Plan, Route
 from onnx_sdpa_fuse.passes.attention.targets.base import Target
@@ -17,45 +17,50 @@ from onnx_sdpa_fuse.symbolic import sizes
 
 # Below this many scores for each head, a guard costs more than a bias does.
 _FEWEST_GUARDED_SCORES = 128 * 128
-# Packed and unpacked routes each hold the weights. This many take 8 MiB; a guard takes 64.
-_MOST_WEIGHTS_HELD_TWICE = 4 * 2**20
+# Packed and unpacked routes each hold the weights. In a whole stack, this many take 96 MiB.
+_MOST_WEIGHTS_HELD_TWICE = 48 * 2**20
 
 
-def dispatch(block: Block, survey: Survey, *, shares_mask: bool) -> Plan:
-    """`shares_mask`: whether other blocks would share the cost of this block's guard."""
+def dispatch(block: Block, survey: Survey, *, sharers: int, sorts_tokens: bool = False) -> Plan:
+    """The arguments are those of `Context`."""
     options, backend = survey.options, survey.backend
     if options.strict_scale:
-        _check_default_scale(block)
+        check_default_scale(block)
     _check_fits_the_grid(block)
-    is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
-    is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
-    guards = options.guards and _guard_pays(block, survey, is_steady, shares_mask)
-    needs_gain = not backend.always_gains and options.target == "auto"
-    context = Context(
-        backend, is_steady, guards, shares_mask, needs_gain, survey.opset, survey.opset_objection
-    )
+    context = context_of(block, survey, sharers=sharers, sorts_tokens=sorts_tokens)
     every = tuple(TARGETS[operator] for operator in backend.operators)
     routes = _routes(block, context, every, options.target)
-    if _holds_large_weights_twice(block, routes):
+    if _holds_large_weights_twice(block, routes, sharers):
         unpacked = tuple(target for target in every if not target.packs_projections)
         routes = _routes(block, context, unpacked, options.target)
-    objections = {
-        feeder: backend.objections(feeder.operator, block.dtype) for feeder in block.feeders
-    }
     plan = Plan(
-        block,
-        context,
-        tuple(_with_own_projections(routes)),
-        feeders=tuple(feeder for feeder, found in objections.items() if not found),
-        declined=tuple((feeder, found[0]) for feeder, found in objections.items() if found),
-        objections=_passed_over(block, context, routes[0], options.target),
+        block, context, tuple(routes), _passed_over(block, context, routes[0], options.target)
     )
     if kind(block.anchor) != "Softmax":
         check_improves(plan)
     return plan
 
 
-def _check_default_scale(block: Block) -> None:
+def context_of(
+    block: Block, survey: Survey, *, sharers: int, sorts_tokens: bool = False
+) -> Context:
+    options, backend = survey.options, survey.backend
+    is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
+    is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
+    return Context(
+        backend=backend,
+        is_steady=is_steady,
+        guards=options.guards and _guard_pays(block, survey, is_steady, sharers > 1),
+        sharers=sharers,
+        sorts_tokens=sorts_tokens,
+        cuts_launches=options.layers and backend.picks_kernels,
+        needs_gain=not backend.always_gains and options.target == "auto",
+        opset=survey.opset,
+        opset_objection=survey.opset_objection,
+    )
+
+
+def check_default_scale(block: Block) -> None:
     if not block.has_default_scale or block.query_scales:
         scale = "known only at run time or per head" if block.query_scales else f"{block.scale:.6g}"
         raise Refusal(
@@ -101,6 +106,7 @@ def _route(
     block: Block, form: MaskForm, context: Context, targets: tuple[Target, ...]
 ) -> Route | None:
     """The first target with no objection and no drawback; else the first with no objection."""
+    block = chunks.served(block, form)
     able = [target for target in targets if not _objections(target, block, form, context)]
     if not able:
         return None
@@ -117,6 +123,8 @@ def _drawbacks(target: Target, block: Block, form: MaskForm, context: Context) -
 def _objections(target: Target, block: Block, form: MaskForm, context: Context) -> list[str]:
     found = context.backend.objections(target.operator, block.dtype)
     found += target.objections(block, form, context)
+    if form.takes_supplies and target.operator != traits.GROUP_QUERY:
+        found.append("it does not rotate, or take query, key and value in one tensor")
     if context.needs_gain:
         found = found or _drawbacks(target, block, form, context)
     if not found and not context.guards and (form.conditions or target.conditions(block, form)):
@@ -161,7 +169,8 @@ def _general_routes(block: Block, context: Context, targets: tuple[Target, ...])
 
 def _no_operator(block: Block, context: Context, targets: tuple[Target, ...]) -> str:
     shortcuts = mask_forms.shortcuts(block, context)
-    best = next((shortcut.forms[0] for shortcut in shortcuts), MaskForm(bias=True))
+    forms = (each.forms[0] for each in shortcuts if not each.forms[0].takes_supplies)
+    best = next(forms, MaskForm(bias=True))
     clauses = []
     for target in targets:
         found = _objections(target, block, best, context)
@@ -170,26 +179,17 @@ def _no_operator(block: Block, context: Context, targets: tuple[Target, ...]) ->
     return " ".join(["No operator can serve it.", *clauses])
 
 
-def _holds_large_weights_twice(block: Block, routes: list[Route]) -> bool:
-    if block.projection is None or len({target_of(r).packs_projections for r in routes}) == 1:
+def _holds_large_weights_twice(block: Block, routes: list[Route], sharers: int) -> bool:
+    if len({target_of(route).packs_projections for route in routes}) == 1:
         return False
-    weights = sum(sizes.product(each.shape) for each in block.projection.weights)
-    return not sizes.at_most(weights, _MOST_WEIGHTS_HELD_TWICE)
-
-
-def _with_own_projections(routes: list[Route]) -> Iterator[Route]:
-    """Beside a packed route, the others run the linear layers in their own branch."""
-    is_mixed = any(target_of(route).packs_projections for route in routes)
-    for route in routes:
-        projects = is_mixed and not target_of(route).packs_projections
-        yield dataclasses.replace(
-            route, changes=dataclasses.replace(route.changes, projects=projects)
-        )
+    weights = sum(sizes.product(layer.weights.shape) for layer in block.layers)
+    return not sizes.at_most(weights * sharers, _MOST_WEIGHTS_HELD_TWICE)
 
 
 def _passed_over(
     block: Block, context: Context, first: Route, wanted: TargetName
 ) -> dict[str, list[str]]:
+    block = chunks.served(block, first.form)
     default = "it is no faster" if wanted == "auto" else "another was asked for"
     return {
         target.operator: _objections(target, block, first.form, context)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from onnx_sdpa_fuse.backends.kernels import is_aligned
 from onnx_sdpa_fuse.facts.bias import Band
 from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.passes.attention.plan import chunks
 from onnx_sdpa_fuse.passes.attention.routes import (
     AtMost,
     BiasMatches,
@@ -13,6 +14,7 @@ from onnx_sdpa_fuse.passes.attention.routes import (
     Context,
     MaskForm,
     RightPadded,
+    Sortable,
     Unpadded,
 )
 from onnx_sdpa_fuse.symbolic import sizes
@@ -38,13 +40,17 @@ def shortcuts(block: Block, context: Context) -> Iterator[Shortcut]:
     elif mask.band == Band() and not mask.token_masks:
         yield Shortcut([MaskForm()])
     elif mask.band == Band():
-        right_padded = RightPadded(mask.padding) if mask.padding else None
-        yield from _padded(block, context, unpadded, right_padded)
+        yield from _padded(block, context, unpadded, _by_length(block, context))
     elif mask.band is not None:
+        yield from _step(block, context, mask.band, unpadded)
         yield from _causal(block, context, mask.band, unpadded)
+    elif mask.reach is not None:
+        yield from _in_chunks(block, context, unpadded)
     elif mask.resembles == "padding":
         hides_nothing, hides_tails = (BiasMatches(False, lengths) for lengths in (False, True))
-        yield from _padded(block, context, (hides_nothing,), hides_tails)
+        yield from _padded(
+            block, context, (hides_nothing,), [MaskForm((hides_tails,), lengths=True)]
+        )
     elif mask.resembles == "causal":
         band = Band(block.keys - block.queries)
         yield from _causal(block, context, band, (BiasMatches(causal=True, lengths=False),))
@@ -66,17 +72,27 @@ def _has_enough_keys(block: Block) -> AtMost:
     return AtMost(block.queries, block.keys, "no more queries than keys")
 
 
+def _by_length(block: Block, context: Context) -> list[MaskForm]:
+    padding = block.mask.padding
+    if padding is None:
+        return []
+    same_sizes = tuple(
+        AtMost(*each, "") for pair in block.mask.padding_sizes for each in (pair, pair[::-1])
+    )
+    tests: list[Condition] = [RightPadded(padding), *[Sortable(padding)] * context.sorts_tokens]
+    return [MaskForm((*same_sizes, test), lengths=True) for test in tests]
+
+
 def _padded(
-    block: Block, context: Context, unpadded: tuple[Condition, ...], right_padded: Condition | None
+    block: Block, context: Context, unpadded: tuple[Condition, ...], by_length: list[MaskForm]
 ) -> Iterator[Shortcut]:
     no_mask = [MaskForm(unpadded)]
     # A single query with key lengths runs on cuDNN, which builds a plan for each number of keys.
     # So cross attention, whose queries may be single, takes lengths only if they are steady.
     avoids_plans = block.cache is None and (block.queries == block.keys or context.is_steady)
-    if right_padded is None or not avoids_plans or not context.backend.picks_kernels:
+    if not by_length or not avoids_plans or not context.backend.picks_kernels:
         yield Shortcut(no_mask)
         return
-    by_length = [MaskForm((right_padded,), lengths=True)]
     if not (context.is_steady and block.is_half and context.shares_mask):
         yield Shortcut(by_length, no_mask)
         return
@@ -84,6 +100,42 @@ def _padded(
     # At 512 tokens, cuDNN with a bias is about as fast as flash with lengths. At 301 it is not.
     if not is_aligned(block.queries):
         yield Shortcut(by_length)
+
+
+def _in_chunks(
+    block: Block, context: Context, unpadded: tuple[Condition, ...]
+) -> Iterator[Shortcut]:
+    is_long = chunks.conditions(block)
+    if is_long is None:
+        return
+    # Padding far from any real token sees no key, and only in 16 bits need such a row not match.
+    padded = _by_length(block, context)[:1] if block.is_half else []
+    conditions = padded[0].conditions if padded else unpadded
+    yield Shortcut([MaskForm((*is_long, *conditions), bias=True, chunks=True)])
+
+
+def _step(
+    block: Block, context: Context, band: Band, conditions: tuple[Condition, ...]
+) -> Iterator[Shortcut]:
+    """One token onto a past, in the fewest launches."""
+    if context.cuts_launches and block.cache and (block.rotary or block.packed):
+        # In a first prompt, the CPU's kernel would rotate every row by the position of the first.
+        wishes = (_one_query(block), AtMost(1, block.past, "a past"))
+        tests = (
+            *conditions,
+            *(each for each in wishes if not sizes.at_most(each.small, each.large)),
+        )
+        yield Shortcut(
+            [
+                MaskForm(
+                    tests,
+                    offset=band.offset,
+                    window=band.window,
+                    one_query=True,
+                    takes_supplies=True,
+                )
+            ]
+        )
 
 
 def _causal(

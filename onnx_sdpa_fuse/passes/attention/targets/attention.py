@@ -96,7 +96,7 @@ class Attention(Target):
             *inputs,
             operands.bias,
             *past,
-            operands.lengths,
+            operands.counts.keys if form.lengths and operands.counts else None,
             outputs=1 + len(operands.past),
             q_num_heads=None if by_head else operands.query.shape[1],
             kv_num_heads=None if by_head else operands.key.shape[1],

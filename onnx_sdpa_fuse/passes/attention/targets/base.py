@@ -26,6 +26,14 @@ FLOAT32_HINT = "float32: --float16 brings flash attention"
 PLAN_COST = "cuDNN would build a plan, of 45 ms or more, for every new length"
 
 
+class Counts(NamedTuple):
+    """How many keys each row has; with a shared cache, also how many are new and its capacity."""
+
+    keys: ir.Value
+    queries: ir.Value | None = None
+    capacity: int | None = None
+
+
 @dataclass(frozen=True)
 class Operands:
     """Ready for the operator. Views are [batch, heads, length, size]."""
@@ -35,7 +43,8 @@ class Operands:
     value: View
     past: tuple[ir.Value, ...]
     bias: ir.Value | None  # [1 or batch, 1 or heads, queries, keys]
-    lengths: ir.Value | None  # [batch]
+    counts: Counts | None
+    changes: OperandChanges
     scale: float | None  # None for the operator's default.
     extra_tokens: sizes.Size = 0  # How many more queries and keys the bias has than the views.
 

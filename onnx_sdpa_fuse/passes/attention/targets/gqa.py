@@ -1,19 +1,24 @@
 """com.microsoft GroupQueryAttention: flash attention with sliding windows and sinks."""
 
+from collections.abc import Iterable, Iterator
+
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Kernel
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import MICROSOFT
-from onnx_sdpa_fuse.passes.attention.block import Block
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, operand
+from onnx_sdpa_fuse.graph.tensors import INT32, INT64
+from onnx_sdpa_fuse.passes.attention.block import Block, Rotary
 from onnx_sdpa_fuse.passes.attention.routes import AtMost, Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.passes.attention.targets import base
-from onnx_sdpa_fuse.passes.attention.targets.base import Emitted, Operands, Target
+from onnx_sdpa_fuse.passes.attention.targets.base import Counts, Emitted, Operands, Target
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 
 # A window that hides nothing. Any window keeps the operator off cuDNN and its plans.
 _ENDLESS_WINDOW = 2**30
+_ROTARY_ALIGNMENT = 16
 
 
 class GroupQueryAttention(Target):
@@ -40,12 +45,20 @@ class GroupQueryAttention(Target):
 
     def conditions(self, block: Block, form: MaskForm) -> tuple[AtMost, ...]:
         several = (block.batch - 1) * (block.queries - 1) * block.past
-        if sizes.at_most(several, 0):
+        if form.one_query or sizes.at_most(several, 0):
             return ()
         return (AtMost(several, 0, "not several tokens onto a batch's past"),)
 
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
-        return OperandChanges(folds_cache=block.cache is not None)
+        rotates = form.takes_supplies and _can_rotate(block)
+        is_packed = (
+            block.packed is not None and not block.query_scales and (rotates or not block.rotary)
+        )
+        return OperandChanges(
+            folds_cache=block.cache is not None,
+            folds_rotary=rotates,
+            packs_operands=form.takes_supplies and is_packed,
+        )
 
     def kernel(
         self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
@@ -56,22 +69,21 @@ class GroupQueryAttention(Target):
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
     ) -> Emitted:
-        shared = builder.shared
-        last_key = shared.cast(shared.shape((block.keys - 1,)), ir.DataType.INT32)
-        total = shared.reshape(shared.shape((block.keys,)), (1,), ())
-        sink = None
+        counts, sink = operands.counts, None
         if block.sink is not None:
             by_head = block.sink.view.with_axes(block.sink.view.axes[1:2])
-            sink = shared.converted(by_head, block.sink.dtype, block.dtype)
+            sink = builder.converted(by_head, block.sink.dtype, block.dtype)
+        total = counts.capacity if counts and counts.capacity else block.keys
+        rotary = block.rotary if operands.changes.folds_rotary else None
         inputs = [
-            *map(builder.rows, (operands.query, operands.key, operands.value)),
+            *_tokens(builder, block, operands),
             *(operands.past or (None, None)),
-            shared.op("Expand", last_key, shared.shape((block.batch,))),
-            shared.cast(total, ir.DataType.INT32),
-            *(None, None, None, None, sink),
+            builder.cast(_last_keys(builder, block, counts), INT32),
+            builder.cast(builder.scalar(total), INT32),
+            *(_angles(builder, rotary, total, block.dtype) if rotary else (None,) * 3),
+            *(None, sink, None, None, None, None),
+            builder.cast(counts.queries, INT32) if counts and counts.queries else None,
         ]
-        if builder is not shared and not block.is_half:  # It then runs on the CPU, even with CUDA.
-            inputs = [each and builder.fenced(each) for each in inputs]
         output, *present = builder.node(
             "GroupQueryAttention",
             *inputs,
@@ -82,8 +94,41 @@ class GroupQueryAttention(Target):
             scale=operands.scale,
             softcap=block.cap,
             local_window_size=_window(block, form, context),
+            do_rotary=1 if rotary else None,
+            rotary_interleaved=attribute(rotary.node, "interleaved") if rotary else None,
         )
+        output.dtype = block.dtype
         return Emitted(base.from_rows(output, operands), tuple(present[: len(operands.past)]))
+
+
+def _can_rotate(block: Block) -> bool:
+    widths = (block.head_size, 2 * block.rotary.tables[0].shape[1]) if block.rotary else (1,)
+    return all(sizes.is_multiple(width, _ROTARY_ALIGNMENT) for width in widths)
+
+
+def _tokens(builder: Builder, block: Block, operands: Operands) -> Iterable[ir.Value | None]:
+    if operands.changes.packs_operands and block.packed is not None:
+        return builder.view(block.packed), None, None
+    return map(builder.rows, (operands.query, operands.key, operands.value))
+
+
+def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Value:
+    if counts is None:
+        return builder.op(
+            "Expand", builder.on_device(block.keys - 1), builder.shape((block.batch,))
+        )
+    last = builder.op("Sub", counts.keys, builder.constant(1, INT64))
+    return builder.op("Max", last, builder.constant(0, INT64))
+
+
+def _angles(
+    builder: Builder, rotary: Rotary, total: Size, dtype: ir.DataType
+) -> Iterator[ir.Value]:
+    """The operator wants a row for each key, though it reads only those at the given positions."""
+    for table in rotary.tables:
+        is_long = sizes.at_most(total, table.shape[0])
+        yield builder.view(builder.padded(table, 0, 0 if is_long else total, dtype))
+    yield operand(rotary.node, 1)
 
 
 def _window(block: Block, form: MaskForm, context: Context) -> int | None:

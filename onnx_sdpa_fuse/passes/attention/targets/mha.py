@@ -26,6 +26,7 @@ from onnx_sdpa_fuse.symbolic import sizes
 
 # Repeating grouped heads for cuDNN pays from about this many queries.
 _MANY_QUERIES = 1024
+_SMALL_WINDOW = 64
 
 
 class MultiHeadAttention(Target):
@@ -61,6 +62,8 @@ class MultiHeadAttention(Target):
             found.append("it needs grouped heads repeated")
         if form.bias and isinstance(block.queries, int) and not is_aligned(block.queries):
             found.append(f"without cuDNN, a bias needs a multiple of {ALIGNMENT} queries")
+        if form.bias and sizes.at_most(block.keys, _SMALL_WINDOW):
+            found.append("with a bias on so few keys, it takes three times as long")
         if form.bias and block.cache:
             found.append("a past with a bias can abort its run")
         if form.bias and block.has_wide_scores:

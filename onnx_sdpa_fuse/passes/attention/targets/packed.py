@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.kernels import SHORTEST_PACKED_FLASH, Kernel, is_aligned
+from onnx_sdpa_fuse.facts.linear import joined
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT
 from onnx_sdpa_fuse.passes.attention.block import Block
-from onnx_sdpa_fuse.passes.attention.feeders import projections
 from onnx_sdpa_fuse.passes.attention.routes import Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.passes.attention.targets import base
 from onnx_sdpa_fuse.passes.attention.targets.base import Emitted, Operands
@@ -22,7 +22,9 @@ class PackedAttention(MultiHeadAttention):
 
     def objections(self, block: Block, form: MaskForm, context: Context) -> list[str]:
         found = []
-        if block.projection is None or block.sink:
+        is_straight = not (block.sink or block.rotary or block.cache or block.query_scales)
+        is_straight = is_straight and len({layer.width for layer in block.layers}) == 1
+        if not is_straight or not any(layer.bias for layer in block.layers):
             found.append("it needs query, key and value straight from linear layers on one tensor")
         if block.dtype != ir.DataType.FLOAT16 or block.has_wide_scores:
             found.append("packing is measured to pay only in float16")
@@ -48,12 +50,14 @@ class PackedAttention(MultiHeadAttention):
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
     ) -> Emitted:
-        assert block.projection is not None
-        source, extra = builder.view(block.projection.source), operands.extra_tokens
+        layer, extra = joined(builder, block.layers, block.dtype), operands.extra_tokens
+        assert layer.bias is not None
         output = builder.op(
             "Attention",
-            source if extra == 0 else builder.pad(source, (0, extra, 0)),
-            *projections.packed(builder.shared, block.projection, block.dtype),
+            *map(
+                builder.view,
+                (builder.padded(layer.source, 1, extra, block.dtype), layer.weights, layer.bias),
+            ),
             *(None, None, operands.bias),
             domain=MICROSOFT,
             num_heads=block.heads,

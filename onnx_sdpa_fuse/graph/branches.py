@@ -1,0 +1,156 @@
+"""Replace the choices of a graph by `If`s, each branch of which holds a whole stack of layers."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.graph import choices, queries
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.choices import Tests
+from onnx_sdpa_fuse.graph.copies import Copier
+from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
+from onnx_sdpa_fuse.graph.stacks import Layout, Stack
+
+# Marks the name of a copy. The first variant keeps the original names.
+COPY_MARK = "/variant_"
+
+
+@dataclass(frozen=True)
+class Brancher:
+    edit: Edit
+    meanings: Mapping[ir.Value, str]  # What each test says, in words.
+    dtype: Callable[[ir.Value], ir.DataType | None]
+    has_device_kernel: Callable[[ir.Node], bool]
+
+    def branch_out(self, graph: ir.Graph) -> None:
+        layout = Layout(graph)
+        stacks = list(layout.stacks())
+        renewed: dict[ir.Value, ir.Value] = {}
+        for stack in stacks:
+            builder = self.edit.new_builder()
+            outputs = self._cascade(stack, builder, 0, stack.variants[0])
+            graph.extend(builder.nodes)
+            renewed |= dict(zip(stack.results, outputs, strict=True))
+        inner = [node for stack in stacks for node in stack.inner]
+        for node in inner:
+            _detach(node)
+        for old, new in renewed.items():
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            new.name, new.doc_string = old.name, old.doc_string
+            new.metadata_props.update(old.metadata_props)
+        graph.remove(inner)
+        remove_unused(value for node in inner for value in layout.reads[node])
+
+    def _cascade(
+        self, stack: Stack, builder: Builder, at: int, tests: Sequence[ir.Value]
+    ) -> Sequence[ir.Value]:
+        """An `If` on `tests` between the variant `at` and all the later ones."""
+        outputs = builder.node(
+            "If",
+            functools.reduce(functools.partial(builder.op, "And"), tests),
+            outputs=len(stack.results),
+            then_branch=self._variant(stack, at),
+            else_branch=self._later_variants(stack, at + 1),
+        )
+        self._declare(outputs, stack)
+        return outputs
+
+    def _later_variants(self, stack: Stack, at: int) -> ir.Graph:
+        if not stack.variants[at]:
+            return self._variant(stack, at)
+        builder = self.edit.new_builder()
+        tests = self._copied(stack, stack.variants[at], at, builder, f"{COPY_MARK}{at}_test")
+        outputs = self._cascade(stack, builder, at, tests)
+        return ir.Graph([], outputs, nodes=builder.nodes, name=self.edit.names("branch"))
+
+    def _variant(self, stack: Stack, at: int) -> ir.Graph:
+        builder, outputs = self.edit.new_builder(), []
+        for value in self._copied(stack, stack.results, at, builder, f"{COPY_MARK}{at}"):
+            while value in outputs or value.producer() is None or value.graph is not None:
+                value = builder.op("Identity", value)
+            outputs.append(value)
+        self._declare(outputs, stack)
+        words = " and ".join(
+            dict.fromkeys(filter(None, map(self.meanings.get, stack.variants[at])))
+        )
+        return ir.Graph(
+            [],
+            outputs,
+            nodes=builder.nodes,
+            name=self.edit.names("branch"),
+            doc_string=f"if {words}" if stack.variants[at] else "otherwise",
+        )
+
+    def _declare(self, outputs: Sequence[ir.Value], stack: Stack) -> None:
+        """So that onnxruntime can optimise what follows."""
+        for value, original in zip(outputs, stack.results, strict=True):
+            value.type, value.shape = original.type, original.shape
+            if value.type is None and (dtype := self.dtype(original)):
+                value.dtype = dtype
+
+    def _copied(
+        self, stack: Stack, values: Sequence[ir.Value], at: int, builder: Builder, suffix: str
+    ) -> list[ir.Value]:
+        """Add to `builder` copies of the inner nodes that the variant `at` needs for `values`."""
+        picked = _picked(stack, stack.variants[at])
+        nodes = _needed(stack, values, picked)
+        taken = {value.name for value in stack.results} | {
+            each.name for each in _shared(stack, nodes)
+        }
+        copier = Copier(lambda name: name + suffix * bool(at or name in taken), picked)
+        copies = copier.nodes(nodes)
+        self._fence(copies, stack.layout, builder)
+        builder.nodes += copies
+        return [copier[value] for value in values]
+
+    def _fence(self, nodes: list[ir.Node], layout: Layout, builder: Builder) -> None:
+        """Make outer values safe to read for the nodes that may have no CUDA kernel.
+
+        onnxruntime copies such a node's inputs to the host without waiting until the device has
+        written them. It does wait for a Reshape, which moves no data.
+        """
+        for node in (each for each in nodes if not self.has_device_kernel(each)):
+            for index, value in enumerate(node.inputs):
+                source = value.producer() if value else None
+                if value is None or source not in layout.position or source in layout.fixed:
+                    continue
+                if queries.is_ours(source) or self.dtype(value) is not None:  # Only tensors.
+                    fenced = builder.op("Reshape", value, builder.op("Shape", value))
+                    node.replace_input_with(index, fenced)
+
+
+def _picked(stack: Stack, holding: Tests) -> dict[ir.Value, ir.Value]:
+    """What each result of a choice is in one variant."""
+    picked: dict[ir.Value, ir.Value] = {}
+    for node in stack.members:
+        for result, value in zip(node.outputs, choices.pick(node, holding)[1], strict=True):
+            picked[result] = picked.get(value, value)
+    return picked
+
+
+def _needed(
+    stack: Stack, values: Sequence[ir.Value], picked: Mapping[ir.Value, ir.Value]
+) -> list[ir.Node]:
+    layout, found, pending = stack.layout, set[ir.Node](), list(values)
+    while pending:
+        value = pending.pop()
+        node = picked.get(value, value).producer()
+        if node and node not in found and (node in stack.inner or node in layout.sizes):
+            found.add(node)
+            pending += layout.reads[node]
+    return sorted(found, key=layout.position.__getitem__)
+
+
+def _shared(stack: Stack, nodes: list[ir.Node]) -> Iterator[ir.Node | ir.Value]:
+    """Those of `nodes`, and their results, that also stay in the outer graph."""
+    for node in nodes:
+        if node not in stack.inner:
+            yield node
+            yield from node.outputs
+
+
+def _detach(node: ir.Node) -> None:
+    for each in (node, *(inner for body in queries.subgraphs(node) for inner in body.all_nodes())):
+        each.resize_inputs(0)

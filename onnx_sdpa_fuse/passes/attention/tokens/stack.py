@@ -1,0 +1,243 @@
+"""Prove that some blocks, and the layers around them, mix tokens only through attention."""
+
+import contextlib
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.token_axes import Place, Placed, Tokens
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.queries import graph_of, is_used, label, only_describes, operand, readers
+from onnx_sdpa_fuse.passes.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.passes.base import Refusal
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Shape
+from onnx_sdpa_fuse.symbolic.views import base_value
+
+Use: TypeAlias = tuple[ir.Node, int]
+_UNKNOWN_WIDTH = 2**20
+_MOST_EXTRA_NODES = 400
+
+
+@dataclass
+class TokenStack:
+    """Every node treats each token on its own, so the tokens may stand in any order."""
+
+    blocks: Sequence[Block]
+    tokens: Tokens
+    nodes: dict[ir.Node, None] = field(default_factory=dict)
+    places: dict[ir.Value, Place] = field(default_factory=dict)  # Of their and the blocks' results.
+    entries: dict[Use, Placed] = field(default_factory=dict)  # What they read from outside.
+    exits: dict[ir.Value, list[ir.Node]] = field(default_factory=dict)  # And who reads from them.
+
+
+def find_stack(blocks: Sequence[Block], facts: Facts) -> TokenStack:
+    """Raises a `Refusal` that names the node which stands in the way."""
+    return _Finder(blocks, facts).find()
+
+
+def operand_values(block: Block) -> list[ir.Value]:
+    return [base_value(block.operand(role).view) for role in OPERANDS]
+
+
+@contextlib.contextmanager
+def blaming(node: ir.Node) -> Iterator[None]:
+    try:
+        yield
+    except UnprovenError as error:
+        is_named = label(node) in error.reason
+        reason = error.reason if is_named else f"At {label(node)}, {error.reason}"
+        raise Refusal(node, f"{reason}.") from error
+
+
+class _Finder:
+    def __init__(self, blocks: Sequence[Block], facts: Facts) -> None:
+        self._facts, self._graph = facts, graph_of(blocks[0].anchor)
+        self._tokens = Tokens(blocks[0].batch, blocks[0].queries)
+        self._stack = TokenStack(blocks, self._tokens)
+        self._made_by = {each.value: block for block in blocks for each in block.results}
+        self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
+        self._live = self._needed_for(self._graph.outputs)
+        self._wanted: dict[ir.Value, Place] = {}  # The operands of the blocks.
+
+    def find(self) -> TokenStack:
+        for block in self._stack.blocks:
+            with blaming(block.anchor):
+                self._place_block(block)
+        following, leading = self._following(), self._needed_for(self._wanted)
+        for node in filter(leading.__contains__, following):
+            with blaming(node):
+                self._add(node, self._forward(node, following))
+        self._extend_backward(following)
+        self._extend_forward(following)
+        stack = self._stack
+        for block in stack.blocks:
+            if any(stack.places.get(v) != self._wanted[v] for v in operand_values(block)):
+                raise Refusal(block.anchor, "Its tokens are not those of the layers before it.")
+        stack.exits = self._exits()
+        return stack
+
+    def _needed_for(self, values: Iterable[ir.Value]) -> set[ir.Node]:
+        """The nodes whose elements `values` depend on, once the blocks are one node each."""
+        found: set[ir.Node] = set()
+        pending, seen = list(values), set[Block]()
+        while pending:
+            node, block = (value := pending.pop()).producer(), self._made_by.get(value)
+            if block is not None and block not in seen:
+                seen.add(block)
+                pending += operand_values(block)
+            elif block is None and node is not None and node not in found:
+                found.add(node)
+                pending += (each for each in queries.reads(node) if not only_describes(node, each))
+        return found
+
+    def _following(self) -> dict[ir.Node, None]:
+        """The nodes that depend on the elements of a block's result, in their order."""
+        found: dict[ir.Node, None] = {}
+        for node in filter(self._live.__contains__, self._graph):
+            values = (each for each in queries.reads(node) if not only_describes(node, each))
+            is_following = any(each in self._made_by or each.producer() in found for each in values)
+            if is_following:
+                found[node] = None
+        return found
+
+    def _place_block(self, block: Block) -> None:
+        if block.anchor.graph is not self._graph or self._tokens.length == 1:
+            raise UnprovenError("the block stands in another graph, or has one token")
+        for role, value in zip(OPERANDS, operand_values(block), strict=True):
+            self._wanted[value] = self._tokens.in_base(block.operand(role).view, 0, 2)
+        width = block.heads * block.value_size
+        rows = Place(0 if block.batch == 1 else block.queries * width, width)
+        for result in block.results:
+            self._stack.places[result.value] = self._tokens.in_view(result.tensor.view, rows)
+
+    def _forward(self, node: ir.Node, following: Container[ir.Node]) -> list[Place]:
+        places = self._stack.places
+        inputs = [(at, value) for at, value in enumerate(node.inputs) if value in places and value]
+        found = {
+            tuple(
+                self._tokens.after(node, at, places[value], each, self._facts)
+                for each in _results(node)
+            )
+            for at, value in inputs
+        }
+        others = (value for value in queries.reads(node) if value not in places)
+        is_late = any(v.producer() in following or v in self._made_by for v in others)
+        if len(found) != 1 or is_late or queries.subgraphs(node):
+            raise UnprovenError(f"{label(node)} mixes tokens, or may")
+        return list(found.pop())
+
+    def _inputs(self, node: ir.Node, place: Place) -> dict[Use, Placed]:
+        found = {
+            (node, at): self._tokens.before(node, at, place, self._facts)
+            for at, value in enumerate(node.inputs)
+            if value is not None
+            and value not in self._stack.places
+            and not only_describes(node, value)
+        }
+        return {use: placed for use, placed in found.items() if placed}
+
+    def _add(self, node: ir.Node, places: Sequence[Place]) -> None:
+        stack = self._stack
+        stack.entries |= self._inputs(node, places[0])
+        stack.places |= dict(zip(_results(node), places, strict=True))
+        for value in node.outputs:
+            for use in value.uses():
+                stack.entries.pop((use.node, use.idx), None)
+        stack.nodes[node] = None
+
+    def _backward(self, node: ir.Node) -> list[Place]:
+        """The places in the results of a node that only the stack reads."""
+        wishes = [
+            *self._wanted.items(),
+            *((operand(*use), e.place) for use, e in self._stack.entries.items()),
+        ]
+        is_whole = all(
+            e.view.shape == self._facts.shape(operand(*use))
+            for use, e in self._stack.entries.items()
+            if operand(*use).producer() is node
+        )
+        found = [{place for each, place in wishes if each is value} for value in _results(node)]
+        if not is_whole or any(len(each) != 1 for each in found) or queries.subgraphs(node):
+            raise UnprovenError(f"{label(node)} is read in several ways")
+        places = [each.pop() for each in found]
+        inputs = self._inputs(node, places[0])
+        whole = [
+            (at, e)
+            for (_, at), e in inputs.items()
+            if e.view.shape == self._facts.shape(operand(node, at))
+        ]
+        if not whole or any(
+            [self._tokens.after(node, at, each.place, v, self._facts) for v in _results(node)]
+            != places
+            for at, each in whole
+        ):
+            raise UnprovenError(f"{label(node)} mixes tokens, or may")
+        return places
+
+    def _extend_backward(self, following: Container[ir.Node]) -> None:
+        """Take in the first block's own layers, and go on to where the fewest numbers enter."""
+        best, leading = None, self._needed_for(self._wanted)
+        earlier = [node for node in self._graph if node in leading and node not in following]
+        for node in reversed(earlier[-_MOST_EXTRA_NODES:]):
+            is_forced = any(value in self._wanted for value in node.outputs)
+            if is_forced:
+                with blaming(node):
+                    self._add(node, self._backward(node))
+                best = None
+            elif not any(map(self._outside_readers, node.outputs)):
+                with contextlib.suppress(UnprovenError):
+                    self._add(node, self._backward(node))
+            if best is None or self._cost() <= best[0]:
+                best = self._cost(), self._snapshot()
+        self._stack = best[1] if best else self._stack
+
+    def _extend_forward(self, following: dict[ir.Node, None]) -> None:
+        """Go on to the last place at which the fewest numbers leave."""
+        later = [node for node in following if node not in self._stack.nodes]
+        best = self._cost() + self._width(self._exits()), self._snapshot()
+        for node in later[:_MOST_EXTRA_NODES]:
+            with contextlib.suppress(UnprovenError):
+                self._add(node, self._forward(node, following))
+                if (cost := self._cost() + self._width(self._exits())) <= best[0]:
+                    best = cost, self._snapshot()
+        self._stack = best[1]
+
+    def _snapshot(self) -> TokenStack:
+        stack = self._stack
+        return TokenStack(
+            stack.blocks, stack.tokens, {**stack.nodes}, {**stack.places}, {**stack.entries}
+        )
+
+    def _outside_readers(self, value: ir.Value) -> list[ir.Node | None]:
+        """None stands for the graph's outputs."""
+        nodes = (
+            node for node in readers(value) if node in self._live or node.graph is not self._graph
+        )
+        return [
+            *(n for n in nodes if n not in self._stack.nodes),
+            *[None] * value.is_graph_output(),
+        ]
+
+    def _exits(self) -> dict[ir.Value, list[ir.Node]]:
+        found = {value: self._outside_readers(value) for value in self._stack.places}
+        return {value: list(filter(None, nodes)) for value, nodes in found.items() if nodes}
+
+    def _cost(self) -> int:
+        views = {each.view for each in self._stack.entries.values()}
+        return sum(self._per_token(view.shape) for view in views)
+
+    def _width(self, values: Iterable[ir.Value]) -> int:
+        return sum(self._per_token(self._facts.shape(value)) for value in values)
+
+    def _per_token(self, shape: Shape) -> int:
+        width = sizes.divide_exactly(sizes.product(shape), self._tokens.count)
+        return width if isinstance(width, int) else _UNKNOWN_WIDTH
+
+
+def _results(node: ir.Node) -> list[ir.Value]:
+    return [node.outputs[0], *filter(is_used, node.outputs[1:])]
