@@ -23,7 +23,7 @@ from onnx_sdpa_fuse.passes.attention.feeders.stages import (
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.attention.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, commit
-from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, drop_idle_casts
+from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, prepare_for_float16
 from onnx_sdpa_fuse.passes.layers import stages
 from onnx_sdpa_fuse.report.data import Conversion, Declined, FusedBlock, Kept, Rewrite, Unfused
 from onnx_sdpa_fuse.report.report import Report
@@ -39,7 +39,7 @@ def _passes(options: Options) -> Iterator[Pass]:
     if options.layers:
         yield from (stages.drop_idle_nodes, stages.fuse_idioms)
     if options.float16:
-        yield drop_idle_casts
+        yield prepare_for_float16
         yield functools.partial(convert_to_float16, calibrate=Ranges)
     yield from (fuse_feeders, tidy_feeders)
     if options.layers:

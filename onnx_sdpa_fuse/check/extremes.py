@@ -36,6 +36,8 @@ class Meter:
         self._originals = {copy: value for value, copy in copier.copies.items()}
         self._facts, self._watched, self._opset = facts[model.graph], watched, opset_of(model)
         self._names = (f"{_OUTPUT}_{serial}" for serial in itertools.count())
+        for value in (value for node in probed.graph.all_nodes() for value in node.outputs):
+            value.shape = None  # onnxruntime reuses buffers by these, and exporters mislabel them.
         self._values, vector = self._instrument(probed.graph)
         vector.name = _OUTPUT
         probed.graph.outputs.append(vector)

@@ -11,6 +11,7 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.choices import Tests
 from onnx_sdpa_fuse.graph.copies import Copier
 from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
+from onnx_sdpa_fuse.graph.queries import operand, produced_by
 from onnx_sdpa_fuse.graph.stacks import Layout, Stack
 
 # Marks the name of a copy. The first variant keeps the original names.
@@ -96,6 +97,7 @@ class Brancher:
         """Add to `builder` copies of the inner nodes that the variant `at` needs for `values`."""
         picked = _picked(stack, stack.variants[at])
         nodes = _needed(stack, values, picked)
+        picked |= self._idle_nodes_before(nodes, stack.layout)
         taken = {value.name for value in stack.results} | {
             each.name for each in _shared(stack, nodes)
         }
@@ -104,6 +106,17 @@ class Brancher:
         self._fence(copies, stack.layout, builder)
         builder.nodes += copies
         return [copier[value] for value in values]
+
+    def _idle_nodes_before(self, nodes: list[ir.Node], layout: Layout) -> dict[ir.Value, ir.Value]:
+        """Past outer nodes that onnxruntime removes. It warns if a branch reads from those."""
+        found, copied = {}, set(nodes)
+        for value in {each for node in nodes for each in layout.reads[node]}:
+            source = value
+            while (node := produced_by(source, "Cast", "Identity")) and node not in copied:
+                if self.dtype(source) is None or self.dtype(source) != self.dtype(operand(node)):
+                    break
+                source = found[value] = operand(node)
+        return found
 
     def _fence(self, nodes: list[ir.Node], layout: Layout, builder: Builder) -> None:
         """Make outer values safe to read for the nodes that may have no CUDA kernel.

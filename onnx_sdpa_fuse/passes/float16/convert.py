@@ -16,8 +16,8 @@ from onnx_sdpa_fuse.passes.float16.choice import Choice, Chooser
 from onnx_sdpa_fuse.passes.float16.meanings import LAYERS, is_lookup
 from onnx_sdpa_fuse.passes.float16.ranges import LARGEST, SMALLEST, Calibration, Magnitudes
 from onnx_sdpa_fuse.passes.float16.retyping import retype
-from onnx_sdpa_fuse.passes.layers import idle
-from onnx_sdpa_fuse.passes.rules import rule_pass
+from onnx_sdpa_fuse.passes.layers import idle, products
+from onnx_sdpa_fuse.passes.rules import merged_rules, rule_pass
 from onnx_sdpa_fuse.report.data import Conversion, Finding
 
 logger = logging.getLogger(__name__)
@@ -103,5 +103,5 @@ def _conversion(
     )
 
 
-# So that the conversion need not look through them.
-drop_idle_casts = rule_pass(idle.CASTS, only_prepares=True)
+# The conversion need not look through idle Casts, and must not leave what crashes in float16.
+prepare_for_float16 = rule_pass(merged_rules(idle.CASTS, products.TRANSPOSED), only_prepares=True)

@@ -1,5 +1,7 @@
 """Linear layers in the form that runs fastest: a MatMul on tokens, with its bias apart."""
 
+import dataclasses
+
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.layouts import trace
@@ -10,6 +12,7 @@ from onnx_sdpa_fuse.graph.queries import (
     is_private,
     operand,
     optional_input,
+    permutation,
     produced_by,
 )
 from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
@@ -27,6 +30,30 @@ def _gemm_on_tokens(site: Site) -> Match | None:
         return None
     on_tokens = layer.on_rows(shape[:-1])
     return Match("linear layer", "MatMul", [site.result], lambda b: [on_tokens.emit(b)], [product])
+
+
+def _transposed_tokens(site: Site) -> Match | None:
+    """The Transpose goes after the layer, where the next one often cancels it.
+
+    Before a float16 layer, it also crashes onnxruntime 1.32 as the model loads on the CPU.
+    """
+    facts, layer = site.facts, linear_behind(site.result, site.facts)
+    product = produced_by(layer.values[0], "MatMul")
+    transpose = produced_by(operand(product), "Transpose") if product else None
+    if transpose is None or facts.rank(site.result) < 3:
+        return None
+    source = facts.view(operand(transpose))
+    order = permutation(transpose, len(source.axes))
+    if order[0] == 0:
+        return None
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        if order[-1] != len(order) - 1:  # A Reshape then stands between the two.
+            return [dataclasses.replace(layer, source=source.transpose(order)).emit(builder)]
+        result = dataclasses.replace(layer, source=source).emit(builder)
+        return [builder.op("Transpose", result, perm=tuple(order))]
+
+    return Match("linear layer", "MatMul", [site.result], emit, layer.values)
 
 
 def _patch_embedding(site: Site) -> Match | None:
@@ -74,4 +101,9 @@ def _patch_embedding(site: Site) -> Match | None:
     )
 
 
-RULES: dict[str, list[Rule]] = {"Reshape": [_gemm_on_tokens], "Transpose": [_patch_embedding]}
+TRANSPOSED: dict[str, list[Rule]] = {name: [_transposed_tokens] for name in ("MatMul", "Add")}
+RULES: dict[str, list[Rule]] = {
+    **TRANSPOSED,
+    "Reshape": [_gemm_on_tokens],
+    "Transpose": [_patch_embedding],
+}

@@ -77,8 +77,11 @@ def _check_fits_the_grid(block: Block) -> None:
 
 def _guard_pays(block: Block, survey: Survey, is_steady: bool, shares_mask: bool) -> bool:
     """On a device, a guard costs a dozen small kernels and one wait, once per run."""
-    has_cache = block.cache or block.has_fixed_cache
-    if not survey.backend.has_own_memory or survey.options.target == "gqa" or has_cache:
+    if survey.options.target == "gqa":
+        return True
+    if not survey.backend.has_own_memory:
+        return not shares_mask  # The CPU would hold the weights of a stack twice.
+    if block.cache or block.has_fixed_cache:
         return True
     scores = block.queries * block.keys
     if isinstance(scores, int) and scores < _FEWEST_GUARDED_SCORES:
