@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.files import protos
 from onnx_sdpa_fuse.graph import validation
 from onnx_sdpa_fuse.graph.copies import copy_of
@@ -57,6 +58,7 @@ class FuseSdpaPass(ir.passes.InPlacePass):
     def __init__(self, **options: Unpack[Keywords]) -> None:
         super().__init__()
         self._options = Options(**options)
+        backend_for(self._options)  # Refuses at once the options that cannot combine.
         self.report: Report | None = None
 
     def __call__(self, model_or_result: ir.Model | ir.passes.PassResult, /) -> FuseSdpaResult:

@@ -1,5 +1,6 @@
 """What the user can choose."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
@@ -16,7 +17,7 @@ CHOICES = {
     "device": get_args(Device),
     "target": get_args(TargetName),
     "lengths": get_args(Lengths),
-    **dict.fromkeys(("guards", "strict_scale", "float16", "layers"), (True, False)),
+    **dict.fromkeys(("guards", "strict_scale", "float16", "layers", "skip_padding"), (True, False)),
 }
 
 
@@ -30,6 +31,9 @@ class Keywords(TypedDict, total=False):
     strict_scale: bool
     float16: bool
     layers: bool
+    skip_padding: bool
+    shared_cache: int | None
+    runtime: str
     inputs: Mapping[str, NDArray[Any]] | None
     dims: Mapping[str, int] | None
 
@@ -43,6 +47,9 @@ class Options:
     strict_scale: bool = False
     float16: bool = False
     layers: bool = False
+    skip_padding: bool = False
+    shared_cache: int | None = None
+    runtime: str = "onnxruntime"
     # What `float16` measures its ranges on. The rest of the inputs is made up.
     inputs: Mapping[str, NDArray[Any]] | None = field(default=None, compare=False)
     dims: Mapping[str, int] | None = field(default=None, compare=False)
@@ -51,5 +58,18 @@ class Options:
         for name, choices in CHOICES.items():
             if (given := getattr(self, name)) not in choices:
                 raise FuseError(f"{name} must be one of {choices}, not {given!r}")
+        capacity = self.shared_cache
+        if capacity is not None and (type(capacity) is not int or not 1 < capacity < 2**30):
+            raise FuseError(f"shared_cache must be a number of tokens above 1, not {capacity!r}")
+        if capacity and self.skip_padding:
+            raise FuseError(
+                "shared_cache is for decoders and skip_padding for encoders: choose one"
+            )
         if (self.inputs or self.dims) and not self.float16:
             raise FuseError("inputs and dims serve only to measure ranges, so they need float16")
+
+    def chosen(self) -> dict[str, object]:
+        """The options that shape the result, as plain data."""
+        return {
+            each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.compare
+        }

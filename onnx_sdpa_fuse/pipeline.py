@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.releases import oldest_release
+from onnx_sdpa_fuse.backends import releases
+from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.check.ranges import Ranges
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries, validation
@@ -23,46 +24,59 @@ from onnx_sdpa_fuse.passes.attention.feeders.stages import (
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.attention.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, commit
+from onnx_sdpa_fuse.passes.cache.share import share_cache
 from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, prepare_for_float16
 from onnx_sdpa_fuse.passes.layers import stages
+from onnx_sdpa_fuse.passes.padding.skip import skip_padding
+from onnx_sdpa_fuse.passes.runtime import fit_runtime
 from onnx_sdpa_fuse.report.data import Conversion, Declined, FusedBlock, Kept, Rewrite, Unfused
 from onnx_sdpa_fuse.report.report import Report
+from onnx_sdpa_fuse.report.stamp import stamp
 
 logger = logging.getLogger(__name__)
 _Entry = TypeVar("_Entry")
 
 
 def _passes(options: Options) -> Iterator[Pass]:
-    yield functools.partial(expose.inline_functions, always=options.float16 or options.layers)
-    yield expose.spell_out_sdpa
-    yield respell_softmax
+    is_whole = any((options.float16, options.layers, options.skip_padding, options.shared_cache))
+    yield functools.partial(expose.inline_functions, always=is_whole)
+    yield from (expose.spell_out_sdpa, respell_softmax)
     if options.layers:
         yield from (stages.drop_idle_nodes, stages.fuse_idioms)
     if options.float16:
-        yield prepare_for_float16
-        yield functools.partial(convert_to_float16, calibrate=Ranges)
+        yield from (prepare_for_float16, functools.partial(convert_to_float16, calibrate=Ranges))
     yield from (fuse_feeders, tidy_feeders)
+    if options.layers or options.shared_cache:
+        yield join_projections
     if options.layers:
-        yield from (join_projections, stages.join_neighbours)
+        yield stages.join_neighbours
+    if options.skip_padding:
+        yield skip_padding
+    if options.shared_cache:
+        yield share_cache
     yield fuse_attention
     if options.layers:
         yield stages.fold_shapes
+    yield fit_runtime
 
 
 def run(model: ir.Model, options: Options) -> tuple[Report, bool]:
     """Rewrite `model` in place. Returns the report, and whether the model changed."""
+    survey = Survey(model, options)
     validation.validate(model)
     validation.sort(model.graph)
-    opset_before, proposals = opset_of(model), _commit_all(Survey(model, options))
-    is_changed = any(each.emit for each in proposals)
-    report = _report(model, proposals, opset_before)
+    proposals = _commit_all(survey)
+    if is_changed := any(each.emit for each in proposals):
+        stamp(model, options)
+    report = _report(survey, proposals)
     logger.debug("%s", report)
     return report, is_changed
 
 
 def _commit_all(survey: Survey) -> list[Proposal]:
     """The proposals that stand. The model is put back after an error, or mere preparation."""
-    model, may_fail = survey.model, survey.options.float16
+    model, options = survey.model, survey.options
+    may_fail = options.float16 or options.shared_cache or survey.backend.release
     proposals: list[Proposal] = []
     backup = None
     try:
@@ -90,23 +104,31 @@ def _check_result(model: ir.Model) -> None:
         raise FuseError(f"a bug in this tool spoiled the result: {error}") from error
 
 
-def _report(model: ir.Model, proposals: list[Proposal], opset_before: int) -> Report:
+def _report(before: Survey, proposals: list[Proposal]) -> Report:
     def entries(of_type: type[_Entry]) -> tuple[_Entry, ...]:
         findings = (each for proposal in proposals for each in proposal.findings)
         return tuple(each for each in findings if type(each) is of_type)
 
-    features = (feature for proposal in proposals for feature in proposal.features)
+    model, features = (
+        before.model,
+        (feature for proposal in proposals for feature in proposal.features),
+    )
     is_rewritten = any((entries(FusedBlock), entries(Rewrite)))
+    names = {block.name for block in entries(FusedBlock)}  # Later passes see their nodes.
     return Report(
         fused=entries(FusedBlock),
         unfused=entries(Unfused),
-        kept=entries(Kept),
-        opset_before=opset_before,
+        kept=tuple(each for each in entries(Kept) if each.name.rpartition("/")[0] not in names),
+        opset_before=before.opset,
         opset_after=opset_of(model),
-        oldest_onnxruntime=str(oldest_release(model, features)) if is_rewritten else None,
+        oldest_onnxruntime=str(max(releases.needs(model, features).values()))
+        if is_rewritten
+        else None,
         notes=tuple(dict.fromkeys(entries(str))),
         rewrites=entries(Rewrite),
         declined=entries(Declined),
         float16=next(iter(entries(Conversion)), None),
+        cuda_graph_blocker=capture_blocker(model),
+        options=before.options.chosen(),
         domains=tuple(sorted({node.domain or "ai.onnx" for node in queries.all_nodes(model)})),
     )

@@ -1,12 +1,17 @@
 """The one record of what depends on the runtime, its release and the device."""
 
+import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.float16_kernels import FLOAT16_KERNELS
 from onnx_sdpa_fuse.backends.kernels import SHORTEST_EFFICIENT
+from onnx_sdpa_fuse.backends.releases import FIRST_RELEASE, OLDEST, SHARED_CACHE, Release
+from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
@@ -51,13 +56,18 @@ class Backend:
     slow: Mapping[tuple[str, bool], str]
     float16_advice: tuple[str, ...] = ()
     name: str = "onnxruntime"
-    has_contrib_operators: bool = True
-    newest_opset: int = 24
+    release: Release | None = None  # None for the newest.
+    # Whether it is onnxruntime. Other runtimes get the default domain, no `If`, and plain forms.
+    is_onnxruntime: bool = True
+    newest_opset: int = 24  # That a model may be raised to.
     # From the next opset on, onnxruntime silently writes the standard Attention out again.
     newest_attention_opset: int = 24
 
     def has(self, operator: str) -> bool:
-        return self.has_contrib_operators or "." not in operator
+        """Also takes a feature of `releases.py`."""
+        if not self.is_onnxruntime:
+            return "." not in operator
+        return self.release is None or FIRST_RELEASE.get(operator, OLDEST) <= self.release
 
     def has_float16_kernel(self, operator: str) -> bool:
         return operator in FLOAT16_KERNELS
@@ -69,6 +79,8 @@ class Backend:
         return kind(node) in _ALWAYS_ON_CUDA
 
     def objections(self, operator: str, dtype: ir.DataType) -> list[str]:
+        if not self.has(operator):
+            return [f"{self.name} does not run it, or not correctly"]
         found = self.missing.get((operator, dtype in HALF_TYPES))
         return [found] if found else []
 
@@ -78,7 +90,8 @@ class Backend:
 
     def kernel_lost(self, op_type: str, current: int, wanted: int) -> str | None:
         """The device on which `op_type` loses its kernel between two opsets."""
-        return KERNELS_LOST.get(op_type) if current < 22 <= wanted else None
+        lost = KERNELS_LOST.get(op_type) if current < 22 <= wanted else None
+        return lost if self.is_onnxruntime or lost == "CPU" else None
 
     def breaks_signed_int8(self, current: int, wanted: int) -> bool:
         """From opset 21 on, moving a Transpose past a signed DequantizeLinear spoils the model."""
@@ -110,5 +123,46 @@ _CPU = Backend(
 )
 
 
+_STANDARD = Backend(
+    operators=(STANDARD_ATTENTION,),
+    picks_kernels=False,
+    has_own_memory=False,
+    always_gains=True,
+    missing={},
+    slow={},
+    name="the standard",
+    is_onnxruntime=False,
+    newest_attention_opset=onnx.defs.onnx_opset_version(),
+)
+_TARGETS = {"attention": STANDARD_ATTENTION, "mha": MULTI_HEAD, "gqa": GROUP_QUERY}
+# Releases without the standard Attention lack CUDA kernels for many operators of later opsets.
+_NEWEST_OPSET_OF_OLD_RELEASES = 17
+
+
 def backend_for(options: Options) -> Backend:
-    return {"cuda": _CUDA, "cpu": _CPU}[options.device]
+    """Raises `FuseError` for options that the runtime cannot serve."""
+    backend = _of_runtime({"cuda": _CUDA, "cpu": _CPU}[options.device], options.runtime)
+    if options.target != "auto" and not backend.has(_TARGETS[options.target]):
+        raise FuseError(f"the target {options.target} is not available in {backend.name}")
+    if options.shared_cache and not (backend.has(GROUP_QUERY) and backend.has(SHARED_CACHE)):
+        first = FIRST_RELEASE[SHARED_CACHE]
+        raise FuseError(f"shared_cache needs onnxruntime {first} or later, not {backend.name}")
+    if options.shared_cache and options.target not in ("auto", "gqa"):
+        raise FuseError(f"shared_cache needs the target gqa, not {options.target}")
+    return backend
+
+
+def _of_runtime(newest: Backend, runtime: object) -> Backend:
+    if runtime in ("onnxruntime", "standard"):
+        return newest if runtime == "onnxruntime" else _STANDARD
+    found = re.fullmatch(r"onnxruntime-(1\.\d+)(\.\d+)?", str(runtime))
+    if found is None or (release := Release.parse(found[1])) < OLDEST:
+        names = f"onnxruntime, onnxruntime-1.NN from {OLDEST} on, or standard"
+        raise FuseError(f"runtime must be {names}, not {runtime!r}")
+    backend = dataclasses.replace(newest, name=f"onnxruntime {release}", release=release)
+    if backend.has(STANDARD_ATTENTION):
+        return backend
+    # MultiHeadAttention is all that there is, and saves memory even where it saves no time.
+    return dataclasses.replace(
+        backend, newest_opset=_NEWEST_OPSET_OF_OLD_RELEASES, always_gains=True
+    )

@@ -1,16 +1,19 @@
 """Latency before and after, on the user's own model and machine."""
 
+import gc
 import logging
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.check.dimensions import Wish
+from onnx_sdpa_fuse.check.generation import Generation
 from onnx_sdpa_fuse.check.inputs import InputMaker, Sample
 from onnx_sdpa_fuse.check.kernels import KernelRun, observe
+from onnx_sdpa_fuse.check.profiling import OperatorTime, slowest_operators, used_mib
 from onnx_sdpa_fuse.check.sessions import (
     CUDA,
     ModelSource,
@@ -19,7 +22,11 @@ from onnx_sdpa_fuse.check.sessions import (
     as_file,
     best_provider,
     provider_name,
+    scratch_folder,
 )
+from onnx_sdpa_fuse.check.shared_cache import CacheLayout
+from onnx_sdpa_fuse.check.stand_ins import needs_cuda
+from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.report import layout
@@ -36,6 +43,8 @@ class Latency:
 
     repeated: float
     new_lengths: float | None
+    peak_mib: int | None = None  # Of the GPU, with the weights.
+    tokens_per_second: float | None = None  # With a shared cache: in steps, over the whole batch.
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class Benchmark:
     kernels: tuple[KernelRun, ...]
     # Nodes of the fused model whose tensor work runs on the CPU although CUDA is in use.
     on_cpu: tuple[str, ...]
+    slowest_operators: tuple[OperatorTime, ...] = ()
 
     def __str__(self) -> str:
         rows = [("", "before", "after", "speed-up")]
@@ -58,8 +68,21 @@ class Benchmark:
                 rows.append(
                     (title, f"{before:.2f} ms", f"{after:.2f} ms", f"{before / after:.2f}x")
                 )
+        if (old := self.before.tokens_per_second) and (new := self.after.tokens_per_second):
+            rows.append(("tokens per second", f"{old:,.0f}", f"{new:,.0f}", f"{new / old:.2f}x"))
+        if self.before.peak_mib is not None and self.after.peak_mib is not None:
+            rows.append(
+                (
+                    "peak GPU memory",
+                    f"{self.before.peak_mib:,} MiB",
+                    f"{self.after.peak_mib:,} MiB",
+                    "",
+                )
+            )
         lines = layout.paragraph(f"Latency on {provider_name(self.provider)} ({self.inputs}):")
         lines += [f"  {line}" for line in layout.table(rows)]
+        shares = ", ".join(f"{each.operator} {each.share:.0%}" for each in self.slowest_operators)
+        lines += layout.paragraph(f"Most of the time now goes to {shares}.") if shares else []
         for first, *alike in layout.grouped(self.kernels, lambda run: (run.operator, run.kernel)):
             blocks = f"'{first.block}'" + (f" and {len(alike)} more" if alike else "")
             lines += layout.paragraph(
@@ -81,21 +104,29 @@ def benchmark(
 ) -> Benchmark:
     """Time two models, on CUDA if it works here. `dims` and `inputs` are as for `verify`."""
     provider = best_provider()
-    with tempfile.TemporaryDirectory() as scratch:
-        before, after = (
-            as_file(original, Path(scratch), "original"),
-            as_file(fused, Path(scratch), "fused"),
+    with scratch_folder() as scratch:
+        paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
+        maker, model = (
+            InputMaker(loading.load(paths[0]), dims or {}, inputs or {}),
+            loading.load(paths[1]),
         )
-        maker = InputMaker(loading.load(before), dims or {}, inputs or {})
-        wish = Wish(8, 512) if provider == CUDA else Wish(1, 128)
-        sample, _ = maker.accepted(Session(before, provider), wish, "unpadded")
-        shorter = [] if inputs else _shorter_samples(maker, sample)
-        latencies = [_latency(Session(path, provider), sample, shorter) for path in (before, after)]
+        if provider != CUDA and needs_cuda(model):
+            raise FuseError("the result needs CUDA, so it cannot be timed here. Try --device cpu")
+        cache, wish = CacheLayout(model), Wish(8, 512) if provider == CUDA else Wish(1, 128)
+        wish = Wish(1, min(wish.length, cache.capacity // 2)) if cache.capacity else wish
+        sample, _ = maker.accepted(Session(paths[0], provider), wish, "unpadded")
+        if cache.capacity:
+            before, after = (
+                _generating(path, provider, sample, cache, path is paths[1]) for path in paths
+            )
+        else:
+            shorter = [] if inputs else _shorter_samples(maker, sample)
+            before, after = (_latency(path, provider, sample, shorter) for path in paths)
         logger.info("Asking onnxruntime for its kernels")
-        kernels, on_cpu = observe(after, sample.feed, provider)
-    return Benchmark(
-        provider, sample.label, latencies[0], latencies[1], tuple(kernels), tuple(on_cpu)
-    )
+        feed = cache.shared(sample.feed)
+        kernels, on_cpu = observe(paths[1], feed, provider)
+        slowest = slowest_operators(paths[1], feed, provider)
+    return Benchmark(provider, sample.label, before, after, tuple(kernels), tuple(on_cpu), slowest)
 
 
 def _shorter_samples(maker: InputMaker, sample: Sample) -> list[Sample]:
@@ -118,11 +149,48 @@ def median_milliseconds(run: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-def _latency(session: Session, sample: Sample, shorter: list[Sample]) -> Latency:
+def _memory(provider: str) -> Callable[[], int | None]:
+    """What the GPU holds, each time that the result is called, over what it holds now."""
+    gc.collect()
+    start = used_mib() if provider == CUDA else None
+    return lambda: None if start is None else used_mib() - start
+
+
+def _latency(path: Path, provider: str, sample: Sample, shorter: list[Sample]) -> Latency:
     logger.info("Timing: %s", sample.label)
-    repeated = median_milliseconds(session.bound(sample.feed))
+    growth, session = _memory(provider), Session(path, provider, settings=tight_arena(provider))
+    repeated, peak = median_milliseconds(session.bound(sample.feed)), growth()
     try:
         first_runs = [milliseconds(session.bound(each.feed)) for each in shorter]
     except RunError:
         first_runs = []  # The model takes only some lengths.
-    return Latency(repeated, statistics.mean(first_runs) if first_runs else None)
+    return Latency(repeated, statistics.mean(first_runs) if first_runs else None, peak)
+
+
+def tight_arena(provider: str) -> dict[str, object]:
+    """An arena that grows by just what is asked for, so that its size is the peak of the need."""
+    return {"arena_extend_strategy": "kSameAsRequested"} if provider == CUDA else {}
+
+
+def _generating(
+    path: Path, provider: str, prompt: Sample, cache: CacheLayout, is_shared: bool
+) -> Latency:
+    """The time of the prompt, and the speed of the steps after it, in a CUDA graph if it can."""
+    logger.info("Timing a prompt and its steps: %s", prompt.label)
+    captures = is_shared and provider == CUDA and not capture_blocker(loading.load(path))
+    growth, settings = _memory(provider), tight_arena(provider)
+    session = Session(
+        path, provider, settings=settings | ({"enable_cuda_graph": 1} if captures else {})
+    )
+    times = []
+    for _ in range(_WARM_UP_RUNS):
+        generation = Generation(session, prompt.feed, cache, is_shared=is_shared)
+        times.append(milliseconds(generation.read_prompt))
+    batch, length = prompt.feed[cache.mask].shape
+    steps = [
+        milliseconds(generation.step)
+        for _ in range(min(_MOST_RUNS, (cache.capacity or 0) - length))
+    ]
+    return Latency(
+        min(times), None, growth(), 1000 * batch / statistics.median(steps) if steps else None
+    )

@@ -27,10 +27,10 @@ def is_checked(size: int) -> bool:
     return size <= _LARGEST_CHECKED and is_installed()
 
 
-def load_problem(original: Path, result: Path) -> str | None:
+def load_problem(original: Path, result: Path, *, needs_cuda: bool = False) -> str | None:
     """Why `result` does not load where `original` does. Raises if `original` is invalid."""
     logger.info("Loading the result in onnxruntime")
-    for provider in dict.fromkeys((CPU, best_provider())):
+    for provider in sorted({CPU, best_provider()} - ({CPU} if needs_cuda else set())):
         if (own := _error(original, provider, optimise=False)) is not None:
             if _UNSUPPORTED.search(own):
                 continue

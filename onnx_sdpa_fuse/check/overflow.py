@@ -35,10 +35,13 @@ class TrueFloat16:
 
         self._meter = Meter(model, is_watched, provider, scratch)
 
-    def run(self, feed: Feed) -> tuple[Feed, ir.Node | None]:
-        """The outputs, and the first node that overflows."""
+    def run(self, feed: Feed) -> Feed:
         self._meter.extremes.clear()
-        outputs, extremes = self._meter.run(feed), self._meter.extremes
+        return self._meter.run(feed)
+
+    def overflowing(self) -> ir.Node | None:
+        """The first node that did in the last run."""
+        extremes = self._meter.extremes
         infinite = {value for value, each in extremes.items() if each.magnitude == math.inf}
         for value, (above, _) in extremes.items():
             node = value.producer()
@@ -46,8 +49,8 @@ class TrueFloat16:
                 continue
             is_first = not any(_is_infinite(each, infinite) for each in operands(node))
             if is_first and (above == math.inf or kind(node) in _SUMS):
-                return outputs, node
-        return outputs, None
+                return node
+        return None
 
 
 def _is_infinite(value: ir.Value, infinite: set[ir.Value]) -> bool:

@@ -10,12 +10,18 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.check.sessions import Feed, Session, seed_random_nodes
+from onnx_sdpa_fuse.check.shared_cache import CacheLayout
 from onnx_sdpa_fuse.facts.infer import infer
+from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.files import loading, saving
-from onnx_sdpa_fuse.graph import queries
-from onnx_sdpa_fuse.graph.queries import graph_of
+from onnx_sdpa_fuse.graph import queries, validation
+from onnx_sdpa_fuse.graph.branches import COPY_MARK
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.queries import graph_of, is_ours, kind, operand, operands, opset_of
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.attention.search import search
+from onnx_sdpa_fuse.passes.attention.tokens import order
 from onnx_sdpa_fuse.passes.base import Survey, commit
 from onnx_sdpa_fuse.passes.expose import inline_functions
 
@@ -25,21 +31,29 @@ class _Cut(NamedTuple):
     value: str
     dtype: ir.DataType
 
+    @property
+    def input(self) -> str:
+        return f"{queries.PREFIX}original_{self.value}"
+
+    @property
+    def output(self) -> str:
+        return f"{queries.PREFIX}cut_{self.value}"
+
 
 class Probes:
     def __init__(self, original: Path, fused: Path, provider: str, scratch: Path) -> None:
         before, after = loading.load(original), loading.load(fused)
+        self._layout = CacheLayout(after)
         for model in (before, after):
             survey = Survey(model, Options())
             commit(survey, inline_functions(survey))
             self.is_random = seed_random_nodes(model)
         self.cuts = _find_cuts(before, after)
         for model in (before, after):
-            values = {value.name: value for node in model.graph for value in node.outputs}
-            facts = infer(model)[model.graph]
+            cutter = _Cutter(model, is_fed=model is after)
             for cut in self.cuts:
-                value = values[cut.value]
-                _expose(value, cut, facts.dtype(value) or cut.dtype, is_fed=model is after)
+                cutter.cut(cut)
+            validation.sort(model.graph)
         self._sessions = []
         for model, name in ((before, "original"), (after, "fused")):
             path = scratch / f"probed_{name}.onnx"
@@ -47,20 +61,15 @@ class Probes:
             self._sessions.append(Session(path, provider, exact=True, optimise=False))
 
     def run(self, feed: Feed) -> tuple[Feed, Feed]:
-        """The outputs of both models, with those of the cuts under the names of their values."""
+        """The outputs of both models, with those of the cuts under their own `output` names."""
         expected = self._sessions[0].run(feed)
-        results = {_fed_name(cut): expected[cut.value] for cut in self.cuts}
-        return expected, self._sessions[1].run(feed | results)
-
-
-def _fed_name(cut: _Cut) -> str:
-    return f"{queries.PREFIX}original_{cut.value}"
+        results = {cut.input: expected[cut.output] for cut in self.cuts}
+        return expected, self._layout.around(self._sessions[1].run)(feed | results)
 
 
 def _find_cuts(before: ir.Model, after: ir.Model) -> list[_Cut]:
     """For each block of the main graph, the last of its results that both models have."""
-    names = {value.name for node in after.graph for value in node.outputs}
-    cuts = []
+    names, cuts = {value.name for node in after.graph.all_nodes() for value in node.outputs}, []
     for node, match in search({before.graph: infer(before)[before.graph]}):
         results = match[0].results if isinstance(match, list) else ()
         for result in [each for each in results if each.value.name in names][-1:]:
@@ -68,13 +77,78 @@ def _find_cuts(before: ir.Model, after: ir.Model) -> list[_Cut]:
     return cuts
 
 
-def _expose(value: ir.Value, cut: _Cut, dtype: ir.DataType, *, is_fed: bool) -> None:
-    graph = graph_of(value)
-    if is_fed:
-        fed = ir.val(_fed_name(cut), dtype)
-        graph.inputs.append(fed)
-        for node, index in list(value.uses()):
-            node.replace_input_with(index, fed)
-    if not value.is_graph_output():
-        value.dtype = dtype
-        graph.outputs.append(value)
+class _Cutter:
+    """Exposes a block's result from whichever branch runs, and feeds in the original's."""
+
+    def __init__(self, model: ir.Model, *, is_fed: bool) -> None:
+        self._model, self._is_fed = model, is_fed
+        self._edit, self._facts = Edit(model, opset_of(model)), infer(model)[model.graph]
+
+    def cut(self, cut: _Cut) -> None:
+        graph = self._model.graph
+        fed = ir.val(cut.input, cut.dtype) if self._is_fed else None
+        graph.inputs.extend([fed] if fed else [])
+        exposed = self._within(graph, cut, fed)
+        assert exposed is not None
+        exposed.name = cut.output
+        graph.outputs.append(exposed)
+
+    def _within(self, graph: ir.Graph, cut: _Cut, fed: ir.Value | None) -> ir.Value | None:
+        for value in (value for node in graph for value in node.outputs):
+            if str(value.name).partition(COPY_MARK)[0] == cut.value:
+                return self._exposed(value, cut, fed)
+        for node in (each for each in graph if kind(each) == "If" and is_ours(each)):
+            bodies = queries.subgraphs(node)
+            found = [inner for body in bodies if (inner := self._within(body, cut, fed))]
+            if found:
+                for body, value in zip(bodies, found, strict=True):
+                    body.outputs.append(value)
+                node.resize_outputs(len(node.outputs) + 1)
+                node.outputs[-1].name, node.outputs[-1].dtype = self._edit.names("cut"), cut.dtype
+                return node.outputs[-1]
+        return None
+
+    def _exposed(self, value: ir.Value, cut: _Cut, fed: ir.Value | None) -> ir.Value:
+        builder, uses = self._edit.new_builder(), list(value.uses())
+        exposed = builder.cast(value, cut.dtype)
+        if fed is not None and (move := _last_move(value)):
+            exposed, fed = _in_the_original_order(builder, exposed, fed, move)
+        for node, index in uses if fed else ():
+            node.replace_input_with(
+                index, builder.cast(fed or value, self._facts.dtype(value) or cut.dtype)
+            )
+        graph_of(value).extend(builder.nodes)
+        exposed.dtype = cut.dtype
+        return exposed
+
+
+def _last_move(value: ir.Value) -> ir.Node | None:
+    """The Gather that has reordered or dropped the tokens of `value`, if one has."""
+    pending, seen = [value], set[ir.Node]()
+    while pending:
+        node = pending.pop().producer()
+        if (
+            node
+            and node not in seen
+            and node.doc_string != order.RESTORES
+            and kind(node) != "Shape"
+        ):
+            if node.doc_string in (order.SORTS, order.DROPS):
+                return node
+            seen.add(node)
+            pending += operands(node)
+    return None
+
+
+def _in_the_original_order(
+    builder: Builder, value: ir.Value, fed: ir.Value, move: ir.Node
+) -> tuple[ir.Value, ir.Value]:
+    """`value` with its tokens where `fed` has them, and the other way round."""
+    indices, every, moved = operand(move, 1), fresh(operand(move), 0), fresh(operand(move, 1), 0)
+    rows = builder.op("Reshape", fed, builder.shape((every, -1)))
+    own = builder.op("Reshape", value, builder.shape((moved, -1)))
+    restored = builder.op("ScatterND", rows, builder.reshape(indices, (moved,), (moved, 1)), own)
+    return (
+        builder.op("Reshape", restored, builder.op("Shape", fed)),
+        builder.op("Reshape", builder.op("Gather", rows, indices), builder.op("Shape", value)),
+    )

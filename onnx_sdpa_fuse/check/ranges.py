@@ -46,8 +46,8 @@ class Ranges:
         with scratch_folder() as scratch:
             model = TrueFloat16(converted, self._provider, scratch)
             for sample, expected in self._trials:
-                actual, node = model.run(sample.feed)
-                if node is not None:
+                actual = model.run(sample.feed)
+                if (node := model.overflowing()) is not None:
                     return Fit(False, f"{label(node)} overflows, on {sample.label}")
                 floats = {name: each for name, each in expected.items() if _holds_floats(each)}
                 for found in Comparison(sample.real_tokens).of_outputs(floats, actual).values():

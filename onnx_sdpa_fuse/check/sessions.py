@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import importlib
+import io
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -14,6 +16,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.releases import Release
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import protos, saving
 from onnx_sdpa_fuse.graph import queries, traits
@@ -49,14 +52,32 @@ def is_installed() -> bool:
         return False
 
 
-@functools.cache
+def installed_release() -> Release:
+    return Release.parse(onnxruntime().__version__)
+
+
 def best_provider() -> str:
-    """onnxruntime-gpu lists CUDA even where there is no GPU or driver, so try it."""
-    if CUDA in onnxruntime().get_available_providers():
-        with contextlib.suppress(RunError):
-            probe = onnx.parser.parse_model(_PROBE).SerializeToString()
-            return str(Session(probe, CUDA).native.get_providers()[0])
-    return CPU
+    return CPU if CUDA not in onnxruntime().get_available_providers() or cuda_problem() else CUDA
+
+
+@functools.cache
+def cuda_problem() -> str | None:
+    """Why CUDA does not work, where a GPU or onnxruntime's build suggests that it should."""
+    ort = onnxruntime()
+    if CUDA not in ort.get_available_providers():
+        advice = "this onnxruntime has no CUDA. Uninstall it, and install 'onnx-sdpa-fuse[gpu]'"
+        return advice if shutil.which("nvidia-smi") else None
+    if hasattr(ort, "preload_dlls"):  # The CUDA and cuDNN of NVIDIA's wheels are on no path.
+        with contextlib.redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
+    try:
+        probe = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), CUDA)
+    except RunError as error:
+        return str(error)[-300:]
+    is_used = probe.native.get_providers()[0] == CUDA
+    return (
+        None if is_used else "onnxruntime cannot load CUDA or cuDNN. Install 'onnx-sdpa-fuse[gpu]'"
+    )
 
 
 def provider_name(provider: str) -> str:
@@ -144,9 +165,37 @@ class Session:
             for name, array in feed.items()
         }
 
-    def run(self, feed: Feed) -> dict[str, Any]:
+    def run(self, feed: Feed, aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
+        """`aliases` names, for some outputs, the input whose memory they share."""
+        if aliases:
+            binding = self.binding(feed, aliases)
+            attempt(lambda: self.native.run_with_iobinding(binding))
+            return dict(zip(self.outputs, binding.copy_outputs_to_cpu(), strict=True))
         results = attempt(lambda: self.native.run(None, self.suited(feed)))
         return dict(zip(self.outputs, results, strict=True))
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.provider == CUDA else "cpu"
+
+    def on_device(self, feed: Feed) -> dict[str, Any]:
+        make = onnxruntime().OrtValue.ortvalue_from_numpy
+        return {
+            name: make(np.require(array, requirements="C"), self.device, 0)
+            for name, array in self.suited(feed).items()
+        }
+
+    def binding(self, feed: Feed, aliases: Mapping[str, str]) -> Any:
+        binding, values = self.native.io_binding(), self.on_device(feed)
+        binding.kept_alive = values
+        for name, value in values.items():
+            attempt(functools.partial(binding.bind_ortvalue_input, name, value))
+        for name in self.outputs:
+            if name in aliases:
+                binding.bind_ortvalue_output(name, values[aliases[name]])
+            else:
+                binding.bind_output(name, self.device)
+        return binding
 
     def profile(self) -> list[tuple[str, float, dict[str, Any]]]:
         """Each node that has run: its name, its microseconds, and onnxruntime's details."""
@@ -159,15 +208,11 @@ class Session:
 
     def bound(self, feed: Feed) -> Callable[[], None]:
         """A run of `feed` that copies nothing between host and device."""
-        device = "cuda" if self.provider == CUDA else "cpu"
-        binding = self.native.io_binding()
-        for name, array in self.suited(feed).items():
-            value = onnxruntime().OrtValue.ortvalue_from_numpy(array, device, 0)
-            attempt(functools.partial(binding.bind_ortvalue_input, name, value))
+        binding = self.binding(feed, {})
 
         def run() -> None:
             for name in self.outputs:
-                binding.bind_output(name, device)
+                binding.bind_output(name, self.device)
             attempt(lambda: self.native.run_with_iobinding(binding))
             binding.synchronize_outputs()
 

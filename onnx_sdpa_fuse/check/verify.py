@@ -1,5 +1,6 @@
 """Run the original and the fused model, and compare every output."""
 
+import functools
 import logging
 import math
 from collections import defaultdict
@@ -15,6 +16,7 @@ from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.overflow import TrueFloat16
 from onnx_sdpa_fuse.check.probes import Probes
 from onnx_sdpa_fuse.check.sessions import (
+    CUDA,
     Feed,
     ModelSource,
     RunError,
@@ -23,12 +25,15 @@ from onnx_sdpa_fuse.check.sessions import (
     best_provider,
     scratch_folder,
 )
+from onnx_sdpa_fuse.check.shared_cache import CacheLayout
+from onnx_sdpa_fuse.check.stand_ins import needs_cuda, replace_cuda_operators
 from onnx_sdpa_fuse.check.trials import Trial
 from onnx_sdpa_fuse.check.verification import OutputAgreement, Verification
 from onnx_sdpa_fuse.files import loading
-from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import all_nodes, attribute, is_ours, kind, label, name_of
+from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph.queries import PREFIX, all_nodes, attribute, kind, label, name_of
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.passes.attention.tokens import order
 from onnx_sdpa_fuse.report import layout
 
 logger = logging.getLogger(__name__)
@@ -62,6 +67,17 @@ def _precision(*models: ir.Model) -> str:
     return next(coarse, ir.DataType.FLOAT).numpy().name
 
 
+def _guarded_routes(model: ir.Model) -> dict[str, str]:
+    """The attention nodes behind guards, and when each would run."""
+    return {
+        name_of(node): graph.doc_string or ""
+        for graph, depth in queries.all_graphs(model.graph)
+        if depth and str(graph.name).startswith(PREFIX)
+        for node in graph
+        if kind(node) in traits.ATTENTIONS
+    }
+
+
 class _Failure(Exception):
     def __init__(self, problem: str, block: str | None = None) -> None:
         super().__init__(problem)
@@ -85,12 +101,13 @@ class _Judge:
         self._differing: list[Trial] = []
         self._outputs: dict[str, Agreement] = defaultdict(lambda: NOTHING_COMPARED)
         self._largest = 0.0
-        # The attention nodes behind guards that no run has reached, and when each would run.
-        self._missed = {
-            name_of(node): node.doc_string or ""
-            for node in all_nodes(self._fused)
-            if kind(node) in traits.ATTENTIONS and is_ours(node) and node.doc_string
-        }
+        self._layout, self._missed = CacheLayout(self._fused), _guarded_routes(self._fused)
+        marks = {node.doc_string for node in all_nodes(self._fused)}
+        self._skips_padding = order.DROPS in marks or self._layout.capacity is not None
+        self._stood_in = self._provider != CUDA and needs_cuda(self._fused)
+        if self._stood_in:
+            replace_cuda_operators(self._fused)
+            self._paths = paths[0], as_file(self._fused, scratch, "stand-in")
 
     def judge(self) -> Verification:
         failure = None
@@ -124,17 +141,21 @@ class _Judge:
             rejected_inputs=tuple(self._maker.rejected),
             missed_routes=tuple(
                 f"the route '{each[0][1]}' of {layout.count(len(each), 'block')}" for each in missed
-            ),
+            )
+            + ("PackedMultiHeadAttention, which needs CUDA; an equivalent stood in",)
+            * self._stood_in,
         )
 
     def _reference_runs(self, wishes: Sequence[tuple[Wish, Padding]]) -> list[Trial]:
         """One session at a time, so that a model that fills the device can be verified."""
         session = trial_runs.reference_session(self._paths[0], self._provider)
-        return trial_runs.run_trials(session, self._maker, wishes, earlier=self._trials)
+        trials = trial_runs.run_trials(session, self._maker, wishes, earlier=self._trials)
+        return [each for each in trials if self._layout.fits(each.sample.feed)]
 
     def _agreements(self, sample: Sample, expected: Feed, actual: Feed) -> dict[str, Agreement]:
-        tokens = None if self._precision == "float32" else sample.real_tokens
-        return Comparison(tokens).of_outputs(expected, actual)
+        is_exact = self._precision == "float32" and not self._skips_padding
+        tokens = None if is_exact else sample.real_tokens
+        return Comparison(tokens, doubts_pooling=self._skips_padding).of_outputs(expected, actual)
 
     def _compare(self, trials: list[Trial]) -> None:
         self._trials += trials
@@ -142,9 +163,10 @@ class _Judge:
         session = Session(
             self._paths[1], self._provider, exact=True, packs_weights=False, profile=profile
         )
+        run = self._layout.around(functools.partial(session.run, aliases=self._layout.aliases))
         for trial in trials:
             logger.info("Running the fused model: %s", trial.sample.label)
-            found = self._agreements(trial.sample, trial.expected, session.run(trial.sample.feed))
+            found = self._agreements(trial.sample, trial.expected, run(trial.sample.feed))
             for name, agreement in found.items():
                 self._outputs[name] = self._outputs[name].worse(agreement)
             largest = max(each.error for each in found.values())
@@ -161,8 +183,8 @@ class _Judge:
         logger.info("Looking for overflow")
         model = TrueFloat16(self._fused, self._provider, self._scratch)
         for sample, expected in trials:
-            actual, node = model.run(sample.feed)
-            if node is not None:
+            actual = self._layout.around(model.run)(sample.feed)
+            if (node := model.overflowing()) is not None:
                 raise _Failure(f"{label(node)} overflows float16, on {sample.label}.")
             for name, agreement in self._agreements(sample, expected, actual).items():
                 if agreement.error == math.inf > self._outputs[name].error:
@@ -177,7 +199,7 @@ class _Judge:
     def _compare_blocks(self) -> None:
         logger.info("Outputs differ; comparing block by block")
         probes = Probes(*self._paths, self._provider, self._scratch)
-        blocks = {cut.value: cut.block for cut in probes.cuts}
+        blocks = {cut.output: cut.block for cut in probes.cuts}
         for sample, _ in self._differing:
             found = self._agreements(sample, *probes.run(sample.feed))
             for name in (*blocks, *found):

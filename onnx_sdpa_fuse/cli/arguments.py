@@ -1,13 +1,13 @@
 """The flags of the command."""
 
 import argparse
-import dataclasses
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.cli.jobs import Checks
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph.tensors import Array
@@ -27,17 +27,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--against needs --verify or --benchmark")
     if given.against and (given.output or options_of(given) != Options()):
         parser.error("--against fuses nothing, so it takes no output and no flag for fusing")
+    backend_for(options_of(given))  # Refuses at once the options that cannot combine.
     return given
 
 
 def options_of(given: argparse.Namespace) -> Options:
-    return Options(
-        **{
-            each.name: getattr(given, each.name)
-            for each in dataclasses.fields(Options)
-            if each.compare
-        }
-    )
+    return Options(**{name: getattr(given, name) for name in Options().chosen()})
 
 
 def checks_of(given: argparse.Namespace) -> Checks:
@@ -81,6 +76,19 @@ def _parser() -> argparse.ArgumentParser:
         )
     add("--layers", action="store_true", help="also fuse the rest of each layer")
     add("--float16", action="store_true", help="convert, keeping in float32 what needs it")
+    add("--skip-padding", action="store_true", help="compute only an encoder's real tokens")
+    add(
+        "--shared-cache",
+        type=_count,
+        metavar="CAPACITY",
+        help="one buffer of this many tokens as a decoder's past and present",
+    )
+    add(
+        "--runtime",
+        default=Options.runtime,
+        metavar="NAME",
+        help="onnxruntime (the default), onnxruntime-1.NN or standard",
+    )
     add(
         "--no-guards",
         dest="guards",

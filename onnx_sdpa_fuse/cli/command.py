@@ -89,7 +89,7 @@ def _as_text(job: Job, given: argparse.Namespace) -> str:
             sections.append(text.render(outcome.report, explain=given.explain, shown=shown))
             shown.update(outcome.report.notes)
         sections += [outcome.verification, outcome.benchmark]
-    sections.append("\n".join(map(layout.printable, job.notices)))
+    sections.append("\n".join(map(layout.printable, dict.fromkeys(job.notices))))
     if given.output and not job.failures:
         sections.append(f"Wrote {layout.printable(str(given.output))}.")
     return "\n\n".join(str(section) for section in sections if section)

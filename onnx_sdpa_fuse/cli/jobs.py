@@ -10,15 +10,23 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.backends.releases import Release
 from onnx_sdpa_fuse.check import loads
 from onnx_sdpa_fuse.check.benchmark import Benchmark, benchmark
-from onnx_sdpa_fuse.check.sessions import scratch_folder
+from onnx_sdpa_fuse.check.sessions import (
+    cuda_problem,
+    installed_release,
+    is_installed,
+    scratch_folder,
+)
+from onnx_sdpa_fuse.check.stand_ins import needs_cuda
 from onnx_sdpa_fuse.check.verification import Verification
 from onnx_sdpa_fuse.check.verify import verify
-from onnx_sdpa_fuse.errors import ConversionError, FuseError
-from onnx_sdpa_fuse.files import folders, loading
+from onnx_sdpa_fuse.errors import ConversionError, FuseError, UnprovenError
+from onnx_sdpa_fuse.files import folders, genai, loading
 from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
+from onnx_sdpa_fuse.graph.buffers import shared_buffers
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.report.report import REPORT_VERSION, Report
@@ -71,6 +79,7 @@ class Job:
         self.notices = self._listing.notices
         self._data_files: set[Path] = set()
         self._caches = CacheTypes()
+        self._generated: set[Path] = set()
 
     def compare(self, other: Path, report: Path | None) -> None:
         """Check the input against another model, and fuse nothing."""
@@ -141,16 +150,44 @@ class Job:
             self.failures.append(f"{name}: {error}")
             return
         self._caches.add(name, model)
+        is_too_new = is_installed() and self._is_too_new(report)
         self.outcomes.append(outcome := Outcome(name, report))
         if checks.require_all and not report.all_fused:
             self.failures.append(f"{name}: attention is left unfused")
         is_judged = (checks.require_all or checks.expect) and loads.is_checked(size)
         if is_kept or is_judged or checks.verify or checks.benchmark:
             result = stage.add_model(model, source, data_files, destination)
-            if loads.is_checked(size) and (problem := loads.load_problem(source, result)):
+            if self.is_folder and shared_buffers(model):
+                self._configure_genai(model, relative, stage, written[0])
+            is_checked = loads.is_checked(size) and not is_too_new
+            if is_checked and (
+                problem := loads.load_problem(source, result, needs_cuda=needs_cuda(model))
+            ):
                 self.failures.append(f"{name}: {problem}")
             else:
                 self._run_checks(outcome, source, result, checks)
+
+    def _is_too_new(self, report: Report) -> bool:
+        """Whether the installed onnxruntime is older than the result needs."""
+        installed = installed_release()
+        if (
+            report.oldest_onnxruntime is None
+            or Release.parse(report.oldest_onnxruntime) <= installed
+        ):
+            return False
+        self.notices.append(
+            f"Warning: onnxruntime {installed} is installed, and the result needs"
+            f" {report.oldest_onnxruntime}. For this one, pass --runtime onnxruntime-{installed}."
+        )
+        return True
+
+    def _configure_genai(self, model: ir.Model, relative: Path, stage: Staging, root: Path) -> None:
+        if (path := relative.with_name(genai.NAME)) not in self._generated:
+            try:
+                stage.add_text(genai.configuration(model, self._source / relative), root / path)
+                self._generated.add(path)
+            except UnprovenError as error:
+                self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")
 
     def _protect_weights(self, model: ir.Model, *written: Path | None) -> None:
         self._data_files |= loading.data_files(model)
@@ -159,6 +196,8 @@ class Job:
                 raise FuseError(f"cannot write {path}: it holds the weights of the input")
 
     def _run_checks(self, outcome: Outcome, original: Path, other: Path, checks: Checks) -> None:
+        if (checks.verify or checks.benchmark) and (problem := cuda_problem()):
+            self.notices.append(f"The checks ran on the CPU, as {problem}.")
         if checks.verify:
             outcome.verification = verify(original, other, dims=checks.dims, inputs=checks.inputs)
             if (problem := outcome.verification.problem) is not None:
@@ -174,5 +213,6 @@ class Job:
     def _copy_others(self, stage: Staging, destination: Path) -> None:
         if real(destination) != real(self._source):
             for relative in self._listing.others:
-                if real(self._source / relative) not in self._data_files:
+                is_new = relative in self._generated
+                if not is_new and real(self._source / relative) not in self._data_files:
                     stage.add_copy(self._source / relative, destination / relative)

@@ -112,23 +112,18 @@ class Masks:
         axes = [axis for axis, size in enumerate(self._facts.shape(value)) if size != 1]
         own = [self._facts.shape(value)[axis] for axis in axes]
         own = [1] * (2 - len(own)) + own
-        wanted = [
-            (at, size) for at, size in zip(self.index(shape)[::3], own, strict=False) if size != 1
-        ]
-        for read in (each for each in reads_of(found) if each.value is value):
-            pairs = zip((read.index[axis] for axis in axes), wanted, strict=False)
-            if any(
-                at not in (place, sizes.derive("min", place, size - 1))
-                for at, (place, size) in pairs
-            ):
-                return mask
-        differing = [(a, b) for a, b in zip(own, shape[::3], strict=False) if a != b]
-        is_possible = len(own) == 2 and not any(isinstance(a, int) for a, _ in differing)
-        if not is_possible or not all(hides(c.leaf) for c in given(found, {value: 1 - outcome})):
+        differing = {a: b for a, b in zip(own, shape[::3], strict=False) if a != b}
+        if len(own) != 2 or any(isinstance(size, int) for size in differing):
+            return mask
+        wanted = [at for at, size in zip(self.index(shape)[::3], own, strict=True) if size != 1]
+        reads = (each.index for each in reads_of(found) if each.value is value)
+        if any([sizes.assuming(at[axis], differing) for axis in axes] != wanted for at in reads):
+            return mask
+        if not all(hides(case.leaf) for case in given(found, {value: 1 - outcome})):
             return mask
         view = token_mask.tensor.view.reshape((own[0], 1, 1, own[1]))
         padding = TokenMask(Tensor(view, token_mask.tensor.dtype), outcome)
-        return dataclasses.replace(mask, padding=padding, padding_sizes=tuple(differing))
+        return dataclasses.replace(mask, padding=padding, padding_sizes=tuple(differing.items()))
 
     def _resemblance(
         self, steps: Sequence[BiasStep], found: Cases, shape: Shape, has_cache: bool

@@ -99,6 +99,17 @@ class Tokens:
         axes = (tuple(each for each in axis if each.size != 1) for axis in (own[:1], own[1:], rest))
         return View(None, placed.view.shape, tuple(axes))
 
+    def packed(self, placed: Placed, count: Size) -> Placed:
+        """The layout of `placed` once it holds a single row of `count` tokens."""
+        shape, (batch, token) = list(placed.view.shape), placed.place
+        *batch_spots, (axis, _) = self.axes(placed.place, placed.view.shape)
+        for each, _ in batch_spots:
+            shape[each] = sizes.derive("quotient", shape[each], self.batch)
+        shape[axis] = sizes.derive("quotient", shape[axis], self.length) * count
+        is_outer = batch_spots and sizes.divide_exactly(token, batch * self.batch) is not None
+        stride = sizes.derive("quotient", token, self.batch) if is_outer else token
+        return Placed(View.of(placed.view.base, tuple(shape)), Place(0, stride))
+
     def after(
         self, node: ir.Node, index: int, place: Place, result: ir.Value, facts: Facts
     ) -> Place:
@@ -154,6 +165,13 @@ def _kept_axes(node: ir.Node, index: int, facts: Facts) -> dict[int, int]:
         return every
     if name == "Concat" or (name == "Split" and index == 0):
         return without(facts.axis(node))
+    if name in (*traits.SOFTMAXES, "TopK") and facts.opset >= 13:
+        return {} if index else without(facts.axis(node, -1))
+    if name in ("GatherElements", "ScatterElements"):
+        return without(facts.axis(node))
+    if name == "Tile":
+        repeats = enumerate(facts.sizes(operand(node, 1)))
+        return {} if index else without(*(axis for axis, count in repeats if count != 1))
     if name == "Gather":
         return _gathered_axes(node, index, facts)
     if name in _LAYERS and not any(map(node.attributes.get_int, ("transA", "transBatchA"))):

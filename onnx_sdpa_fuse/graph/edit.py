@@ -62,6 +62,7 @@ class Edit:
             outputs = graph_of(old).outputs
             outputs[:] = [new if each is old else each for each in outputs]
             self._hand_over(old, new)
+            old.shape = None
         self._redirect(set(added))
         remove_unused([*self._replacements, *released, *(node.outputs[0] for node in added)])
         validation.sort(model.graph)

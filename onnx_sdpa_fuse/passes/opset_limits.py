@@ -16,7 +16,7 @@ def opset_objection(
     if wanted <= current:
         return ""
     if wanted > backend.newest_opset:
-        return f"it needs opset {wanted}, which {backend.name} does not load"
+        return f"it needs opset {wanted}, which {backend.name} does not run well"
     for node in queries.all_nodes(model):
         known = facts.get(node.graph) if isinstance(node.graph, ir.Graph) else None
         if not node.domain and (problem := _problem(node, known, backend, current, wanted)):

@@ -1,7 +1,9 @@
 """What the passes did and left, as plain data. docs/usage.md describes each field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
+
+from onnx_sdpa_fuse.version import __version__
 
 
 @dataclass(frozen=True)
@@ -103,3 +105,6 @@ class ReportData:
     declined: tuple[Declined, ...] = ()
     domains: tuple[str, ...] = ()
     float16: Conversion | None = None
+    cuda_graph_blocker: str | None = None  # None if a capture is expected to be accepted.
+    tool_version: str = __version__
+    options: dict[str, object] = field(default_factory=dict)

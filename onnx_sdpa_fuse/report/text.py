@@ -24,7 +24,11 @@ def render(report: ReportData, *, explain: bool = False, shown: Container[str] =
         _left("Left alone:", report.unfused),
         _left("One node already:", report.kept),
         _declined(report.declined),
-        [line for note in (_needs(report), *notes) for line in paragraph(note)],
+        [
+            line
+            for note in (_needs(report), _capture(report, explain), *notes)
+            for line in paragraph(note)
+        ],
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)
 
@@ -124,3 +128,13 @@ def _needs(report: ReportData) -> str:
     opset += f", up from {report.opset_before}" * (report.opset_before != report.opset_after)
     domains = [f"{each} ({opset})" if each == "ai.onnx" else each for each in report.domains]
     return f"Uses {' and '.join(domains)}. Needs onnxruntime {report.oldest_onnxruntime} or later."
+
+
+def _capture(report: ReportData, explain: bool) -> str:
+    """Said to those who asked for a model without guards."""
+    is_wanted = report.options.get("guards") is False or report.options.get("shared_cache")
+    if not (report.fused and (explain or is_wanted)):
+        return ""
+    if report.cuda_graph_blocker is None:
+        return "onnxruntime is expected to accept it for a CUDA graph."
+    return f"onnxruntime will not accept it for a CUDA graph: {report.cuda_graph_blocker}."

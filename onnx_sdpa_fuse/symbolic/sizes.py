@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -181,6 +181,17 @@ def substitute(size: Size, replacement: Callable[[Atom], Size]) -> Size:
     return result
 
 
+def assuming(size: Size, equal: Mapping[Size, Size]) -> Size:
+    """`size` with the atoms that are keys of `equal` replaced, also within other atoms."""
+
+    def replacement(atom: Atom) -> Size:
+        if isinstance(atom, Derived) and of(atom) not in equal:
+            return derive(atom.operation, *(assuming(each, equal) for each in atom.arguments))
+        return equal.get(of(atom), of(atom))
+
+    return substitute(size, replacement)
+
+
 def divide_with_rest(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """Long division: `dividend == quotient * divisor + rest`, whatever the rest's range."""
 
@@ -316,7 +327,9 @@ def _settle(operation: Operation, first: Size, second: Size) -> Size | None:
     if operation in ("quotient", "floor"):
         if isinstance(first, int) and isinstance(second, int) and second:
             return first // second
-        return divide_exactly(first, second)
+        whole, rest = divide_with_rest(first, second)
+        is_rest = operation == "floor" and at_most(0, rest) and at_most(rest, second - 1)
+        return whole if is_rest else divide_exactly(first, second)
     if first == second:
         return first
     if operation == "broadcast":

@@ -34,10 +34,16 @@ from onnx_sdpa_fuse.symbolic import sizes
 
 
 def of_plan(plan: Plan, options: Options) -> Iterator[Finding]:
-    yield _fused(plan)
+    yield of_routes(plan)
     if any(target_of(route).packs_projections for route in plan.routes):
         yield Rewrite("packed projection", name_of(plan.block.anchor), PROJECTING_ATTENTION)
     yield from _notes(plan, options)
+
+
+def of_routes(plan: Plan) -> FusedBlock:
+    return fused_block(
+        plan.block, tuple(_route(plan, route) for route in plan.routes), plan.objections
+    )
 
 
 def of_refusal(node: ir.Node, refusal: Refusal) -> Unfused:
@@ -46,8 +52,9 @@ def of_refusal(node: ir.Node, refusal: Refusal) -> Unfused:
     return entry(name_of(node), name_of(refusal.node), refusal.reason, is_attention)
 
 
-def _fused(plan: Plan) -> FusedBlock:
-    block = plan.block
+def fused_block(
+    block: Block, routes: tuple[RouteReport, ...], objections: dict[str, list[str]]
+) -> FusedBlock:
     features = {
         "soft cap": block.cap is not None,
         "sinks": block.sink is not None,
@@ -67,9 +74,9 @@ def _fused(plan: Plan) -> FusedBlock:
         scale_on_query=bool(block.query_scales),
         mask=_mask(block),
         features=tuple(name for name, has in features.items() if has),
-        operator=plan.routes[0].operator,
-        routes=tuple(_route(plan, route) for route in plan.routes),
-        objections=plan.objections,
+        operator=routes[0].operator,
+        routes=routes,
+        objections=objections,
     )
 
 

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.releases import WINDOW
+from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD, WINDOW
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import graph_of
 from onnx_sdpa_fuse.passes.attention import findings, shared_names
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.emit.plans import emit_plans
 from onnx_sdpa_fuse.passes.attention.plan.dispatch import dispatch
-from onnx_sdpa_fuse.passes.attention.routes import Plan
+from onnx_sdpa_fuse.passes.attention.routes import Plan, Route
 from onnx_sdpa_fuse.passes.attention.search import blocks, matches
 from onnx_sdpa_fuse.passes.attention.targets.registry import target_of
 from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack, find_stack
@@ -42,8 +43,15 @@ def fuse_attention(survey: Survey) -> Proposal:
         if plans
         else None,
         opset=max((target_of(route).opset(route.form) for route in routes), default=1),
-        features=frozenset(WINDOW for route in routes if route.form.window),
+        features=frozenset(each for route in routes for each in _features(route, survey)),
     )
+
+
+def _features(route: Route, survey: Survey) -> Iterator[str]:
+    if route.form.window:
+        yield WINDOW
+    if route.operator == traits.MULTI_HEAD and survey.backend.has(FULL_MULTI_HEAD):
+        yield FULL_MULTI_HEAD
 
 
 def _decide(

@@ -104,6 +104,7 @@ class OperandChanges:
     pads_keys: bool = False
     pads_heads: bool = False
     pads_tokens: bool = False  # Before a packed projection, and so queries and keys alike.
+    expands_bias: bool = False  # Over the batch and the heads.
     folds_rotary: bool = False
     packs_operands: bool = False
     widens: bool = False  # A 16-bit block runs in float32.

@@ -36,7 +36,7 @@ def _written_out_gelu(site: Site) -> Match | None:
 
 
 def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
-    if site.survey.backend.has_contrib_operators:
+    if site.survey.backend.is_onnxruntime:
         operator = _TANH if is_tanh else _GELU
         return found.replaced("GELU", operator, lambda builder, x, _: builder.call(operator, x))
     form = "tanh" if is_tanh else None
@@ -52,7 +52,7 @@ def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
 
 def _written_out_silu(site: Site) -> Match | None:
     """`x * sigmoid(alpha * x)`. onnxruntime joins the node with the Mul of a gate as it loads."""
-    if not site.survey.backend.has_contrib_operators:
+    if not site.survey.backend.is_onnxruntime:
         return None
     for found in expansions(site.result, ("Sigmoid",), site.facts):
         for gate in found.formula.calls("Sigmoid"):
@@ -74,7 +74,7 @@ def _with_bias(site: Site) -> Match | None:
     facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result)
     is_tanh = kind(site.node) == _TANH or attribute(site.node, "approximate") == "tanh"
     (width,), biased = facts.shape(x)[-1:] or (None,), bias_before(x, facts)
-    is_open = len(operands(site.node)) == 1 and site.survey.backend.has_contrib_operators
+    is_open = len(operands(site.node)) == 1 and site.survey.backend.is_onnxruntime
     if not (is_open and dtype in (FLOAT, *HALF_TYPES) and isinstance(width, int)):
         return None
     if biased is None and is_tanh:

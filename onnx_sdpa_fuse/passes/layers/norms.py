@@ -68,7 +68,7 @@ def _operator(site: Site, norm: _Norm) -> tuple[str, int] | None:
     if site.allows_opset(standard[1]) and site.survey.backend.has(standard[0]):
         return standard
     own = "LayerNormalization" if norm.is_centred else "SimplifiedLayerNormalization"
-    return (own, 1) if site.survey.backend.has_contrib_operators else None
+    return (own, 1) if site.survey.backend.is_onnxruntime else None
 
 
 def _as_node(site: Site, found: Expansion, norm: _Norm) -> Match | None:

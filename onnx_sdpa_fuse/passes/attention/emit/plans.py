@@ -34,7 +34,7 @@ def emit_plans(
             edit.replace(old, new)
     by_block = {plan.block: plan for plan in plans}
     for stack in sorted_stacks:
-        _sort_tokens(edit, stack, by_block[stack.blocks[0]], survey)
+        _sort_tokens(edit, stack, by_block[stack.blocks[0]])
     if guarded := [plan for plan in plans if len(plan.routes) > 1]:
         edit.afterwards(functools.partial(_branch_out, _brancher(survey, guarded, edit)))
 
@@ -88,7 +88,7 @@ def _emit_route(builder: Builder, plan: Plan, route: Route) -> Emitted:
     return Emitted(chunks.rejoined(builder, block, output))
 
 
-def _sort_tokens(edit: Edit, stack: TokenStack, plan: Plan, survey: Survey) -> None:
+def _sort_tokens(edit: Edit, stack: TokenStack, plan: Plan) -> None:
     """All the blocks have the conditions of `plan`, so the tokens move when they expect it."""
     graph, padding = graph_of(plan.block.anchor), plan.block.mask.padding
     assert padding is not None
@@ -104,7 +104,7 @@ def _sort_tokens(edit: Edit, stack: TokenStack, plan: Plan, survey: Survey) -> N
         return choose(builder, options)[0]
 
     indices = order.real_first(builder, order.flags(builder, padding, stack.tokens), stack.tokens)
-    order.reorder(edit, stack, indices, survey.facts[graph], chosen)
+    order.reorder(edit, stack, indices, chosen)
 
 
 def _brancher(survey: Survey, plans: list[Plan], edit: Edit) -> Brancher:

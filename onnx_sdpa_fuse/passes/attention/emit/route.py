@@ -160,13 +160,13 @@ class RouteEmitter:
         )
         if self._route.changes.stacks_groups:
             view = self._stacked(view)
+        shared = () if self._route.changes.expands_bias else (0, 1)
         if repeats == 1:
             return builder.view(
-                view.expand((block.batch, *view.shape[1:])).narrowed([0, 1])
+                view.expand((block.batch, *view.shape[1:])).narrowed(shared)
             ), has_key
-        return builder.op(
-            "Tile", builder.view(view.narrowed([1])), builder.shape((repeats, 1, 1, 1))
-        ), has_key
+        once = builder.view(view.narrowed(shared[1:]))
+        return builder.op("Tile", once, builder.shape((repeats, 1, 1, 1))), has_key
 
     def _finished(self, output: View, has_key: Tensor | None) -> View:
         block = self._block

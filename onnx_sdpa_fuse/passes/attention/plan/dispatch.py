@@ -5,6 +5,7 @@ import dataclasses
 from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, is_aligned
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import kind
+from onnx_sdpa_fuse.graph.traits import STANDARD_ATTENTION
 from onnx_sdpa_fuse.options import TargetName
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.plan import chunks, mask_forms
@@ -50,10 +51,12 @@ def context_of(
     return Context(
         backend=backend,
         is_steady=is_steady,
-        guards=options.guards and _guard_pays(block, survey, is_steady, sharers > 1),
+        guards=options.guards
+        and backend.is_onnxruntime
+        and _guard_pays(block, survey, is_steady, sharers > 1),
         sharers=sharers,
         sorts_tokens=sorts_tokens,
-        cuts_launches=options.layers and backend.picks_kernels,
+        cuts_launches=options.layers and backend.picks_kernels and backend.has(STANDARD_ATTENTION),
         needs_gain=not backend.always_gains and options.target == "auto",
         opset=survey.opset,
         opset_objection=survey.opset_objection,

@@ -30,6 +30,8 @@ class Attention(Target):
             found.append("it has no sliding window")
         if block.sink and not form.bias:
             found.append("it takes a sink only as one more key of a bias")
+        if form.causal and not context.backend.is_onnxruntime and block.queries != block.keys:
+            found.append("runtimes differ on a causal flag with more keys than queries")
         offsets = (0, block.past) if base.can_fold_cache(block) else (0,)
         if form.causal and not form.lengths and form.offset not in offsets:
             found.append("without a past, its causal flag starts at the first key")
@@ -38,7 +40,7 @@ class Attention(Target):
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
         folds = base.can_fold_cache(block) and not (form.lengths or form.square or block.sink)
         folds = folds and form.offset in (None, block.past)
-        if base.overflows_the_grid(block):
+        if base.overflows_the_grid(block) or not context.backend.is_onnxruntime:
             return OperandChanges(repeats_heads=block.is_grouped)
         if not context.backend.picks_kernels:
             return OperandChanges(folds_cache=folds)
@@ -89,6 +91,7 @@ class Attention(Target):
         views = operands.query, operands.key, operands.value
         is_sized = all(isinstance(view.shape[3], int) for view in views)
         by_head = base.is_stored_by_head(operands.key, operands.value) or not is_sized
+        by_head = by_head or not context.backend.is_onnxruntime
         inputs = [builder.view(view) if by_head else _rows(builder, view) for view in views]
         past = operands.past or (None, None)
         output, *present = builder.node(

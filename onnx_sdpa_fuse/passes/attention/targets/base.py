@@ -27,7 +27,7 @@ PLAN_COST = "cuDNN would build a plan, of 45 ms or more, for every new length"
 
 
 class Counts(NamedTuple):
-    """How many keys each row has; with a shared cache, also how many are new and its capacity."""
+    """How many keys each row has; with a shared cache, as floats, and how many are new."""
 
     keys: ir.Value
     queries: ir.Value | None = None

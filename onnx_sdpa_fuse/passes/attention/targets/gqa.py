@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Kernel
+from onnx_sdpa_fuse.backends.releases import WINDOW
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, operand
-from onnx_sdpa_fuse.graph.tensors import INT32, INT64
+from onnx_sdpa_fuse.graph.tensors import INT32
 from onnx_sdpa_fuse.passes.attention.block import Block, Rotary
 from onnx_sdpa_fuse.passes.attention.routes import AtMost, Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.passes.attention.targets import base
@@ -31,6 +32,8 @@ class GroupQueryAttention(Target):
             found.append("with a bias it runs unfused")
         elif form.lengths or not (form.causal and base.appends_in_step(block, form)):
             found.append("it needs causal attention with one new key for each query")
+        if not context.backend.has(WINDOW) and _window(block, form, context):
+            found.append(f"its window is wrong in {context.backend.name}")
         if block.head_size != block.value_size:
             found.append("it needs equal key and value head sizes")
         if limit := base.head_limit(block, OperandChanges(), LARGEST_FLASH_HEAD):
@@ -117,8 +120,7 @@ def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Valu
         return builder.op(
             "Expand", builder.on_device(block.keys - 1), builder.shape((block.batch,))
         )
-    last = builder.op("Sub", counts.keys, builder.constant(1, INT64))
-    return builder.op("Max", last, builder.constant(0, INT64))
+    return builder.op("Relu", builder.op("Sub", counts.keys, builder.constant(1)))
 
 
 def _angles(
@@ -132,5 +134,5 @@ def _angles(
 
 
 def _window(block: Block, form: MaskForm, context: Context) -> int | None:
-    avoids_cudnn = block.is_half and not context.is_steady
+    avoids_cudnn = block.is_half and not context.is_steady and context.backend.has(WINDOW)
     return form.window or (_ENDLESS_WINDOW if avoids_cudnn else None)

@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.backends.kernels import (
     KernelName,
     is_aligned,
 )
+from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT
@@ -43,6 +44,8 @@ class MultiHeadAttention(Target):
             found.append("it takes a sink only as one more key of a bias")
         if form.lengths:
             found.append("without cuDNN, key lengths put it on the unfused kernel")
+        if form.causal and not context.backend.has(FULL_MULTI_HEAD):
+            found.append(f"its causal flag is unsafe in {context.backend.name}")
         is_square = form.square or (form.offset == 0 and block.queries == block.keys)
         if form.causal and not (
             is_square or (_can_fold(block) and base.appends_in_step(block, form))
@@ -75,11 +78,15 @@ class MultiHeadAttention(Target):
         keys = block.keys + (1 if block.sink else 0)
         pads_keys = form.bias and keys != block.queries and not is_aligned(keys)
         folds = _can_fold(block) and not (pads_keys or form.square or block.sink)
+        is_full = context.backend.has(FULL_MULTI_HEAD)
         return OperandChanges(
-            folds_cache=folds,
+            folds_cache=folds and is_full,
+            expands_bias=not is_full,
             repeats_heads=block.is_grouped,
             pads_keys=pads_keys,
-            pads_heads=context.backend.picks_kernels and base.has_odd_heads(block) and not folds,
+            pads_heads=context.backend.picks_kernels
+            and base.has_odd_heads(block)
+            and not (folds and is_full),
             widens=block.has_wide_scores and form.bias,
         )
 

@@ -6,15 +6,17 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.bias import TokenMask
-from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.facts.token_axes import Placed, Tokens
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, operand
+from onnx_sdpa_fuse.graph.queries import operand
 from onnx_sdpa_fuse.graph.tensors import BOOL, INT64
 from onnx_sdpa_fuse.passes.attention.emit import guards
 from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack
 from onnx_sdpa_fuse.symbolic.views import View
+
+# The Gathers that move tokens say so, and `--verify` follows them.
+SORTS, DROPS, RESTORES = "moves real tokens to the front", "drops padding", "restores the tokens"
 
 
 class Order(NamedTuple):
@@ -44,37 +46,44 @@ def real_first(builder: Builder, real: ir.Value, tokens: Tokens) -> Order:
     return Order(builder.op("ScatterElements", every, back, every), back)
 
 
-def moved(
-    builder: Builder,
-    placed: Placed,
-    indices: ir.Value,
-    tokens: tuple[Tokens, Tokens],
-    result: Placed,
-) -> ir.Value:
-    """The tokens at `indices`, laid out like `result`. `tokens` counts them before and after."""
-    before, after = tokens
-    first = before.first(placed).apply(placed.view)
-    rows = builder.view(first.reshape((before.count, first.shape[2])))
-    picked = builder.op("Gather", rows, indices)
-    return builder.view(
-        after.first(result).undo(View.of(picked, (after.count, first.shape[2])), result.view.shape)
-    )
+def by_token(builder: Builder, placed: Placed, tokens: Tokens) -> ir.Value:
+    """[tokens, the rest]"""
+    first = tokens.first(placed).apply(placed.view)
+    return builder.view(first.reshape((tokens.count, first.shape[2])))
+
+
+def laid_out(builder: Builder, rows: ir.Value, like: Placed, tokens: Tokens) -> ir.Value:
+    """The inverse of `by_token`."""
+    first = tokens.first(like)
+    return builder.view(first.undo(View.of(rows, (tokens.count, first.shape[2])), like.view.shape))
+
+
+def picked(builder: Builder, rows: ir.Value, indices: ir.Value, mark: str) -> ir.Value:
+    value = builder.op("Gather", rows, indices)
+    if node := value.producer():
+        node.doc_string = mark
+    return value
 
 
 def reorder(
     edit: Edit,
     stack: TokenStack,
     order: Order,
-    facts: Facts,
-    choose: Callable[[ir.Value, ir.Value], ir.Value],
+    choose: Callable[[ir.Value, ir.Value], ir.Value] = lambda plain, moved: moved,
+    finish: Callable[[ir.Value, ir.Value], ir.Value] = lambda original, rows: rows,
 ) -> None:
-    """Move the tokens within `stack`. `choose` gets each value as it is, and as it is moved."""
-    builder, tokens = edit.builder(graph_of(stack.blocks[0].anchor)), (stack.tokens, stack.tokens)
+    """Move the tokens within `stack`.
+
+    `choose` gets each value as it is and as moved. `finish` gets each that leaves, and its rows.
+    """
+    builder, tokens = edit.builder(stack.graph), stack.tokens
     for (node, index), placed in stack.entries.items():
-        value = moved(builder, placed, order.forth, tokens, placed)
-        edit.replace_input(node, index, choose(operand(node, index), value))
+        rows = picked(builder, by_token(builder, placed, tokens), order.forth, SORTS)
+        value = choose(operand(node, index), laid_out(builder, rows, placed, tokens))
+        edit.replace_input(node, index, value)
     for value, users in stack.exits.items():
-        placed = Placed(View.of(value, facts.shape(value)), stack.places[value])
-        edit.interpose(
-            value, choose(value, moved(builder, placed, order.back, tokens, placed)), users
+        placed = stack.placed(value)
+        rows = finish(
+            value, picked(builder, by_token(builder, placed, tokens), order.back, RESTORES)
         )
+        edit.interpose(value, choose(value, laid_out(builder, rows, placed, tokens)), users)

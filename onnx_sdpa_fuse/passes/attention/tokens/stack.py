@@ -16,7 +16,7 @@ from onnx_sdpa_fuse.passes.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.passes.base import Refusal
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
-from onnx_sdpa_fuse.symbolic.views import base_value
+from onnx_sdpa_fuse.symbolic.views import View, base_value
 
 Use: TypeAlias = tuple[ir.Node, int]
 _UNKNOWN_WIDTH = 2**20
@@ -28,11 +28,19 @@ class TokenStack:
     """Every node treats each token on its own, so the tokens may stand in any order."""
 
     blocks: Sequence[Block]
+    facts: Facts
     tokens: Tokens
     nodes: dict[ir.Node, None] = field(default_factory=dict)
     places: dict[ir.Value, Place] = field(default_factory=dict)  # Of their and the blocks' results.
     entries: dict[Use, Placed] = field(default_factory=dict)  # What they read from outside.
     exits: dict[ir.Value, list[ir.Node]] = field(default_factory=dict)  # And who reads from them.
+
+    @property
+    def graph(self) -> ir.Graph:
+        return graph_of(self.blocks[0].anchor)
+
+    def placed(self, value: ir.Value) -> Placed:
+        return Placed(View.of(value, self.facts.shape(value)), self.places[value])
 
 
 def find_stack(blocks: Sequence[Block], facts: Facts) -> TokenStack:
@@ -58,7 +66,7 @@ class _Finder:
     def __init__(self, blocks: Sequence[Block], facts: Facts) -> None:
         self._facts, self._graph = facts, graph_of(blocks[0].anchor)
         self._tokens = Tokens(blocks[0].batch, blocks[0].queries)
-        self._stack = TokenStack(blocks, self._tokens)
+        self._stack = TokenStack(blocks, facts, self._tokens)
         self._made_by = {each.value: block for block in blocks for each in block.results}
         self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
         self._live = self._needed_for(self._graph.outputs)
@@ -210,7 +218,12 @@ class _Finder:
     def _snapshot(self) -> TokenStack:
         stack = self._stack
         return TokenStack(
-            stack.blocks, stack.tokens, {**stack.nodes}, {**stack.places}, {**stack.entries}
+            stack.blocks,
+            stack.facts,
+            stack.tokens,
+            {**stack.nodes},
+            {**stack.places},
+            {**stack.entries},
         )
 
     def _outside_readers(self, value: ir.Value) -> list[ir.Node | None]:

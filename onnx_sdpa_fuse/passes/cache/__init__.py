@@ -1,0 +1,1 @@
+"""`--shared-cache`: one buffer of fixed capacity serves as both past and present."""

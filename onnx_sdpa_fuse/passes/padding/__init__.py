@@ -1,0 +1,1 @@
+"""`--skip-padding`: an encoder's layers compute only the real tokens."""

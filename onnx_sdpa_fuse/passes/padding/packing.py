@@ -1,0 +1,160 @@
+"""A stack of layers on one row that holds all the real tokens of the batch."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.facts.bias import TokenMask
+from onnx_sdpa_fuse.facts.store import fresh
+from onnx_sdpa_fuse.facts.token_axes import Placed, Tokens
+from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.queries import kind, name_of, readers
+from onnx_sdpa_fuse.graph.tensors import INT32, INT64
+from onnx_sdpa_fuse.passes.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.passes.attention.tokens import order
+from onnx_sdpa_fuse.passes.attention.tokens.order import Order
+from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack, operand_values
+from onnx_sdpa_fuse.passes.base import Survey, release
+from onnx_sdpa_fuse.symbolic.views import View
+
+
+@dataclass(frozen=True)
+class Packing:
+    stack: TokenStack
+    packed: Sequence[Block]  # The blocks that take real tokens only.
+
+    @property
+    def padding(self) -> TokenMask:
+        found = self.stack.blocks[0].hard_mask.padding
+        assert found is not None
+        return found
+
+    @property
+    def padded(self) -> list[Block]:
+        return [block for block in self.stack.blocks if block not in self.packed]
+
+    @functools.cached_property
+    def values(self) -> dict[ir.Value, None]:
+        """Those that lose their padding."""
+        whole = {each.value for block in self.padded for each in block.results}
+        return {value: None for value in self.stack.places if value not in whole}
+
+
+def has_plain_rows(block: Block, stack: TokenStack) -> bool:
+    """Whether each token's channels are in the order of the heads, going in and coming out."""
+
+    def rows(view: View, value: ir.Value) -> View:
+        return stack.tokens.first(stack.placed(value)).apply(view)
+
+    for tensor, value in zip(map(block.operand, OPERANDS), operand_values(block), strict=True):
+        stored = rows(stack.placed(value).view, value)
+        is_same = stored.factors == tensor.view.transpose((0, 2, 1, 3)).factors
+        if not (is_same and tensor.view.base is value and tensor.dtype == block.dtype):
+            return False
+    return all(rows(each.tensor.view, each.value).is_plain for each in block.results)
+
+
+def emit_packing(packing: Packing, survey: Survey, edit: Edit) -> None:
+    release(
+        edit, survey, (*packing.values, *(v for block in packing.packed for v in block.bypassed))
+    )
+    _Emitter(packing, edit).emit()
+
+
+class _Emitter:
+    def __init__(self, packing: Packing, edit: Edit) -> None:
+        self._packing, self._stack, self._edit = packing, packing.stack, edit
+        builder = self._builder = edit.builder(packing.stack.graph)
+        tokens = self._tokens = packing.stack.tokens
+        kept = self._with_first_tokens(order.flags(builder, packing.padding, tokens))
+        flat = builder.reshape(kept, (tokens.batch, tokens.length), (tokens.count,))
+        before = builder.op("Sub", builder.op("CumSum", flat, self._number(0)), self._number(1))
+        self._lengths = builder.sum(kept, 1)
+        self._order = Order(
+            builder.op("Reshape", builder.op("NonZero", flat), builder.shape((-1,))),
+            builder.op("Max", before, self._number(0)),  # Padding copies a real token.
+        )
+        self._real = Tokens(1, fresh(self._order.forth, 0))
+
+    def _number(self, number: int) -> ir.Value:
+        return self._builder.constant(number, INT64)
+
+    def _with_first_tokens(self, real: ir.Value) -> ir.Value:
+        """A row of nothing but padding keeps one token, as kernels may not take an empty one."""
+        builder = self._builder
+        is_empty = builder.op("Equal", builder.sum(real, 1), self._number(0))
+        is_first = builder.op("Equal", builder.range(self._tokens.length), self._number(0))
+        return builder.op("Add", real, builder.cast(builder.op("And", is_empty, is_first), INT64))
+
+    def emit(self) -> None:
+        stack, edit, values = self._stack, self._edit, self._packing.values
+        for (node, index), placed in stack.entries.items():
+            edit.replace_input(node, index, self._dropped(placed))
+        for node in stack.nodes:
+            for index, value in enumerate(node.inputs):
+                if value is not None and value in stack.places and value not in values:
+                    edit.replace_input(node, index, self._dropped(stack.placed(value)))
+            if kind(node) in ("Reshape", "Expand"):
+                shape = self._packed(stack.placed(node.outputs[0])).view.shape
+                edit.replace_input(node, 1, self._builder.shape(shape))
+        exits = {value: users for value, users in stack.exits.items() if value in values}
+        for value in (each for block in self._packing.padded for each in operand_values(block)):
+            exits[value] = [node for node in readers(value) if node not in stack.nodes]
+        for value, users in exits.items():
+            edit.interpose(value, self._restored(stack.placed(value)), users)
+        for block in self._packing.packed:
+            self._attend(block)
+        for value in values.keys() - exits.keys():
+            value.shape = None
+
+    def _packed(self, placed: Placed) -> Placed:
+        return self._tokens.packed(placed, self._real.length)
+
+    def _dropped(self, placed: Placed) -> ir.Value:
+        rows = order.by_token(self._builder, placed, self._tokens)
+        rows = order.picked(self._builder, rows, self._order.forth, order.DROPS)
+        return order.laid_out(self._builder, rows, self._packed(placed), self._real)
+
+    def _restored(self, placed: Placed) -> ir.Value:
+        rows = order.by_token(self._builder, self._packed(placed), self._real)
+        rows = order.picked(self._builder, rows, self._order.back, order.RESTORES)
+        return order.laid_out(self._builder, rows, placed, self._tokens)
+
+    def _attend(self, block: Block) -> None:
+        builder, stack = self._builder, self._stack
+        tensors = (
+            order.by_token(builder, self._packed(stack.placed(v)), self._real)
+            for v in operand_values(block)
+        )
+        rows = builder.call(
+            traits.PACKED_MULTI_HEAD, *tensors, None, *self._bookkeeping(), num_heads=block.heads
+        )
+        rows.dtype = block.dtype
+        if node := rows.producer():
+            node.name = f"{name_of(block.anchor)}/{node.name}"
+        for each in reversed(block.results):
+            typed = (
+                rows if each.tensor.dtype == block.dtype else builder.cast(rows, each.tensor.dtype)
+            )
+            self._edit.replace(
+                each.value,
+                order.laid_out(builder, typed, self._packed(stack.placed(each.value)), self._real),
+            )
+
+    def _bookkeeping(self) -> Iterator[ir.Value]:
+        """Where each token would stand in a right-padded batch, and where each row starts."""
+        builder, tokens = self._builder, self._tokens
+        is_front = builder.op("Less", builder.range(tokens.length), self._lengths)
+        shape, whole = (tokens.batch, tokens.length), Tokens(1, tokens.count)
+        front = builder.reshape(builder.cast(is_front, INT64), shape, (1, tokens.count))
+        places = order.real_first(builder, front, whole).forth
+        yield builder.cast(builder.reshape(places, (tokens.count,), shape), INT32)
+        ends = builder.op(
+            "CumSum",
+            builder.reshape(self._lengths, (tokens.batch, 1), (tokens.batch,)),
+            self._number(0),
+        )
+        yield builder.cast(builder.op("Concat", builder.shape((0,)), ends, axis=0), INT32)

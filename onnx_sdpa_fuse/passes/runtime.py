@@ -1,0 +1,42 @@
+"""Make a model one that the chosen runtime loads, or say why it cannot be."""
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends import releases
+from onnx_sdpa_fuse.backends.releases import Release
+from onnx_sdpa_fuse.errors import ConversionError
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.passes.base import Proposal, Survey
+
+
+def fit_runtime(survey: Survey) -> Proposal:
+    model, backend = survey.model, survey.backend
+    domains = {node.domain for node in queries.all_nodes(model)} | {"", "ai.onnx"}
+    if backend.is_onnxruntime and backend.release is None:
+        return Proposal()
+    version = model.ir_version
+    if backend.release is not None:
+        _check_needs(model, backend.release)
+        version = min(version, releases.newest_ir_version(backend.release))
+    unused = [domain for domain in model.opset_imports if domain not in domains]
+
+    def emit(edit: Edit) -> None:
+        model.ir_version = version
+        for domain in unused:
+            del model.opset_imports[domain]
+
+    foreign = sorted(domains - {"", "ai.onnx"} - {each.domain for each in model.functions.values()})
+    notes = [
+        f"The model's own nodes of {' and '.join(foreign)} stay, though they are not standard."
+    ] * bool(foreign and not backend.is_onnxruntime)
+    return Proposal(notes, emit if unused or version != model.ir_version else None)
+
+
+def _check_needs(model: ir.Model, release: Release) -> None:
+    for name, first in releases.needs(model).items():
+        if first > release and not name.startswith("IR"):
+            raise ConversionError(
+                f"the model has {name}, which needs onnxruntime {first}, not {release}."
+                " Export it at an earlier opset, with its attention written out"
+            )
