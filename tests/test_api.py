@@ -49,8 +49,10 @@ def test_weights_metadata_and_other_nodes_stay():
     model.metadata_props.add(key="licence", value="open")
     model.graph.node.append(onnx.helper.make_node("Neg", ["output"], ["needless"]))
     fused = fuse_sdpa(model)
-    for field in ("doc_string", "model_version", "metadata_props", "producer_name"):
+    for field in ("doc_string", "model_version", "producer_name"):
         assert getattr(fused, field) == getattr(model, field)
+    foreign = [each for each in fused.metadata_props if not each.key.startswith("onnx_sdpa_fuse.")]
+    assert foreign == list(model.metadata_props)
     weights = [
         {t.name: t.raw_data for t in each.graph.initializer if len(t.raw_data) > 64}
         for each in (model, fused)

@@ -12,7 +12,8 @@ from tests.support import assert_same_outputs, feed_for, rule
     ("queries", "keys", "oldest", "newest", "meaning"),
     [
         (9, 9, None, 0, "causal"),
-        (9, 9, None, 1, "bias"),
+        (9, 9, None, 1, "two-sided window 10"),
+        (9, 9, -2, 2, "two-sided window 5"),
         (9, 9, None, -1, "bias"),
         (9, 12, None, 3, "causal"),
         (9, 12, None, 2, "bias"),

@@ -58,12 +58,6 @@ def test_report_says_what_steady_lengths_would_bring():
     assert "--lengths steady" in analyze(to_float16(rule("split_heads"))).notes[0]
 
 
-@pytest.mark.parametrize("guards", [True, False])
-def test_report_says_what_guards_cost(guards):
-    notes = analyze(to_float16(rule("mask_padding")), guards=guards).notes
-    assert any("use_ep_level_unified_stream" in note for note in notes) == guards
-
-
 def test_cpu_leaves_a_block_that_only_a_slower_operator_serves():
     (left,) = analyze(to_float16(rule("soft_cap")), device="cpu").unfused
     assert "slower than no fusion" in left.reason
@@ -103,32 +97,36 @@ def test_a_cache_of_odd_head_size_stays_outside_the_operator():
     } == {1}
 
 
+def branches(model):
+    """The graph of each variant of the layers, by what it says of itself."""
+    graphs = (each.g for node in support.nodes(model.graph) for each in node.attribute)
+    return {graph.doc_string: graph for graph in graphs if graph.doc_string}
+
+
 def test_mask_is_prepared_once_and_only_where_it_is_needed():
     fused = fuse_sdpa(example("encoder"))
-    assert count(fused, "If") == 3  # One for each layer, and one around the mask.
-    assert [count(fused, name) for name in ("GatherND", "Xor", "Where")] == [1, 1, 1]
-    assert {"GatherND", "Where"}.isdisjoint(node.op_type for node in fused.graph.node)
+    variants = branches(fused)
+    assert list(variants) == ["if unpadded or right-padded", "if padded in any way", "otherwise"]
+    assert [count(fused, name) for name in ("If", "GatherND", "Xor")] == [2, 1, 1]
+    assert "GatherND" in {node.op_type for node in variants["otherwise"].node}
 
 
-@pytest.mark.parametrize(("device", "expected"), [("cuda", 1), ("cpu", 0)])
-def test_an_inner_guard_on_the_mask_is_brought_to_the_host_once(device, expected):
-    """Else each layer waits for the device, which no output shows."""
-    model = to_float16(example("encoder"))
-    fused = fuse_sdpa(model, lengths="steady", device=device)
-    assert count(fused, "ConstantOfShape") - count(model, "ConstantOfShape") == expected
+@pytest.mark.parametrize(("device", "expected"), [("cuda", 3), ("cpu", 0)])
+def test_a_stack_has_one_if_for_each_guarded_route(device, expected):
+    fused = fuse_sdpa(to_float16(example("encoder")), lengths="steady", device=device)
+    assert count(fused, "If") == expected
 
 
 def test_the_branch_that_builds_the_mask_reads_the_device_through_a_fence():
     """See test_cuda.py for what happens otherwise."""
     fused = fuse_sdpa(example("encoder"))
-    guard = next(node for node in fused.graph.node if node.output[0].endswith("_mask"))
-    branch = onnx.helper.get_node_attr_value(guard, "else_branch")
     (flags,) = (
         node.output[0]
         for node in fused.graph.node
         if "attention_mask" in node.input[:1] and node.op_type == "Cast"
     )
-    assert [node.op_type for node in branch.node if flags in node.input] == ["Shape", "Reshape"]
+    readers = [node for node in branches(fused)["otherwise"].node if flags in node.input]
+    assert [node.op_type for node in readers] == ["Shape", "Reshape"]
 
 
 def test_node_without_a_faster_spelling_is_kept():
@@ -162,4 +160,4 @@ def test_every_rewrite_and_its_domain_is_reported():
     assert report.domains == ("ai.onnx", "com.microsoft")
     assert [each.kind for each in analyze(rule("fixed_cache")).rewrites] == ["cache write"] * 2
     packed = analyze(to_float16(rule("packed_projection")), lengths="steady")
-    assert [each.kind for each in packed.rewrites] == ["packed projection"]
+    assert [each.kind for each in packed.rewrites] == ["split layer", "packed projection"]

@@ -7,9 +7,11 @@ import pytest
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 from onnx_sdpa_fuse.check.kernels import observe
 from onnx_sdpa_fuse.check.sessions import CUDA
+from onnx_sdpa_fuse.passes.attention.plan import dispatch
 from tests import support
 
 PACKED, MHA = "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"
+BY_LENGTH = ["Attention"] * 2  # For right padding, and for any other once it is sorted.
 PROJECTIONS = {
     "three": """q0# = MatMul(x#, wq) q# = Add(q0#, bq) k0# = MatMul(x#, wk) k# = Add(bk, k0#)
         v0# = MatMul(x#, wv) v# = Add(v0#, bv)""",
@@ -81,20 +83,22 @@ def test_outputs_stay_and_no_projection_runs_twice(name, length, guards, has_cud
 
 
 @pytest.mark.parametrize("name", PROJECTIONS)
-def test_only_the_route_with_key_lengths_is_not_packed(name):
-    assert operators(encoder(PROJECTIONS[name])) == [PACKED, "Attention", PACKED]
+def test_only_the_routes_with_key_lengths_are_not_packed(name):
+    assert operators(encoder(PROJECTIONS[name])) == [PACKED, *BY_LENGTH, PACKED]
 
 
 @pytest.mark.parametrize("name", UNPACKABLE)
 def test_other_projections_stay_outside(name):
     model = encoder(UNPACKABLE[name])
-    assert operators(model) == [MHA, "Attention", MHA]
+    assert operators(model) == [MHA, *BY_LENGTH, MHA]
     assert_fuses_exactly(model, 13)
 
 
-def test_large_weights_are_not_held_twice():
-    assert operators(encoder(PROJECTIONS["three"], width=1280)) == [MHA, "Attention", MHA]
-    assert operators(encoder(PROJECTIONS["three"], width=1280, length=128)) == [PACKED, PACKED]
+def test_large_weights_are_not_held_twice(monkeypatch):
+    monkeypatch.setattr(dispatch, "_MOST_WEIGHTS_HELD_TWICE", 2 * 3 * 32 * 32)
+    assert operators(encoder(PROJECTIONS["three"])) == [PACKED, *BY_LENGTH, PACKED]
+    assert operators(encoder(PROJECTIONS["three"], width=48)) == [MHA, *BY_LENGTH, MHA]
+    assert operators(encoder(PROJECTIONS["three"], width=48, length=128)) == [PACKED, PACKED]
 
 
 def test_a_bias_that_differs_by_query_is_padded_both_ways():
