@@ -55,7 +55,7 @@ def _passes(options: Options) -> Iterator[Pass]:
     if options.shared_cache:
         yield share_cache
     yield fuse_attention
-    if options.layers:
+    if options.layers or options.shared_cache:
         yield stages.fold_shapes
     yield fit_runtime
 

@@ -43,6 +43,7 @@ class Rotary:
     """The RotaryEmbedding nodes on a block's query and key, which differ only in their input."""
 
     node: ir.Node
+    positions: ir.Value  # [batch, length]
     query: View  # Before the rotation.
     key: View
     tables: tuple[View, ...]  # Cosine and sine: [positions, pairs]

@@ -4,6 +4,7 @@ The buffer holds each row's real tokens from its start, with no padding between 
 tokens of a run move to the front of their rows before the first layer, and back after the last.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import operand
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.emit import guards
 from onnx_sdpa_fuse.passes.attention.emit.plans import replacements
 from onnx_sdpa_fuse.passes.attention.emit.route import RouteEmitter
@@ -55,8 +57,10 @@ def emit_decoder(decoder: Decoder, survey: Survey, edit: Edit) -> None:
         )
     for plan in decoder.plans:
         release(edit, survey, plan.block.bypassed)
+    real_first = order.real_first(builder, builder.cast(mask.new, INT64), stack.tokens)
     for plan in decoder.plans:
-        emitted = RouteEmitter(builder, plan.block, plan.routes[0]).emit(counts, plan.context)
+        served = _with_moved_positions(builder, plan.block, stack, real_first)
+        emitted = RouteEmitter(builder, served, plan.routes[0]).emit(counts, plan.context)
         outputs = (
             (decoder.buffers[base_value(each)] for each in plan.block.cache.past)
             if plan.block.cache
@@ -71,18 +75,24 @@ def emit_decoder(decoder: Decoder, survey: Survey, edit: Edit) -> None:
     def finish(original: ir.Value, rows: ir.Value) -> ir.Value:
         return mask.finished(rows, stack.facts.dtype(original) or FLOAT)
 
-    order.reorder(
-        edit,
-        stack,
-        order.real_first(builder, builder.cast(mask.new, INT64), stack.tokens),
-        finish=finish,
-    )
+    order.reorder(edit, stack, real_first, finish=finish)
     for block in stack.blocks:
         for past in map(base_value, block.cache.past if block.cache else ()):
             assert isinstance(block.head_size, int)
             batch = (past.shape or [None])[0]
             shape = ir.Shape([batch, block.kv_heads, decoder.capacity, block.head_size])
             past.shape = decoder.buffers[past].shape = shape
+
+
+def _with_moved_positions(
+    builder: Builder, block: Block, stack: TokenStack, real_first: order.Order
+) -> Block:
+    """An operator that rotates reads the positions past the node at which they enter the stack."""
+    entry = stack.entries.get((block.rotary.node, 1)) if block.rotary else None
+    if block.rotary is None or entry is None:
+        return block
+    positions = order.moved(builder, entry, stack.tokens, real_first)
+    return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=positions))
 
 
 class _Mask:

@@ -123,13 +123,18 @@ class _Finder:
 
     def _source(self, value: ir.Value) -> ir.Value:
         """The tensor that `value` is an elementwise function of, or a running sum."""
-        while node := produced_by(value, *traits.POINTWISE, *traits.BROADCASTING, "CumSum"):
+        facts = self._facts
+        if (node := produced_by(value, "Reshape")) and facts.has_shape(value):
+            is_idle = facts.has_shape(operand(node)) and facts.shape(operand(node)) == facts.shape(
+                value
+            )
+            return self._source(operand(node)) if is_idle else value
+        if node := produced_by(value, *traits.POINTWISE, *traits.BROADCASTING, "CumSum"):
             varying = {
                 self._source(each) for each in operands(node) if self._facts.number(each) is None
             }
-            if len(varying) != 1 or attribute(node, "reverse"):
-                break
-            return varying.pop()
+            if len(varying) == 1 and not attribute(node, "reverse"):
+                return varying.pop()
         return value
 
     def _is_a_prefix(self, value: ir.Value, axis: int) -> bool:

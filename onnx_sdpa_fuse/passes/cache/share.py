@@ -62,6 +62,10 @@ def _decoder(cached: list[Block], survey: Survey) -> Decoder:
     if len(buffers) != 2 * len(cached):
         raise Refusal(cached[0].anchor, "Its blocks share their caches.")
     stack = find_stack(cached, facts)
+    for block in cached:
+        supplies = (*block.unrotated, block.packed)
+        if any(base_value(view) not in stack.places for view in supplies if view):
+            raise Refusal(block.anchor, "Its query, key and value are not made by its layer.")
     return Decoder(capacity, plans, stack, buffers, find_positions(stack, buffers))
 
 

@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.facts.token_axes import Placed, Tokens
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, name_of, readers
-from onnx_sdpa_fuse.graph.tensors import INT32, INT64
+from onnx_sdpa_fuse.graph.tensors import BOOL, INT32, INT64
 from onnx_sdpa_fuse.passes.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.passes.attention.tokens import order
 from onnx_sdpa_fuse.passes.attention.tokens.order import Order
@@ -71,16 +71,23 @@ class _Emitter:
         tokens = self._tokens = packing.stack.tokens
         kept = self._with_first_tokens(order.flags(builder, packing.padding, tokens))
         flat = builder.reshape(kept, (tokens.batch, tokens.length), (tokens.count,))
-        before = builder.op("Sub", builder.op("CumSum", flat, self._number(0)), self._number(1))
         self._lengths = builder.sum(kept, 1)
+        back = builder.reshape(self._places(kept), (tokens.batch, tokens.length), (tokens.count,))
         self._order = Order(
-            builder.op("Reshape", builder.op("NonZero", flat), builder.shape((-1,))),
-            builder.op("Max", before, self._number(0)),  # Padding copies a real token.
+            builder.op("Reshape", builder.op("NonZero", flat), builder.shape((-1,))), back
         )
         self._real = Tokens(1, fresh(self._order.forth, 0))
 
     def _number(self, number: int) -> ir.Value:
         return self._builder.constant(number, INT64)
+
+    def _places(self, kept: ir.Value) -> ir.Value:
+        """Where each token stands once packed. Padding gets the place of a token of its row."""
+        builder = self._builder
+        starts = builder.op("CumSum", self._lengths, self._number(0), exclusive=1)
+        seen = builder.op("CumSum", kept, self._number(1))
+        within = builder.op("Sub", seen, builder.cast(builder.cast(seen, BOOL), INT64))
+        return builder.op("Add", starts, within)
 
     def _with_first_tokens(self, real: ir.Value) -> ir.Value:
         """A row of nothing but padding keeps one token, as kernels may not take an empty one."""

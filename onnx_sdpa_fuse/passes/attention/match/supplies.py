@@ -57,7 +57,7 @@ def _rotary(block: Block, facts: Facts) -> Rotary:
         (sizes.derive("quotient", turned, 2),)
     }:
         raise UnprovenError("the positions or tables are not given in full")
-    return Rotary(nodes[0], sources[0], sources[1], tuple(tables))
+    return Rotary(nodes[0], operand(nodes[0], 1), sources[0], sources[1], tuple(tables))
 
 
 def _settings(rotation: ir.Node, facts: Facts) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Ke
 from onnx_sdpa_fuse.backends.releases import WINDOW
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, operand
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute
 from onnx_sdpa_fuse.graph.tensors import INT32
 from onnx_sdpa_fuse.passes.attention.block import Block, Rotary
 from onnx_sdpa_fuse.passes.attention.routes import AtMost, Context, MaskForm, OperandChanges
@@ -130,7 +130,7 @@ def _angles(
     for table in rotary.tables:
         is_long = sizes.at_most(total, table.shape[0])
         yield builder.view(builder.padded(table, 0, 0 if is_long else total, dtype))
-    yield operand(rotary.node, 1)
+    yield rotary.positions
 
 
 def _window(block: Block, form: MaskForm, context: Context) -> int | None:

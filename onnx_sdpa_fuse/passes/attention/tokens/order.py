@@ -65,6 +65,11 @@ def picked(builder: Builder, rows: ir.Value, indices: ir.Value, mark: str) -> ir
     return value
 
 
+def moved(builder: Builder, placed: Placed, tokens: Tokens, order: Order) -> ir.Value:
+    rows = picked(builder, by_token(builder, placed, tokens), order.forth, SORTS)
+    return laid_out(builder, rows, placed, tokens)
+
+
 def reorder(
     edit: Edit,
     stack: TokenStack,
@@ -78,8 +83,7 @@ def reorder(
     """
     builder, tokens = edit.builder(stack.graph), stack.tokens
     for (node, index), placed in stack.entries.items():
-        rows = picked(builder, by_token(builder, placed, tokens), order.forth, SORTS)
-        value = choose(operand(node, index), laid_out(builder, rows, placed, tokens))
+        value = choose(operand(node, index), moved(builder, placed, tokens, order))
         edit.replace_input(node, index, value)
     for value, users in stack.exits.items():
         placed = stack.placed(value)

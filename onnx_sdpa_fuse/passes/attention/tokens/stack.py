@@ -71,6 +71,8 @@ class _Finder:
         self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
         self._live = self._needed_for(self._graph.outputs)
         self._wanted: dict[ir.Value, Place] = {}  # The operands of the blocks.
+        # The new order is computed from these, so they must see the old one.
+        self._deciding = set(queries.ancestors(_order_sources(blocks[0])))
 
     def find(self) -> TokenStack:
         for block in self._stack.blocks:
@@ -83,6 +85,8 @@ class _Finder:
         self._extend_backward(following)
         self._extend_forward(following)
         stack = self._stack
+        for node in self._deciding & stack.nodes.keys():
+            raise Refusal(node, f"The mask depends on {label(node)}, which is part of a layer.")
         for block in stack.blocks:
             if any(stack.places.get(v) != self._wanted[v] for v in operand_values(block)):
                 raise Refusal(block.anchor, "Its tokens are not those of the layers before it.")
@@ -197,7 +201,7 @@ class _Finder:
                 with blaming(node):
                     self._add(node, self._backward(node))
                 best = None
-            elif not any(map(self._outside_readers, node.outputs)):
+            elif node not in self._deciding and not any(map(self._outside_readers, node.outputs)):
                 with contextlib.suppress(UnprovenError):
                     self._add(node, self._backward(node))
             if best is None or self._cost() <= best[0]:
@@ -250,6 +254,14 @@ class _Finder:
     def _per_token(self, shape: Shape) -> int:
         width = sizes.divide_exactly(sizes.product(shape), self._tokens.count)
         return width if isinstance(width, int) else _UNKNOWN_WIDTH
+
+
+def _order_sources(block: Block) -> list[ir.Value]:
+    """The padding mask, and the values off which its sizes and the block's are read."""
+    views = [each.tensor.view for each in block.hard_mask.token_masks]
+    lengths = (block.batch, block.queries, *(size for view in views for size in view.shape))
+    sources = (symbol.source for size in lengths for symbol in sizes.symbols(size))
+    return [*map(base_value, views), *(each for each in sources if each is not None)]
 
 
 def _results(node: ir.Node) -> list[ir.Value]:
