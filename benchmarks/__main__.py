@@ -1,11 +1,13 @@
 """Run the benchmarks: `python -m benchmarks [SUITE ...]`. See docs/benchmarks.md."""
 
 import argparse
+import concurrent.futures
 import dataclasses
-import itertools
 import json
 import os
+import re
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import onnxruntime
@@ -27,11 +29,20 @@ SUITES = {
 
 
 def _make_models(folder, jobs):
-    """In parallel, and before anything is timed."""
+    """In parallel, and before anything is timed. Each variant starts once its export is made."""
+    derived = defaultdict(list)
+    for job in dict.fromkeys(jobs):
+        source = variants.source_of(*job)
+        derived[source or job] += [job] * bool(source)
     with measure.new_processes(os.cpu_count()) as pool:
-        ordered = sorted(dict.fromkeys(jobs), key=lambda job: variants.stage(job[2]))
-        for _, stage in itertools.groupby(ordered, lambda job: variants.stage(job[2])):
-            list(pool.map(variants.make, itertools.repeat(folder), *zip(*stage, strict=True)))
+        exports = {pool.submit(variants.make, folder, *job): job for job in derived}
+        others = [
+            pool.submit(variants.make, folder, *job)
+            for export in concurrent.futures.as_completed(exports)
+            for job in derived[exports[export]]
+        ]
+        for each in (*exports, *others):
+            each.result()
 
 
 def main():
@@ -39,6 +50,7 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--out", type=Path, help="write the results as JSON")
     parser.add_argument("--keep", type=Path, help="keep the exported models here, and reuse them")
+    parser.add_argument("--only", default="", help="a pattern that 'SUBJECT VARIANT' must match")
     given, provider = parser.parse_args(), best_provider()
     if unknown := set(given.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(unknown)}")
@@ -47,6 +59,10 @@ def main():
         for name in given.suites or SUITES
         if provider == CUDA or name not in ("lengths", "generation", "cache")
     ]
+
+    def wants(subject, variant):
+        return bool(re.search(given.only, f"{subject} {variant}"))
+
     measure.quiet()
     results = {
         "device": torch.cuda.get_device_name()
@@ -62,9 +78,14 @@ def main():
         folder.mkdir(exist_ok=True)
         _make_models(
             folder,
-            [job for each in suites if hasattr(each, "needed") for job in each.needed(provider)],
+            [
+                job
+                for each in suites
+                if hasattr(each, "needed")
+                for job in each.needed(provider, wants)
+            ],
         )
-        for row in (row for suite in suites for row in suite.run(folder, provider)):
+        for row in (row for suite in suites for row in suite.run(folder, provider, wants)):
             print(row, flush=True)
             results["rows"].append(dataclasses.asdict(row))
             if given.out:

@@ -146,6 +146,6 @@ def _rows(case, path, provider):
         yield Row("blocks", str(case), name, time, kernels=kernels[name], error=errors.get(name))
 
 
-def run(folder, provider):
+def run(folder, provider, wants):
     for case in CASES:
         yield from _rows(case, folder / "block.onnx", provider)

@@ -38,7 +38,7 @@ def _step(native, capacity, filled):
     )
 
 
-def run(folder, provider):
+def run(folder, provider, wants):
     for capacity in (2048, 32768):
         for variant, model in (
             ("unfused", _model(capacity)),

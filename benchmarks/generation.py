@@ -1,9 +1,10 @@
 """A prompt and then one token at a time, with the cache kept on the device."""
 
 import statistics
+from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
+import onnx
 import torch
 
 from onnx_sdpa_fuse import FuseError
@@ -12,145 +13,200 @@ from onnx_sdpa_fuse.check.benchmark import median_milliseconds, milliseconds
 
 from . import measure
 from .measure import Row
-from .variants import GENERATOR, PEERS, path_of
+from .subjects import DECODERS
+from .variants import STEPS, path_of
 
-PROMPT, STEPS, WARM_UP_STEPS = 2048, 128, 8
 _STEPS_IN_A_TURN = 8
-# The fused model goes first, so that it gains nothing from a shape that another has used.
-VARIANTS = ("fused", "unfused", *PEERS, "genai builder")
-_CELLS = ((1, "unpadded"), (8, "unpadded"), (8, "left-padded"))
-_HEAD_SIZE = GENERATOR["hidden_size"] // GENERATOR["num_attention_heads"]
+_CELLS = (
+    *((subject, batch, "unpadded") for subject in DECODERS for batch in (1, 8)),
+    ("smollm2", 8, "left-padded"),
+)
+_WITHOUT_CUDNN = {"sdpa_kernel": 19}
 
 
-def needed(provider):
-    return [("generator", "float16", variant) for variant in VARIANTS]
+class Way(NamedTuple):
+    """A model, and how it is run."""
+
+    variant: str
+    shares_buffer: bool = False
+    is_captured: bool = False
+
+    def __str__(self):
+        return self.variant + ", CUDA graph" * self.is_captured
+
+
+# Ours go first, so that they gain nothing from a shape that another has used.
+WAYS = (
+    Way("default"),
+    Way("layers"),
+    Way("layers shared-cache", shares_buffer=True),
+    Way("layers shared-cache", shares_buffer=True, is_captured=True),
+    Way("unfused"),
+    Way("by hand"),
+    Way("by hand", shares_buffer=True, is_captured=True),
+    Way("genai builder", shares_buffer=True, is_captured=True),
+)
+
+
+def needed(provider, wants):
+    ways = ((name, way.variant) for name in DECODERS for way in WAYS)
+    return [(name, "float16", variant) for name, variant in ways if wants(name, variant)]
+
+
+def _bind(bind, name, tensor, shape=None):
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(str(tensor.dtype).removeprefix("torch.")))
+    bind(name, tensor.device.type, 0, dtype, shape or tuple(tensor.shape), tensor.data_ptr())
 
 
 class _Loop:
-    """The caches lie in two buffers that take turns, so that no step allocates."""
+    """A growing cache lies in two buffers that take turns, so that no step allocates."""
 
-    def __init__(self, session, batch, padding, shares_buffer):
-        self._native, self._batch, self._shares_buffer = session.native, batch, shares_buffer
-        self._names = [each.name for each in self._native.get_inputs()]
-        self._layers = [
-            name.removeprefix("present") for name in session.outputs if name.startswith("present")
-        ]
-        shape = (
-            2,
-            len(self._layers),
-            batch,
-            GENERATOR["num_key_value_heads"],
-            PROMPT + STEPS,
-            _HEAD_SIZE,
-        )
+    def __init__(self, session, way, decoder, batch, padding):
+        self._native, self._way, self._decoder = session.native, way, decoder
+        self._names = {each.name for each in self._native.get_inputs()}
+        self._layers = [name.removeprefix("present") for name in session.outputs[1:]]
+        self._capacity = decoder.prompt + STEPS
+        shape = (2, len(self._layers), batch, decoder.kv_heads, self._capacity, decoder.head_size)
         self._buffers = torch.zeros(shape, dtype=torch.float16, device="cuda")
-        torch.cuda.synchronize()
-        self._mask = np.pad(
-            measure.token_mask(batch, PROMPT, padding), ((0, 0), (0, STEPS)), constant_values=1
-        )
-        self._ids = np.random.default_rng(0).integers(0, GENERATOR["vocab_size"], self._mask.shape)
-        self._turn = 0
-        self._binding = None
-        self.steps = []
+        prompt = measure.token_mask(batch, decoder.prompt, padding)
+        self._mask = np.pad(prompt, ((0, 0), (0, STEPS)), constant_values=1)
+        self._ids = np.random.default_rng(0).integers(0, decoder.vocabulary, self._mask.shape)
+        self._turn, self._inputs, self._binding, self.logits = 0, {}, None, None
+        self.steps, self.last_run = [], None
 
-    def prepared(self, past, total):
-        """The run that takes the cache from `past` to `total` tokens."""
-        binding = self._binding = self._native.io_binding()
-        positions = np.maximum(self._mask.cumsum(1) - 1, 0)
+    def _feed(self, past, total):
+        width = self._capacity if self._way.is_captured and past else total
         feed = {
             "input_ids": self._ids[:, past:total],
-            "attention_mask": self._mask[:, :total],
-            "position_ids": positions[:, past:total],
+            "attention_mask": (self._mask * (np.arange(self._capacity) < total))[:, :width],
+            "position_ids": np.maximum(self._mask.cumsum(1) - 1, 0)[:, past:total],
+            "last_keys": np.full(len(self._ids), total - 1, np.int32),
+            "total": np.array([width], np.int32),
         }
-        for name in feed.keys() & self._names:
-            binding.bind_ortvalue_input(
-                name, onnxruntime.OrtValue.ortvalue_from_numpy(feed[name].copy(), "cuda", 0)
-            )
-        binding.bind_output("logits", "cuda")
-        source, self._turn = self._turn, 0 if self._shares_buffer else 1 - self._turn
-        for at, layer in enumerate(self._layers):
-            self._bind(
-                binding.bind_input, f"past_key_values{layer}", self._buffers[source, at], past
-            )
-            self._bind(binding.bind_output, f"present{layer}", self._buffers[self._turn, at], total)
+        return {name: torch.from_numpy(feed[name].copy()) for name in feed.keys() & self._names}
 
-        def run(options=None):
-            sessions.attempt(lambda: self._native.run_with_iobinding(binding, options))
-            binding.synchronize_outputs()
+    def _bind_all(self, feed, past, total):
+        binding = self._binding = self._native.io_binding()
+        self._inputs = {
+            name: each if name == "total" else each.cuda() for name, each in feed.items()
+        }
+        for name, tensor in self._inputs.items():
+            _bind(binding.bind_input, name, tensor)
+        shape = len(self._ids), total - past, self._decoder.vocabulary
+        self.logits = torch.empty(shape, dtype=torch.float16, device="cuda")
+        _bind(binding.bind_output, "logits", self.logits)
+        source, self._turn = self._turn, 0 if self._way.shares_buffer else 1 - self._turn
+        for at, layer in enumerate(self._layers):
+            for bind, name, buffer, length in (
+                (binding.bind_input, f"past_key_values{layer}", self._buffers[source, at], past),
+                (binding.bind_output, f"present{layer}", self._buffers[self._turn, at], total),
+            ):
+                grown = (*buffer.shape[:2], length, buffer.shape[3])
+                _bind(bind, name, buffer, None if self._way.shares_buffer else grown)
+
+    def _prepared(self, past, total):
+        """The run that takes the cache from `past` to `total` tokens."""
+        feed, options = self._feed(past, total), None if past else measure.uncaptured()
+        if self._way.is_captured and self.steps:
+            for name, tensor in feed.items():
+                self._inputs[name].copy_(tensor)
+        else:
+            self._bind_all(feed, past, total)
+        torch.cuda.synchronize()
+
+        def run():
+            sessions.attempt(lambda: self._native.run_with_iobinding(self._binding, options))
+            self._binding.synchronize_outputs()
 
         return run
 
-    def prefill(self):
-        """The median time. Its memory is then given back, as all variants share the device."""
-        run, options = self.prepared(0, PROMPT), onnxruntime.RunOptions()
-        time = median_milliseconds(run)
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
-        run(options)
-        return time
+    def prompt(self):
+        return self._prepared(0, self._decoder.prompt)
 
     def step(self):
-        past = PROMPT + len(self.steps)
+        past = self._decoder.prompt + len(self.steps)
         if sum(self.steps) < measure.PATIENCE:
-            self.steps.append(milliseconds(self.prepared(past, past + 1)))
-
-    def last_logits(self):
-        return self._binding.get_outputs()[0].numpy()
-
-    def _bind(self, bind, name, buffer, length):
-        shape = buffer.shape if self._shares_buffer else (*buffer.shape[:2], length, _HEAD_SIZE)
-        bind(name, "cuda", 0, np.float16, tuple(shape), buffer.data_ptr())
+            self.last_run = self._prepared(past, past + 1)
+            self.steps.append(milliseconds(self.last_run))
 
 
-def _step_row(case, variant, loop, expected):
-    steps = loop.steps[WARM_UP_STEPS:] or loop.steps
-    median, is_whole = statistics.median(steps), len(loop.steps) == STEPS
-    error = measure.error_of(expected, loop.last_logits()) if is_whole else None
-    note = f"slowest step {max(steps) / median:.1f}x the median"
-    return Row("generation", f"step, {case}", variant, median, error=error, note=note)
+def _session(folder, subject, way):
+    settings = {"enable_cuda_graph": 1} if way.is_captured else {}
+    settings |= _WITHOUT_CUDNN if way == Way("by hand") else {}
+    path = path_of(folder, subject, "float16", way.variant)
+    return measure.open_session(path, sessions.CUDA, **settings)
 
 
-def _cell_rows(folder, batch, padding):
-    case, loops, rows = f"batch {batch}, {padding}", {}, []
-    for variant in VARIANTS:
-        path = path_of(folder, "generator", "float16", variant)
-        rows.append(row := Row("generation", f"prefill, {case}", variant))
+def _step_row(case, way, loop, expected):
+    steps = loop.steps[_STEPS_IN_A_TURN:] or loop.steps
+    row = Row("generation", f"step, {case}", str(way), statistics.median(steps))
+    if len(loop.steps) == STEPS and way.variant != "by hand":
+        row.error = measure.error_of(expected, loop.logits.cpu().numpy())
+    row.kernels = measure.launches_of(loop.last_run)
+    return row
+
+
+def _cell_rows(case, loops):
+    prompts = {}
+    for way, loop in loops.items():
         try:
-            measure.check_made(path)
-            session = sessions.Session(path, sessions.CUDA)
-            loop = _Loop(session, batch, padding, shares_buffer=variant == "genai builder")
-            row.milliseconds = loop.prefill()
-            loop.step()
-            loops[variant] = loop
+            (run := loop.prompt())()
+            prompts[way] = run
         except FuseError as error:
-            row.note = measure.brief(error)
-    for start in range(1, STEPS, _STEPS_IN_A_TURN):
-        for loop in loops.values():
-            for _ in range(min(_STEPS_IN_A_TURN, STEPS - start)):
-                loop.step()
-    expected = loops["unfused"].last_logits()
-    return rows + [_step_row(case, *each, expected) for each in loops.items()]
+            yield Row("generation", f"prefill, {case}", str(way), note=measure.brief(error))
+    for way, time in measure.in_turns(prompts).items():
+        kernels = measure.launches_of(prompts[way])
+        yield Row("generation", f"prefill, {case}", str(way), time, kernels=kernels)
+    for _ in range(STEPS // _STEPS_IN_A_TURN):
+        for way in prompts:
+            for _ in range(_STEPS_IN_A_TURN):
+                loops[way].step()
+    expected = loops[Way("unfused")].logits.cpu().numpy()
+    yield from (_step_row(case, way, loops[way], expected) for way in prompts)
 
 
-def _reading_floor(batch):
+def _reading_floor(case, decoder, batch):
     """The time to read the weights and the cache once, at the speed of a sum on this device."""
-    width, inner, layers = (
-        GENERATOR[k] for k in ("hidden_size", "intermediate_size", "num_hidden_layers")
-    )
-    kv_width = GENERATOR["num_key_value_heads"] * _HEAD_SIZE
-    weights = (
-        layers * width * (2 * width + 2 * kv_width + 3 * inner) + width * GENERATOR["vocab_size"]
-    )
-    cache = layers * 2 * batch * kv_width * (PROMPT + STEPS // 2)
+    layers, width, kv_width = decoder.layers, decoder.width, decoder.kv_heads * decoder.head_size
+    weights = width * (layers * (2 * width + 2 * kv_width + 3 * decoder.inner) + decoder.vocabulary)
+    cache = layers * 2 * batch * kv_width * (decoder.prompt + STEPS // 2)
     data = torch.zeros((weights + cache) // 2, dtype=torch.float32, device="cuda")
-    return Row(
-        "generation",
-        f"step, batch {batch}, unpadded",
-        "reading alone",
-        median_milliseconds(lambda: data.sum().item()),
-    )
+    time = median_milliseconds(lambda: data.sum().item())
+    return Row("generation", f"step, {case}", "reading alone", time)
 
 
-def run(folder, provider):
-    for cell in _CELLS:
-        yield from measure.in_new_process(_cell_rows, folder, *cell)
-    yield from map(_reading_floor, (1, 8))
+def _memory_row(folder, subject, way):
+    """With no provider option, after a prompt and some steps. The cache is the caller's."""
+    decoder = DECODERS[subject]
+    before, own = measure.used_mib(sessions.CUDA), torch.cuda.memory_reserved()
+    loop = _Loop(_session(folder, subject, way), way, decoder, 1, "unpadded")
+    loop.prompt()()
+    for _ in range(3):
+        loop.step()
+    peak = measure.used_mib(sessions.CUDA) - before - (torch.cuda.memory_reserved() - own) // 2**20
+    return Row("generation", f"memory, {subject}", str(way), peak_mib=peak)
+
+
+def _prepared(folder, ways, job):
+    subject, batch, padding = job
+    case, loops, failures = f"{subject}, batch {batch}, {padding}", {}, []
+    for way in ways:
+        try:
+            loops[way] = _Loop(_session(folder, subject, way), way, DECODERS[subject], *job[1:])
+        except FuseError as error:
+            failures.append(Row("generation", f"step, {case}", str(way), note=measure.brief(error)))
+
+    def rows():
+        yield from (*failures, *_cell_rows(case, loops))
+        yield _reading_floor(case, DECODERS[subject], batch)
+        if job == ("smollm2", 1, "unpadded"):
+            weighed = (Way("unfused"), Way("default"), Way("layers"))
+            yield from (_memory_row(folder, subject, way) for way in weighed if way in loops)
+
+    return rows
+
+
+def run(folder, provider, wants):
+    ways = {name: [way for way in WAYS if wants(name, way.variant)] for name in DECODERS}
+    jobs = [(folder, ways[cell[0]], cell) for cell in _CELLS if ways[cell[0]]]
+    return measure.side_by_side(_prepared, jobs)

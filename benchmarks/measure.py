@@ -6,9 +6,11 @@ import gc
 import logging
 import multiprocessing
 import os
+import re
 import statistics
 import time
 import warnings
+from collections import Counter
 
 import numpy as np
 import torch
@@ -20,8 +22,8 @@ from onnx_sdpa_fuse.check.kernels import observe
 
 CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
 # A model that builds a cuDNN plan for every length shows nothing new after this many milliseconds.
-PATIENCE = 4000
-_FEWEST_ROUNDS, _MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 3, 30, 5, 0.5
+PATIENCE = 2000
+_FEWEST_ROUNDS, _MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 3, 20, 5, 0.25
 
 
 @dataclasses.dataclass
@@ -44,6 +46,7 @@ class Row:
 
 
 def quiet():
+    sessions.best_provider()  # Loads CUDA's libraries.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     sessions.onnxruntime().set_default_logger_severity(4)
@@ -55,11 +58,17 @@ def set_cudnn(is_on):
     os.environ.update({} if is_on else {CUDNN_SWITCH: "0"})
 
 
-def open_session(path, provider, has_one_stream=False):
-    # Grow the arena by just what is asked for, so that its size is the peak of what was needed.
-    settings = {"arena_extend_strategy": "kSameAsRequested"} if provider == sessions.CUDA else {}
-    settings |= {"use_ep_level_unified_stream": 1} if has_one_stream else {}
+def open_session(path, provider, **settings):
+    if (failure := path.with_suffix(".error")).exists():
+        raise sessions.RunError(failure.read_text())
     return sessions.Session(path, provider, settings=settings)
+
+
+def uncaptured():
+    """Options for a run that stays out of the session's CUDA graph."""
+    options = sessions.onnxruntime().RunOptions()
+    options.add_run_config_entry("gpu_graph_id", "-1")
+    return options
 
 
 def in_turns(runs):
@@ -80,10 +89,36 @@ def new_processes(count):
     )
 
 
-def in_new_process(function, *arguments):
-    """CUDA's libraries remember shapes for as long as a process lives."""
-    with new_processes(1) as pool:
-        return pool.submit(function, *arguments).result()
+_prepared = []
+
+
+def _prepare(prepare, job):
+    _prepared.append(prepare(*job))
+    if torch.cuda.is_available():  # The profiler takes seconds to start.
+        launches_of(lambda: torch.ones(1, device="cuda").item())
+
+
+def _finish():
+    return list(_prepared.pop()())
+
+
+def side_by_side(prepare, jobs):
+    """`prepare(*job)` returns a function that measures rows. Those run one at a time.
+
+    Each job has its own process, as CUDA's libraries remember shapes for as long as one lives.
+    """
+    for start in range(0, len(jobs), count := 2 * os.cpu_count()):
+        pools = [new_processes(1) for _ in jobs[start : start + count]]
+        pairs = zip(pools, jobs[start:], strict=False)
+        preparing = [pool.submit(_prepare, prepare, job) for pool, job in pairs]
+        concurrent.futures.wait(preparing)
+        for pool, job, prepared in zip(pools, jobs[start:], preparing, strict=False):
+            try:
+                prepared.result()
+                yield from pool.submit(_finish).result()
+            except Exception as error:  # Such as a peer's model that crashes its process.
+                yield Row("failures", str(job[-1]), "all", note=brief(error))
+            pool.shutdown()
 
 
 def used_mib(provider):
@@ -100,28 +135,39 @@ def kernels_of(path, feed, provider):
     return names + (f" ({len(on_cpu)} nodes on the CPU: {on_cpu[0]})" if on_cpu else "")
 
 
+def launches_of(run):
+    """How many kernels a run launches, and the milliseconds of those that take longest."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+    events, times = [e for e in profile.key_averages() if e.device_time_total], Counter()
+    for each in events:
+        name = re.sub(r"void |(\w+|\(anonymous namespace\))::", "", each.key)
+        is_product = re.search("nvjet|gem[mv]", name) and "sdpa" not in name
+        times["products" if is_product else name[:28]] += each.device_time_total / 1000
+    slowest = ", ".join(f"{name} {time:.2f}" for name, time in times.most_common(8))
+    return f"{sum(each.count for each in events)} launches, {times.total():.2f} ms: {slowest}"
+
+
 def error_of(expected, actual, mask=None):
+    """On every seventh channel, which is enough to tell a wrong model."""
     tokens = None if mask is None else mask != 0
-    return Comparison(tokens).of(expected, actual).error
+    return Comparison(tokens).of(expected[..., ::7], actual[..., ::7]).error
 
 
-def token_mask(batch, length, padding):
-    """Padded rows keep between a half and all of their tokens."""
-    kept = np.linspace(length // 2, length - 1, batch, dtype=int)[:, None]
+def token_mask(batch, length, padding, random=None):
+    """Padded rows keep from a sixteenth to all of their tokens. `random` varies that a little."""
+    kept = np.linspace(length // 16, length, batch, dtype=int)[:, None]
+    if random is not None:
+        kept = np.clip(kept + random.integers(-length // 32, length // 32, kept.shape), 1, length)
     visible = np.arange(length) < (length if padding == "unpadded" else kept)
     visible = np.broadcast_to(visible, (batch, length)).astype(np.int64)
     return visible[:, ::-1].copy() if padding == "left-padded" else visible
 
 
 def text_feed(batch, length, padding):
-    ids = np.random.default_rng(0).integers(0, 8000, (batch, length))
+    ids = np.random.default_rng(0).integers(5, 8000, (batch, length))
     return {"input_ids": ids, "attention_mask": token_mask(batch, length, padding)}
 
 
 def brief(error):
     return "fails: " + " ".join(str(error).split())[-90:]
-
-
-def check_made(path):
-    if (failure := path.with_suffix(".error")).exists():
-        raise sessions.RunError(failure.read_text())

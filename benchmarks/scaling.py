@@ -15,7 +15,7 @@ _SIZES = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 64}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def run(folder, provider):
+def run(folder, provider, wants):
     for layers in (6, 60):
         path = folder / f"decoder-{layers}.onnx"
         if not path.exists():
@@ -23,7 +23,7 @@ def run(folder, provider):
             decoder = exporting.build(
                 "llama", head=head, num_hidden_layers=layers, **_SIZES, **_HEADS
             )
-            exporting.export_with_cache(decoder.half()).save(path)
+            exporting.with_cache(decoder.half()).with_dynamo().save(path)
         times = []
         for _ in range(5):
             model = ir.load(path)

@@ -1,86 +1,28 @@
-"""The models under test, exported with random weights and put through each tool."""
+"""Each model as it is exported, and as each tool leaves it."""
 
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
 import transformers
 
-from models import exporting
 from onnx_sdpa_fuse import fuse_sdpa
 
-PEERS = ("onnxscript", "ort.transformers", "torch opset 23")
-_LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 8192}
-GENERATOR = _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 4}
+from .by_hand import decoder_by_hand
+from .subjects import DECODERS, SUBJECTS
 
-
-class Subject(NamedTuple):
-    export: Callable
-    heads: int
-    width: int
-    family: str  # As onnxruntime.transformers calls it.
-
-
-def _text(model_type, **settings):
-    return lambda dtype, opset: exporting.export_text(
-        exporting.build(model_type, dtype=dtype, **settings), opset
-    )
-
-
-def _vit(dtype, opset):
-    return exporting.export_fixed_size(
-        exporting.build("vit", dtype=dtype), "pixel_values", (3, 224, 224), opset
-    )
-
-
-def _whisper(dtype, opset):
-    sizes = {
-        "d_model": 768,
-        "encoder_layers": 12,
-        "encoder_attention_heads": 12,
-        "encoder_ffn_dim": 3072,
-    }
-    model = exporting.build("whisper", dtype=dtype, decoder_layers=0, **sizes).encoder
-    return exporting.export_fixed_size(model, "input_features", (80, 3000), opset)
-
-
-def _generator(dtype=torch.float16):
-    head = transformers.AutoModelForCausalLM
-    return exporting.build(
-        "llama", head=head, dtype=dtype, max_position_embeddings=4096, **GENERATOR
-    )
-
-
-SUBJECTS = {
-    "bert": Subject(_text("bert"), 12, 768, "bert"),
-    "vit": Subject(_vit, 12, 768, "vit"),
-    "whisper": Subject(_whisper, 12, 768, "bart"),
-    "gpt2": Subject(_text("gpt2"), 12, 768, "gpt2"),
-    "llama": Subject(
-        _text("llama", hidden_size=2048, intermediate_size=5632, num_hidden_layers=8, **_LLAMA),
-        32,
-        2048,
-        "gpt2",
-    ),
-    "long": Subject(
-        _text(
-            "llama",
-            hidden_size=512,
-            intermediate_size=1024,
-            num_hidden_layers=2,
-            num_attention_heads=4,
-            vocab_size=8192,
-        ),
-        4,
-        512,
-        "gpt2",
-    ),
-    "generator": Subject(
-        lambda dtype, opset: exporting.export_with_cache(_generator(dtype), opset), 32, 4096, "gpt2"
-    ),
+STEPS = 64  # That a shared cache has room for, after the prompt.
+_OPTIONS = {
+    "default": {},
+    "steady": {"lengths": "steady"},
+    "layers": {"layers": True},
+    "layers steady": {"layers": True, "lengths": "steady"},
+    "layers no-guards": {"layers": True, "guards": False, "lengths": "steady"},
+    "layers skip-padding": {"layers": True, "skip_padding": True},
+    "cpu": {"device": "cpu"},
+    "cpu layers": {"device": "cpu", "layers": True},
+    "cpu layers skip-padding": {"device": "cpu", "layers": True, "skip_padding": True},
 }
 
 
@@ -88,86 +30,74 @@ def path_of(folder, subject, dtype, variant):
     return folder / f"{subject}-{dtype}-{variant.replace(' ', '_')}" / "model.onnx"
 
 
-def _save(model, path):
-    ir.save(model, path, external_data="weights")
+def source_of(subject, dtype, variant):
+    """The export from which a variant is made, as a job of its own."""
+    if variant in ("unfused", "by hand", "genai builder"):
+        return None
+    return subject, "float32" if variant == "from float32" else dtype, "unfused"
 
 
-def _fused(**options):
-    return lambda source, path, subject: _save(fuse_sdpa(ir.load(source), **options), path)
+def _exported(subject, dtype):
+    export = SUBJECTS[subject].export(getattr(torch, dtype))
+    return export.with_torchscript() if SUBJECTS[subject].is_traced else export.with_dynamo().model
 
 
-def _onnxscript(source, path, subject):
+def _options(subject, variant):
+    if variant == "layers shared-cache":
+        return {"layers": True, "shared_cache": DECODERS[subject].prompt + STEPS}
+    return {"float16": True} if variant == "from float32" else _OPTIONS[variant]
+
+
+def _onnxscript(source):
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
-    _save(optimize_for_ort(ir.load(source))[0], path)
+    return optimize_for_ort(ir.load(source))[0]
 
 
-def _ort_transformers(source, path, subject):
+def _write_with_ort_transformers(source, path, subject):
     from onnxruntime.transformers.optimizer import optimize_model
 
-    model = optimize_model(str(source), subject.family, subject.heads, subject.width, opt_level=0)
+    model = optimize_model(str(source), SUBJECTS[subject].family, 12, 768, opt_level=0)
     model.save_model_to_file(str(path), use_external_data_format=True)
 
 
-def _genai(path):
+def _write_with_genai(path, subject):
     import tokenizers
 
     source = path.parent / "checkpoint"
-    _generator().save_pretrained(source)
+    DECODERS[subject].built(torch.float16).save_pretrained(source)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
-    arguments = [
-        "-i",
-        source,
-        "-o",
-        path.parent,
-        "-c",
-        source / "cache",
-        "-p",
-        "fp16",
-        "-e",
-        "cuda",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments],
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "fp16", "-e", "cuda"]
+    command += ["-i", source, "-o", path.parent, "-c", source / "cache"]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
 
 
-# Each variant that is made from another: its source, and how.
-DERIVED = {
-    "fused": ("unfused", _fused()),
-    "fused steady": ("unfused", _fused(lengths="steady")),
-    "fused for cpu": ("unfused", _fused(device="cpu")),
-    "onnxscript": ("unfused", _onnxscript),
-    "ort.transformers": ("unfused", _ort_transformers),
-    "fused steady + onnxscript": ("fused steady", _onnxscript),
-    "torch opset 23 + fused": ("torch opset 23", _fused()),
-}
-_EXPORTED = {"unfused": 20, "torch opset 23": 23}
+def _write(path, source, subject, dtype, variant):
+    if variant == "genai builder":
+        return _write_with_genai(path, subject)
+    if variant == "ort.transformers":
+        return _write_with_ort_transformers(source, path, subject)
+    if variant == "unfused":
+        model = _exported(subject, dtype)
+    elif variant == "by hand":
+        model = decoder_by_hand(DECODERS[subject])
+    elif variant == "onnxscript":
+        model = _onnxscript(source)
+    else:
+        model = fuse_sdpa(ir.load(source), **_options(subject, variant))
+    return ir.save(model, path, external_data="weights")
 
 
-def stage(variant):
-    """How many other variants must be made before this one."""
-    return 1 + stage(DERIVED[variant][0]) if variant in DERIVED else 0
-
-
-def make(folder, subject, dtype, variant):
+def make(folder, *job):
     """Peers fail on some models; the reason is kept as the result."""
-    path = path_of(folder, subject, dtype, variant)
+    path, source = path_of(folder, *job), source_of(*job)
     if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        if variant in _EXPORTED:
-            _save(SUBJECTS[subject].export(getattr(torch, dtype), _EXPORTED[variant]).model, path)
-        elif variant in DERIVED:
-            source, convert = DERIVED[variant]
-            convert(path_of(folder, subject, dtype, source), path, SUBJECTS[subject])
-        else:
-            _genai(path)
+        _write(path, source and path_of(folder, *source), *job)
     except Exception as error:
         path.with_suffix(".error").write_text(f"{type(error).__name__}: {error}")

@@ -1,17 +1,22 @@
 """Whole models beside the unfused model and the peers."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from onnx_sdpa_fuse import FuseError
-from onnx_sdpa_fuse.check.sessions import CUDA
+from onnx_sdpa_fuse.check.benchmark import tight_arena
+from onnx_sdpa_fuse.check.sessions import CUDA, attempt
 
 from . import measure
 from .measure import Row
-from .variants import PEERS, path_of
+from .subjects import SUBJECTS
+from .variants import path_of
 
-_IMAGES = {"vit": ("pixel_values", (3, 224, 224)), "whisper": ("input_features", (80, 3000))}
+COMPILED, CAPTURED = "torch.compile", "layers no-guards"
+_EVER_NEW = "right-padded anew"  # Each run has other lengths.
 
 
 class Cell(NamedTuple):
@@ -24,109 +29,189 @@ class Cell(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Each variant runs all cells in one session. The first gives its memory and kernels."""
+    """Each variant runs all cells in one session."""
 
     subject: str
     cells: tuple[Cell, ...]
     variants: tuple[str, ...]
     dtype: str = "float16"
     has_cudnn: bool = True
-    has_one_stream: bool = False
+    weighed: tuple[str, ...] = ()  # The variants whose peak memory is measured.
 
     def case(self, cell):
-        notes = ", cuDNN off" * (not self.has_cudnn) + ", one stream" * self.has_one_stream
-        return f"{self.subject} {self.dtype} {cell}{notes}"
+        return f"{self.subject} {self.dtype} {cell}" + ", cuDNN off" * (not self.has_cudnn)
 
 
-def _text_cells(batch, length):
-    return Cell(batch, length), Cell(batch, length, "left-padded"), Cell(1, 16)
+def _cpu_groups():
+    ours, text = ("unfused", "cpu", "cpu layers"), (Cell(2, 256), Cell(1, 16))
+    padded = Cell(4, 256, "right-padded")
+    return [
+        Group("bert", (*text, padded), (*ours, "cpu layers skip-padding"), "float32"),
+        Group("gpt2", text, ours, "float32"),
+        Group("vit", (Cell(2, 197),), ours, "float32"),
+    ]
 
 
 def groups(provider):
     if provider != CUDA:
-        cells = {"bert": _text_cells(2, 256), "gpt2": _text_cells(2, 256), "vit": (Cell(2, 197),)}
-        return [
-            Group(name, each, ("unfused", "fused for cpu"), "float32")
-            for name, each in cells.items()
-        ]
-    ours = ("unfused", "fused", "fused steady")
-    encoders = (*ours, *PEERS, "fused steady + onnxscript", "torch opset 23 + fused")
-    bert, gpt2, llama = _text_cells(16, 512), _text_cells(8, 1024), _text_cells(2, 2048)
-    bert += (Cell(16, 512, "right-padded"), Cell(16, 301, "left-padded"))
-    vit = (Cell(64, 197), Cell(1, 197))
+        return _cpu_groups()
+    pair, skipping = ("unfused", "default"), "layers skip-padding"
+    fixed = (*pair, "layers", "onnxscript")
+    varying = (*fixed, "layers steady")
+    full, short, padded = Cell(16, 512), Cell(1, 16), Cell(32, 512, "right-padded")
+    others = Cell(32, 512, "left-padded"), Cell(32, 512, _EVER_NEW)
+    peers = ("ort.transformers", COMPILED)
     return [
-        Group("bert", bert, encoders),
-        Group("vit", vit, tuple(each for each in encoders if each != "fused")),
-        Group("whisper", (Cell(4, 1500),), tuple(each for each in encoders if each != "fused")),
-        Group("gpt2", gpt2, (*ours, *PEERS)),
-        Group("llama", llama, (*ours, *PEERS)),
-        Group("long", (Cell(1, 16384),), ours[:2]),
-        *(
-            Group(name, cells, ours, has_cudnn=False)
-            for name, cells in (("bert", bert), ("gpt2", gpt2))
-        ),
-        Group("bert", bert[:1], ours[:2], has_one_stream=True),
-        Group("vit", vit, ours[::2], has_cudnn=False),
-        *(
-            Group(name, cells, ours[:2], "float32")
-            for name, cells in (("bert", bert), ("gpt2", gpt2), ("vit", vit))
-        ),
+        Group("bert", (full, padded, *others), (*varying, skipping, "from float32", *peers)),
+        Group("bert", (short,), (*varying, CAPTURED, *peers)),
+        Group("bert-traced", (full, padded, short), (*varying, skipping, peers[0])),
+        Group("bert", (full, padded), (*pair, "layers", "layers steady"), has_cudnn=False),
+        Group("bert", (full,), (*pair, "layers"), "float32"),
+        Group("modernbert", (padded,), (*varying, skipping, COMPILED)),
+        Group("modernbert", (Cell(4, 2048), short), varying),
+        Group("modernbert", (Cell(1, 4096), Cell(1, 8192)), (*pair, "layers"), weighed=pair),
+        Group("gpt2", (Cell(8, 1024),), (*varying, *peers)),
+        Group("gpt2", (Cell(8, 1024, "left-padded"), short), varying),
+        Group("qwen3", (Cell(2, 2048),), (*varying, COMPILED)),
+        Group("mpnet", (Cell(16, 384), Cell(32, 384, "right-padded")), (*varying, skipping)),
+        Group("deberta", (full,), varying),
+        Group("t5", (full,), varying),
+        Group("vit", (Cell(64, 197),), (*fixed, *peers)),
+        Group("whisper", (Cell(4, 1500),), (*fixed, *peers)),
+        Group("swin", (Cell(64, 3136),), (*fixed, COMPILED)),
+        Group("sam", (Cell(1, 4096),), fixed),
     ]
 
 
-def needed(provider):
-    return [(g.subject, g.dtype, variant) for g in groups(provider) for variant in g.variants]
+def needed(provider, wants):
+    return [
+        (group.subject, group.dtype, variant)
+        for group in groups(provider)
+        for variant in group.variants
+        if variant != COMPILED and wants(group.subject, variant)
+    ]
 
 
 def _feed(group, cell):
-    random = np.random.default_rng(0)
-    if group.subject in _IMAGES:
-        name, shape = _IMAGES[group.subject]
-        return {name: random.standard_normal((cell.batch, *shape), np.float32).astype(group.dtype)}
+    if signal := SUBJECTS[group.subject].signal:
+        numbers = np.random.default_rng(0).standard_normal((cell.batch, *signal[1]), np.float32)
+        return {signal[0]: numbers.astype(group.dtype)}
     return measure.text_feed(*cell)
 
 
-def _opened(path, group, variant, provider):
-    """A session, with its peak memory and its kernels on the first cell."""
-    measure.check_made(path)
-    feed, before = _feed(group, group.cells[0]), measure.used_mib(provider)
-    session = measure.open_session(path, provider, group.has_one_stream)
-    run = session.bound(feed)
+class _Exported:
+    """`bound` gives a run on the device's memory, a way to change an input, and the output."""
+
+    def __init__(self, path, provider, is_captured):
+        settings = {"enable_cuda_graph": 1} if is_captured else {}
+        self._session = measure.open_session(path, provider, **settings)
+
+    def bound(self, feed):
+        session = self._session
+        binding = session.binding(feed, {})
+
+        def run(options=None):
+            attempt(lambda: session.native.run_with_iobinding(binding, options))
+            binding.synchronize_outputs()
+
+        run(measure.uncaptured())
+        binding.bind_ortvalue_output(session.outputs[0], output := binding.get_outputs()[0])
+        return run, lambda name, array: binding.kept_alive[name].update_inplace(array), output.numpy
+
+
+class _Compiled:
+    def __init__(self, group):
+        module = SUBJECTS[group.subject].export(getattr(torch, group.dtype)).module.cuda()
+        self._module = torch.compile(module, mode="reduce-overhead", dynamic=False)
+        for cell in group.cells:
+            run, *_ = self.bound(_feed(group, cell))
+            for _ in range(3):  # It compiles, warms up, and then captures.
+                run()
+
+    def bound(self, feed):
+        inputs = {name: torch.from_numpy(array).cuda() for name, array in feed.items()}
+
+        @torch.no_grad()
+        def run():
+            output = self._module(list(inputs.values()))
+            torch.cuda.synchronize()
+            return output
+
+        def update(name, array):
+            inputs[name].copy_(torch.from_numpy(array))
+
+        return run, update, lambda: run().cpu().numpy()
+
+
+def _with_new_masks(run, update, cell):
+    random = np.random.default_rng(0)
+    masks = iter([measure.token_mask(*cell, random) for _ in range(200)])
+    return lambda: (update("attention_mask", next(masks)), run())
+
+
+def _peak_mib(path, feed, provider):
+    before = measure.used_mib(provider)
+    run = measure.open_session(path, provider, **tight_arena(provider)).bound(feed)
     for _ in range(3):  # From its second run on, onnxruntime allocates by a plan.
         run()
-    peak = measure.used_mib(provider) - before or None
-    kernels = "" if variant == "unfused" else measure.kernels_of(path, feed, provider)
-    return session, {"peak_mib": peak, "kernels": kernels}
+    return measure.used_mib(provider) - before
 
 
-def _cell_rows(group, cell, sessions, details):
-    feed, outputs = _feed(group, cell), {}
-    for variant, session in sessions.items():
+def _cell_rows(group, cell, runners, paths, provider):
+    feed, runs, outputs = _feed(group, cell), {}, {}
+    for variant, runner in runners.items():
         try:
-            outputs[variant] = next(iter(session.run(feed).values()))
+            run, update, result = runner.bound(feed)
+            for _ in range(3):
+                run()
         except FuseError as error:
             yield Row("models", group.case(cell), variant, note=measure.brief(error))
-    times = measure.in_turns({variant: sessions[variant].bound(feed) for variant in outputs})
-    for variant, output in outputs.items():
-        error = measure.error_of(outputs["unfused"], output, feed.get("attention_mask"))
-        extra = details[variant] if cell == group.cells[0] else {}
-        yield Row("models", group.case(cell), variant, times[variant], error=error, **extra)
+            continue
+        outputs[variant] = result()
+        runs[variant] = _with_new_masks(run, update, cell) if cell.padding == _EVER_NEW else run
+    for variant, time in measure.in_turns(runs).items():
+        row = Row("models", group.case(cell), variant, time)
+        row.error = measure.error_of(
+            outputs["unfused"], outputs[variant], feed.get("attention_mask")
+        )
+        if variant in group.weighed:
+            row.peak_mib = _peak_mib(paths[variant], feed, provider)
+        if provider == CUDA and variant != "unfused" and cell in group.cells[:2]:
+            row.kernels = measure.launches_of(runs[variant])
+        yield row
 
 
-def _group_rows(folder, group, provider):
-    sessions, details = {}, {}
-    for variant in group.variants:
-        path = path_of(folder, group.subject, group.dtype, variant)
+def _prepared(folder, provider, group):
+    measure.set_cudnn(group.has_cudnn)
+    paths = {each: path_of(folder, group.subject, group.dtype, each) for each in group.variants}
+    runners, failures = {}, []
+    for variant, path in paths.items():
         try:
-            sessions[variant], details[variant] = _opened(path, group, variant, provider)
+            runners[variant] = (
+                _Compiled(group)
+                if variant == COMPILED
+                else _Exported(path, provider, variant == CAPTURED)
+            )
         except FuseError as error:
-            yield Row("models", group.case(group.cells[0]), variant, note=measure.brief(error))
-    for cell in group.cells:
-        yield from _cell_rows(group, cell, sessions, details)
+            failures += [
+                Row("models", group.case(cell), variant, note=measure.brief(error))
+                for cell in group.cells
+            ]
+
+    def rows():
+        yield from failures
+        for cell in group.cells:
+            yield from _cell_rows(group, cell, runners, paths, provider)
+
+    return rows
 
 
-def run(folder, provider):
-    for group in groups(provider):
-        measure.set_cudnn(group.has_cudnn)
-        yield from _group_rows(folder, group, provider)
-    measure.set_cudnn(True)
+def run(folder, provider, wants):
+    chosen = (
+        group._replace(
+            variants=tuple(filter(functools.partial(wants, group.subject), group.variants))
+        )
+        for group in groups(provider)
+    )
+    jobs = [(folder, provider, group) for group in chosen if group.variants]
+    return measure.side_by_side(_prepared, jobs)

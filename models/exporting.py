@@ -1,5 +1,10 @@
-"""Export transformers models with torch.onnx, with dynamic batch and lengths."""
+"""Export transformers models with either torch exporter, with dynamic batch and lengths."""
 
+import io
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
 import torch
 import transformers
 
@@ -8,7 +13,13 @@ def build(model_type, *, head=transformers.AutoModel, dtype=torch.float32, **set
     """A model with seeded random weights."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    return head.from_config(config, dtype=dtype).eval()
+    model = head.from_config(config, dtype=dtype).eval()
+    with torch.no_grad():
+        # Exporters drop biases of zero and merge equal tensors, which no trained model has.
+        for each in model.parameters():
+            if each.numel() and each.min() == each.max():
+                each += torch.randn_like(each) * 0.02
+    return model
 
 
 class _Stateless(torch.nn.Module):
@@ -17,7 +28,7 @@ class _Stateless(torch.nn.Module):
         self.model, self.names = model, names
 
     def forward(self, inputs):
-        settings = {"use_cache": False} if hasattr(self.model.config, "use_cache") else {}
+        settings = {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
         return self.model(**dict(zip(self.names, inputs, strict=True)), **settings)[0]
 
 
@@ -36,40 +47,60 @@ class _Cached(torch.nn.Module):
         return result[0], *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
 
-def _export(module, inputs, axes, outputs, opset):
-    program = torch.onnx.export(
-        module.eval(),
-        (list(inputs.values()),),
-        input_names=list(inputs),
-        output_names=outputs,
-        dynamic_shapes=([dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes],),
-        opset_version=opset,
-        dynamo=True,
-        verbose=False,
-    )
-    for value, names in zip(program.model.graph.inputs, axes, strict=True):
-        value.shape = type(value.shape)([names.get(at, dim) for at, dim in enumerate(value.shape)])
-    for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, with the paths of the exporting machine.
-    program.model.graph.metadata_props.clear()
-    return program
+class Export(NamedTuple):
+    """A module that takes one list of tensors, and what an exporter must know about it."""
+
+    module: torch.nn.Module
+    inputs: dict[str, torch.Tensor]
+    axes: list[dict[int, str]]  # The dynamic ones of each input.
+    outputs: list[str]
+
+    def with_dynamo(self, opset=20):
+        """An `ONNXProgram`, whose dimensions have the names that torch gives them."""
+        program = torch.onnx.export(
+            self.module.eval(),
+            (list(self.inputs.values()),),
+            input_names=list(self.inputs),
+            output_names=self.outputs,
+            dynamic_shapes=([dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in self.axes],),
+            opset_version=opset,
+            dynamo=True,
+            verbose=False,
+        )
+        for node in program.model.graph:
+            node.metadata_props.clear()  # Stack traces, with the paths of the exporting machine.
+        program.model.graph.metadata_props.clear()
+        return program
+
+    def with_torchscript(self, opset=17):
+        """An `onnx_ir.Model`."""
+        torch.onnx.export(
+            self.module.eval(),
+            (list(self.inputs.values()),),
+            file := io.BytesIO(),
+            input_names=list(self.inputs),
+            output_names=self.outputs,
+            dynamic_axes=dict(zip(self.inputs, self.axes, strict=True)),
+            opset_version=opset,
+            dynamo=False,
+        )
+        return ir.from_proto(onnx.load_from_string(file.getvalue()))
 
 
-def export_text(model, opset=20):
+def for_text(model):
     ids = torch.ones(2, 9, dtype=torch.int64)
-    inputs = {"input_ids": ids, "attention_mask": ids.clone()}
-    return _export(
-        _Stateless(model, list(inputs)), inputs, [{0: "batch", 1: "length"}] * 2, ["output"], opset
-    )
+    inputs = {"input_ids": ids + 4, "attention_mask": ids.tril(7)}
+    axes = [{0: "batch", 1: "length"}] * 2
+    return Export(_Stateless(model, list(inputs)), inputs, axes, ["output"])
 
 
-def export_fixed_size(model, name, shape, opset=20):
+def for_fixed_size(model, name, shape):
     """For images and audio, where only the batch varies."""
     inputs = {name: torch.zeros(2, *shape, dtype=model.dtype)}
-    return _export(_Stateless(model, [name]), inputs, [{0: "batch"}], ["output"], opset)
+    return Export(_Stateless(model, [name]), inputs, [{0: "batch"}], ["output"])
 
 
-def export_with_cache(model, opset=20):
+def with_cache(model):
     config, ids = model.config, torch.ones(2, 3, dtype=torch.int64)
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -85,6 +116,4 @@ def export_with_cache(model, opset=20):
     }
     axes = [{0: "batch", 1: name} for name in ("length", "total", "length")]
     axes += [{0: "batch", 2: "past"}] * len(parts)
-    return _export(
-        _Cached(model), inputs, axes, ["logits", *(f"present.{part}" for part in parts)], opset
-    )
+    return Export(_Cached(model), inputs, axes, ["logits", *(f"present.{part}" for part in parts)])

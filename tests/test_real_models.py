@@ -56,9 +56,9 @@ def test_gpt2_generates_the_same_tokens(tmp_path):
     from models import exporting
 
     name = "openai-community/gpt2"
-    program = exporting.export_with_cache(
+    program = exporting.with_cache(
         transformers.AutoModelForCausalLM.from_pretrained(name).eval()
-    )
+    ).with_dynamo()
     program.save(original := tmp_path / "original.onnx")
     assert fuse_sdpa(program) is program
     program.save(fused := tmp_path / "fused.onnx")
