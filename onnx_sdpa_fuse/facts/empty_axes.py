@@ -76,5 +76,14 @@ def _factors(node: ir.Node, facts: Facts) -> Iterator[Symbol]:
     """The symbols which, if they were 0, would leave `node` with nothing to read."""
     for value in operands(node)[:2]:
         for size in facts.shape(value) if facts.has_shape(value) else ():
-            if len(sizes.terms(size)) == 1:
-                yield from sizes.symbols(size)
+            yield from _factors_of(size)
+
+
+def _factors_of(size: Size) -> Iterator[Symbol]:
+    """A sum has none, also within a derived size such as `broadcast(new, total - past)`."""
+    terms = sizes.terms(size)
+    for atom in next(iter(terms)) if len(terms) == 1 else ():
+        if isinstance(atom, Symbol):
+            yield atom
+        else:
+            yield from (symbol for each in atom.arguments for symbol in _factors_of(each))
