@@ -73,10 +73,11 @@ class Export(NamedTuple):
         return program
 
     def with_torchscript(self, opset=17):
-        """An `onnx_ir.Model`."""
+        """An `onnx_ir.Model`. Tracing runs the model, which in float16 takes a CPU minutes."""
+        device = "cuda" if torch.cuda.is_available() else "cpu"
         torch.onnx.export(
-            self.module.eval(),
-            (list(self.inputs.values()),),
+            self.module.eval().to(device),
+            ([each.to(device) for each in self.inputs.values()],),
             file := io.BytesIO(),
             input_names=list(self.inputs),
             output_names=self.outputs,

@@ -13,7 +13,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import attribute, kind, operands
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
+from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
 
 # A dimension's name, or for one without a name, where it stands.
 Dimension: TypeAlias = str | tuple[ir.Value, int]
@@ -85,5 +85,5 @@ def _factors_of(size: Size) -> Iterator[Symbol]:
     for atom in next(iter(terms)) if len(terms) == 1 else ():
         if isinstance(atom, Symbol):
             yield atom
-        else:
+        elif isinstance(atom, Derived):
             yield from (symbol for each in atom.arguments for symbol in _factors_of(each))
