@@ -16,6 +16,7 @@ class Entry(NamedTuple):
     name: str
     replacements: tuple
     outcome: str
+    folder: str
 
     def __str__(self):
         return " ".join([self.name, *(new for _, new in self.replacements)])
@@ -33,6 +34,19 @@ class Entry(NamedTuple):
         )
 
     @property
+    def options(self):
+        return {"layers": True} if self.folder == "layers" else {}
+
+    @property
+    def kinds(self):
+        """Of the rewrites in the report."""
+        return set(json.loads(re.search(r"\[.*?\]", self.outcome)[0]))
+
+    @property
+    def counts(self):
+        return {name: number for name, number in self._settings.items() if name[0].isupper()}
+
+    @property
     def _settings(self):
         return {name: json.loads(text) for name, text in _FIELD.findall(self.outcome)}
 
@@ -48,16 +62,20 @@ class Entry(NamedTuple):
 def _entries():
     for path in sorted(ROOT.glob("rules/*/*.onnxtxt")):
         text = path.read_text()
-        yield Entry(path.stem, (), re.search("^# expect: (.*)", text, re.MULTILINE)[1])
+        outcome = re.search("^# expect: (.*)", text, re.MULTILINE)[1]
+        yield Entry(path.stem, (), outcome, path.parent.name)
         near_misses = _NEAR_MISS.findall(text)
-        assert near_misses, f"{path.name} has no near miss"
-        yield from (Entry(path.stem, ((old, new),), outcome) for old, new, outcome in near_misses)
+        assert 0 < len(near_misses) == text.count("# near miss"), path.name
+        for old, new, outcome in near_misses:
+            yield Entry(path.stem, ((old, new),), outcome, path.parent.name)
 
 
 ENTRIES = list(_entries())
 FUSED = [entry for entry in ENTRIES if entry.outcome.startswith("fused")]
 REFUSED = [entry for entry in ENTRIES if entry.refusal is not None]
 UNCHANGED = [entry for entry in ENTRIES if entry.outcome == "unchanged"]
+REWRITTEN = [entry for entry in ENTRIES if entry.outcome.startswith("rewritten")]
+assert len(ENTRIES) == sum(map(len, (FUSED, REFUSED, UNCHANGED, REWRITTEN))), "unknown outcome"
 FORMS = [entry for entry in FUSED if not entry.replacements]
 SIZES = [
     {"B": 2, "S": 7, "T": 9, "P": 0, "M": 1, "N": 7},

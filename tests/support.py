@@ -38,7 +38,21 @@ def rule(name, *replacements):
     for old, new in replacements:
         assert old in text
         text = text.replace(old, new)
-    return parse(text)
+    return with_weights(parse(text))
+
+
+def with_weights(model):
+    """Store random numbers for each tensor that is only declared."""
+    graph, random = model.graph, np.random.default_rng(0)
+    known = {name for node in graph.node for name in node.output}
+    known |= {each.name for each in (*graph.input, *graph.initializer)}
+    for value in [each for each in graph.value_info if each.name not in known]:
+        tensor = value.type.tensor_type
+        array = random.uniform(-0.6, 0.6, [dim.dim_value for dim in tensor.shape.dim])
+        array = array.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+        graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+        graph.value_info.remove(value)
+    return model
 
 
 def nodes(graph):

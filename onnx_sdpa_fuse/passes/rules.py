@@ -14,7 +14,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
-from onnx_sdpa_fuse.graph.queries import graph_of, kind, name_of
+from onnx_sdpa_fuse.graph.queries import graph_of, is_ours, kind, name_of
 from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, release
 from onnx_sdpa_fuse.report.data import Rewrite
 
@@ -72,6 +72,22 @@ def merged_rules(*tables: Mapping[str, Sequence[Rule]]) -> dict[str, list[Rule]]
         for operator, rules in table.items():
             merged[operator] += rules
     return dict(merged)
+
+
+def sparing_ours(rules: Mapping[str, Sequence[Rule]]) -> dict[str, list[Rule]]:
+    """`rules`, but not at or just after the nodes of an earlier run.
+
+    Those may look needless, as a fence does, and are there on purpose.
+    """
+
+    def apply(rule: Rule, site: Site) -> Match | None:
+        match = rule(site)
+        values = (site.result, *match.absorbed) if match else ()
+        nodes = [node for value in values if (node := value.producer())]
+        nodes += [each for node in nodes for each in node.predecessors()]
+        return None if any(map(is_ours, nodes)) else match
+
+    return {name: [functools.partial(apply, each) for each in own] for name, own in rules.items()}
 
 
 def rule_pass(rules: Mapping[str, Sequence[Rule]], *, only_prepares: bool = False) -> Pass:

@@ -8,13 +8,15 @@ import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 from tests import support
-from tests.rule_book import FORMS, FUSED, REFUSED, SIZES, UNCHANGED, feeds_for
+from tests.rule_book import FORMS, FUSED, REFUSED, REWRITTEN, SIZES, UNCHANGED, feeds_for
 from tests.support import OPTION_SETS, assert_same_outputs, count, feed_for
 
+RUNTIMES = [{}, {"runtime": "standard"}, {"runtime": "onnxruntime-1.18"}]
 
-def distinct_fusions(model):
+
+def distinct_fusions(model, option_sets=OPTION_SETS, **more):
     """The result of each set of options, once."""
-    results = (fuse_sdpa(model, **options) for options in OPTION_SETS)
+    results = (fuse_sdpa(model, **options, **more) for options in option_sets)
     return {each.SerializeToString(): each for each in results if each != model}.values()
 
 
@@ -28,7 +30,7 @@ def test_near_miss_is_refused_with_its_reason(entry):
 
 @pytest.mark.parametrize("entry", UNCHANGED, ids=str)
 def test_near_miss_is_left_as_it_is(entry):
-    assert fuse_sdpa(entry.model) == entry.model
+    assert fuse_sdpa(entry.model, **entry.options) == entry.model
 
 
 @pytest.mark.parametrize("entry", FUSED, ids=str)
@@ -81,3 +83,30 @@ def test_outputs_stay_in_float16(entry):
                     assert np.isfinite(got[np.isfinite(want)]).all()
                     if style in ("open", "right") and entry.name != "mask_two_kinds":
                         support.assert_close(want.astype(got.dtype), got, 2e-2)
+
+
+@pytest.mark.parametrize("entry", REWRITTEN, ids=str)
+def test_rewrite_is_made_and_reported(entry):
+    model = entry.model
+    fused = fuse_sdpa(model, **entry.options)
+    assert {each.kind for each in analyze(model, **entry.options).rewrites} == entry.kinds
+    assert {name: count(fused, name) for name in entry.counts} == entry.counts
+    assert fuse_sdpa(fused, **entry.options) == fused
+
+
+@pytest.mark.parametrize("entry", REWRITTEN, ids=str)
+def test_rewrite_keeps_the_outputs_in_each_runtime(entry):
+    model = entry.model
+    runtimes = RUNTIMES[: 2 if model.opset_import[0].version > 21 else None]
+    for fused in distinct_fusions(model, runtimes, **entry.options):
+        if not count(fused, "SimplifiedLayerNormalization"):  # Only onnxruntime knows it.
+            onnx.checker.check_model(fused, full_check=True)
+        assert (fused.graph.input, fused.graph.output) == (model.graph.input, model.graph.output)
+        assert_same_outputs(model, fused, feeds_for(model), entry.tolerance)
+
+
+@pytest.mark.parametrize("entry", [each for each in REWRITTEN if not each.replacements], ids=str)
+def test_rewrite_is_made_in_float16(entry):
+    model = support.to_float16(entry.model)
+    assert entry.kinds <= {each.kind for each in analyze(model, **entry.options).rewrites}
+    assert_same_outputs(model, fuse_sdpa(model, **entry.options), feeds_for(model), 2e-2)

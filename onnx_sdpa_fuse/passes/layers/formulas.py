@@ -17,7 +17,7 @@ from onnx_sdpa_fuse.facts.layouts import reduction_behind, trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands, produced_by, readers
 from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, HALF_TYPES
 from onnx_sdpa_fuse.passes.rules import Match
 from onnx_sdpa_fuse.symbolic import sizes
@@ -121,6 +121,17 @@ class Expansion:
         self.formula = self._expand(result)
         if facts.shape(result) != facts.shape(source) or not self._types <= _TOLERANCES.keys():
             raise UnprovenError("the formula broadcasts its input, or is not in 16 or 32 bits")
+        if any(map(self._is_earlier_end, self._known)):
+            raise UnprovenError("others read the formula before its end")
+
+    def _is_earlier_end(self, value: ir.Value) -> bool:
+        """Such as a norm that goes both into a residual and, scaled, into a layer."""
+        formula = self._known[value]
+        is_applied = self.source in formula.atoms and formula.calls(*_FUNCTIONS, "Rsqrt")
+        if value is self._result or not is_applied:
+            return False
+        users = (node for node in readers(value) if self._facts.is_live(node))
+        return value.is_graph_output() or any(n.outputs[0] not in self._known for n in users)
 
     @property
     def tolerance(self) -> float:

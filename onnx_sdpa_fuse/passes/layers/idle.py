@@ -1,8 +1,10 @@
 """Nodes that change nothing, or that compute again what an earlier node has."""
 
+import onnx_ir as ir
+
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import is_ours, kind, operand, operands, produced_by
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
 from onnx_sdpa_fuse.passes.rules import ANY, Match, Rule, Site, bypass
 from onnx_sdpa_fuse.symbolic.views import View
@@ -30,6 +32,8 @@ def _idle_layout(site: Site) -> Match | None:
     """A chain of Reshapes, Transposes and the like that ends as it began."""
     facts, passed = site.facts, trace(site.result, site.facts, cuts="all").passed
     whole = View.of(None, facts.shape(site.result)).axes
+    if any(map(_is_made_by_us, passed[1:])):
+        return None
     for value in passed[:-1]:
         if facts.shape(value) != facts.shape(site.result):
             continue
@@ -59,9 +63,14 @@ def _repeated(site: Site) -> Match | None:
     """Such as a mask that each layer builds anew."""
     facts, outputs = site.facts, site.node.outputs
     is_size = facts.raw(site.result).data is not None
-    if facts.original(site.result) is site.result or is_size or site.result.is_graph_output():
+    first = facts.original(site.result)
+    if first is site.result or is_size or site.result.is_graph_output() or _is_made_by_us(first):
         return None
     return Match("repeated node", "", outputs, lambda builder: list(map(facts.original, outputs)))
+
+
+def _is_made_by_us(value: ir.Value) -> bool:
+    return (node := value.producer()) is not None and is_ours(node)
 
 
 CASTS: dict[str, list[Rule]] = {name: [_idle_cast] for name in traits.CASTS}

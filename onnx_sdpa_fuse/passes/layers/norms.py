@@ -51,11 +51,15 @@ def _read(found: Expansion, facts: Facts) -> _Norm | None:
 
 
 def _written_out(site: Site) -> Match | None:
-    for found in expansions(site.result, ("ReduceMean", "ReduceSum"), site.facts):
-        norm = _read(found, site.facts)
-        if norm and norm.gain.items and (norm.is_centred or not norm.shift.items):
-            return _as_node(site, found, norm)
-    return None
+    """A LayerNorm is also an RMS norm of its centred input, and wins over that."""
+    readings = [
+        (found, norm)
+        for found in expansions(site.result, ("ReduceMean", "ReduceSum"), site.facts)
+        if (norm := _read(found, site.facts))
+        and norm.gain.items
+        and (norm.is_centred or not norm.shift.items)
+    ]
+    return _as_node(site, *max(readings, key=lambda each: each[1].is_centred)) if readings else None
 
 
 def _operator(site: Site, norm: _Norm) -> tuple[str, int] | None:

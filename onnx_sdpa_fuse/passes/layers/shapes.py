@@ -29,6 +29,8 @@ def _constant_reshape(site: Site) -> Match | None:
     old, new, wanted = facts.shape(source), facts.shape(site.result), operand(site.node, 1)
     varying = [s for at, s in enumerate(new) if not isinstance(s, int) and old[at : at + 1] != (s,)]
     is_computed = stored_tensor(wanted) is None and _is_size(wanted, facts)
+    if is_ours(site.node):  # It is spelled so already, or it is a fence.
+        return None
     if not is_computed or len(varying) > 1 or not all(sizes.at_most(1, size) for size in new):
         return None
     return Match(_TITLE, "", [site.result], lambda builder: [builder.reshape(source, old, new)])

@@ -17,8 +17,7 @@ class Graph:
     """`must_fuse` says whether the graph is attention in a form that the docs promise to fuse."""
 
     def __init__(self, seed):
-        self.random = np.random.default_rng(seed)
-        self.nodes, self.constants, self.inputs, self.outputs = [], [], {}, []
+        self.seed(seed)
         self.heads, self.size = self.pick([1, 2, 4, 6]), self.pick([4, 8, 16, 5, 6])
         self.group = self.pick([g for g in (1, 1, 2, self.heads) if self.heads % g == 0])
         self.value_size = self.pick([self.size] * 3 + [8])
@@ -30,6 +29,10 @@ class Graph:
         self.has_bias = self.has_selection = self.has_cap = self.is_reshaped = False
         self.selection, self.has_band = None, False
         self.outputs.insert(0, self.build())
+
+    def seed(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.nodes, self.constants, self.inputs, self.outputs = [], [], {}, []
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]

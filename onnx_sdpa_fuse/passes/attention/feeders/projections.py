@@ -8,7 +8,7 @@ from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.linear import joined, linear_behind
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import kind, operand, readers
+from onnx_sdpa_fuse.graph.queries import is_used, kind, operand, readers
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.rules import Match, Site
 from onnx_sdpa_fuse.symbolic import sizes
@@ -31,7 +31,7 @@ def split_layer(site: Site) -> Match | None:
         ):
             return None
         for node in readers(value):
-            (cuts if kind(node) in traits.CUTS else pending).extend(node.outputs)
+            (cuts if kind(node) in traits.CUTS else pending).extend(filter(is_used, node.outputs))
     views = [trace(value, facts, cuts="all").view for value in cuts]
     layers = [whole.part(view.base) for view in views if isinstance(view.base, Part)]
     is_cut_apart = len(layers) == len(cuts) and sizes.at_most(

@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add
 from onnx_sdpa_fuse.facts.linear import linear_behind
 from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import graph_of, kind, operands
+from onnx_sdpa_fuse.graph.queries import graph_of, is_ours, kind, operands
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.feeders import position_biases
 from onnx_sdpa_fuse.passes.attention.feeders.cache_writes import cache_writes
@@ -25,6 +25,9 @@ from onnx_sdpa_fuse.passes.rules import Match, Rule, Site, proposal_of, rule_pas
 from onnx_sdpa_fuse.symbolic.views import base_value
 
 BlockRule: TypeAlias = Callable[[Block, Site], Iterable[Match]]
+_AFTER_PROJECTIONS = (
+    traits.REARRANGING | traits.CUTS | traits.CASTS | traits.NORMS | {traits.ROTARY}
+)
 _WINDOWING = traits.REARRANGING | {"Slice", "Concat", "Pad"}
 
 
@@ -55,8 +58,15 @@ def _upstream(values: Iterable[ir.Value], passes: Callable[[ir.Node], bool]) -> 
 def _cuts_before(found: Iterable[Block]) -> set[ir.Node]:
     """The nodes between the layers that make query, key and value, and the blocks."""
     ends = [value for block in found for value in block.bypassed]
-    passing = traits.REARRANGING | traits.CUTS | traits.CASTS | traits.NORMS | {traits.ROTARY}
-    return _upstream(ends, lambda node: kind(node) in passing)
+    return _upstream(ends, lambda node: kind(node) in _AFTER_PROJECTIONS)
+
+
+def _cuts_of_earlier_runs(survey: Survey) -> set[ir.Node]:
+    """The same for the blocks that are fused already, whose layers stay as that run chose."""
+    nodes = survey.model.graph.all_nodes()
+    fused = (node for node in nodes if is_ours(node) and kind(node) in traits.ATTENTIONS)
+    ends = [value for node in fused for value in operands(node)[:3]]
+    return _upstream(ends, lambda node: kind(node) not in traits.CONTRACTIONS)
 
 
 def _source_of(block: Block, survey: Survey) -> Iterator[ir.Value]:
@@ -80,6 +90,7 @@ def tidy_feeders(survey: Survey) -> Proposal:
     # Under `layers`, gated feed-forward blocks are split as well. A decoder's query never is.
     cuts = set(survey.model.graph.all_nodes()) if survey.options.layers else _cuts_before(found)
     cuts -= _cuts_before(block for block in found if block.cache or block.has_fixed_cache)
+    cuts -= _cuts_of_earlier_runs(survey)
     rules |= {name: [_only_at(cuts, split_layer)] for name in traits.CUTS}
     return rule_pass(rules, only_prepares=not survey.options.layers)(survey)
 

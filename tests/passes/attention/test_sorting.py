@@ -1,0 +1,134 @@
+"""Any padding becomes right padding, in a stack that treats each token on its own."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx_sdpa_fuse import analyze, fuse_sdpa
+from tests import support
+from tests.support import assert_same_outputs, feed_for
+
+SORTED = "if padded in any way"
+_LAYER = """
+    n# = LayerNormalization(x#, gain) q# = MatMul(n#, wq) k# = MatMul(n#, wk)
+    q4# = Reshape(q#, by_head) k4# = Reshape(k#, by_head) v4# = Reshape(n#, by_head)
+    qt# = Transpose <perm = [0, 2, 1, 3]> (q4#) kt# = Transpose <perm = [0, 2, 3, 1]> (k4#)
+    vt# = Transpose <perm = [0, 2, 1, 3]> (v4#) product# = MatMul(qt#, kt#)
+    scores# = Add(product#, padding) weights# = Softmax(scores#) heads# = MatMul(weights#, vt#)
+    merged# = Transpose <perm = [0, 2, 1, 3]> (heads#) a# = Reshape(merged#, flat)
+    y# = Add(a#, x#)
+"""
+MASKS = {
+    "right": [[1, 1, 1, 0, 0], [1, 0, 0, 0, 0]],
+    "left": [[0, 0, 1, 1, 1], [0, 0, 0, 0, 1]],
+    "holes": [[1, 0, 1, 0, 1], [0, 1, 1, 0, 0]],
+    "one full row": [[1, 1, 1, 1, 1], [0, 1, 0, 1, 0]],
+    "an empty row": [[0, 1, 0, 1, 1], [0, 0, 0, 0, 0]],
+    "only empty rows": [[0, 0, 0, 0, 0]] * 2,
+    "other numbers": [[0, 2, 0, -1, 1], [0, 0, 7, 7, 0]],
+}
+
+
+def encoder(between="x_2 = Tanh(y_1)", mask="B,S", outputs=""):
+    first, second = (_LAYER.replace("#", f"_{at}") for at in (1, 2))
+    model = support.parse(f"""<ir_version: 9, opset_import: ["": 18]>
+        encoder (float[B,S,32] x_1, int64[{mask}] mask, float[S,32] places)
+          => (float[B,S,32] y_2{outputs})
+        <float zero = {{0}}, float lowest = {{-3.4028234e38}}, int64[2] middle = {{1, 2}},
+         int64[4] by_head = {{0, 0, -1, 16}}, int64[3] flat = {{0, 0, -1}}, int64 one = {{1}},
+         float[32] gain, float[32,32] wq, float[32,32] wk>
+        {{ flags = Cast <to = 9> (mask) keep = Unsqueeze(flags, middle)
+           padding = Where(keep, zero, lowest) {first} {between} {second} }}""")
+    return support.with_weights(model)
+
+
+def sorts(model, **options):
+    return SORTED in [route.when for route in analyze(model, **options).fused[0].routes]
+
+
+def feeds_for(model):
+    feed = feed_for(model, {"B": 2, "S": 5, "M": 2, "N": 5})
+    return [feed | {"mask": np.array(each)} for each in MASKS.values()]
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": True}], ids=str)
+@pytest.mark.parametrize(
+    "between",
+    [
+        "x_2 = Tanh(y_1)",
+        "x_2 = Add(y_1, places)",
+        "number = Cast <to = 1> (keep) column = Transpose <perm = [0, 1, 3, 2]> (number)"
+        " axes = Constant <value_ints = [1]> () real = Squeeze(column, axes) x_2 = Mul(y_1, real)",
+    ],
+    ids=["pointwise", "positions", "padding zeroed"],
+)
+def test_padded_tokens_and_hidden_states_also_keep_their_values(between, options):
+    model = encoder(between, outputs=", float[B,S,32] y_1")
+    assert sorts(model, **options)
+    fused = fuse_sdpa(model, **options)
+    onnx.checker.check_model(fused, full_check=True)
+    assert_same_outputs(model, fused, feeds_for(model))
+    assert fuse_sdpa(fused) == fused
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "x_2 = CumSum(y_1, one)",
+        "x_2 = MaxPool <kernel_shape = [1]> (y_1)",
+        "t = Transpose <perm = [0, 2, 1]> (y_1) shape = Shape(y_1) x_2 = Reshape(t, shape)",
+        "head = Gather <axis = 1> (y_1, middle) mean = ReduceMean(head) x_2 = Add(y_1, mean)",
+    ],
+    ids=["running sum", "pool", "scrambled", "some tokens"],
+)
+def test_a_step_that_may_mix_tokens_keeps_their_order(between):
+    model = encoder(between)
+    assert not sorts(model)
+    assert_same_outputs(model, fuse_sdpa(model), feeds_for(model))
+
+
+@pytest.mark.parametrize("mask", ["M,S", "M,N", "?,?"])
+def test_a_mask_with_sizes_of_its_own_may_be_broadcast(mask):
+    model = encoder(mask=mask)
+    feed = feed_for(encoder(), {"B": 2, "S": 5})
+    masks = [np.array(each) for each in MASKS.values()]
+    masks += [each[:1] for each in masks] + [each[:, 1:2] for each in masks if mask != "M,S"]
+    feeds = [feed | {"mask": each} for each in masks]
+    assert_same_outputs(model, fuse_sdpa(model), feeds)
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": True}], ids=str)
+def test_an_export_whose_ids_and_mask_have_different_batches_is_sorted(options):
+    model = copy.deepcopy(support.example("encoder"))
+    del model.graph.value_info[:]
+    for value, names in zip(model.graph.input, ("BS", "MS"), strict=True):
+        for dim, name in zip(value.type.tensor_type.shape.dim, names, strict=True):
+            dim.dim_param = name
+    assert sorts(model, **options)
+    ids, masks = np.arange(10).reshape(2, 5), [np.array(each) for each in MASKS.values()]
+    masks += [np.vstack([each, each[:1] * 0]) for each in masks]  # A row that nothing reads.
+    feeds = [{"input_ids": ids, "attention_mask": each} for each in masks]
+    assert_same_outputs(model, fuse_sdpa(model, **options), feeds)
+
+
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [
+        ("right", "if unpadded or right-padded"),
+        ("left", SORTED),
+        ("holes", SORTED),
+        ("an empty row", "otherwise"),
+    ],
+)
+def test_each_padding_takes_its_route(name, route):
+    """Only that branch is spoiled, so only its inputs give other outputs."""
+    model = encoder()
+    fused = fuse_sdpa(model)
+    graphs = (each.g for node in support.nodes(fused.graph) for each in node.attribute)
+    (branch,) = (graph for graph in graphs if graph.doc_string == route)
+    next(node for node in branch.node if node.op_type == "Tanh").op_type = "Cos"
+    feed = feeds_for(model)[list(MASKS).index(name)]
+    (expected,), (actual,) = (support.session(each).run(None, feed) for each in (model, fused))
+    assert np.abs(expected - actual).max() > 0.1

@@ -1,0 +1,87 @@
+"""The promise as a property, for layers and for what feeds attention.
+
+GENERATED_LAYERS=10000 runs more than the default.
+"""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+from onnx_sdpa_fuse import fuse_sdpa
+from tests import support
+from tests.passes.layers.generator import Layers
+from tests.passes.layers.mutations import Mutant
+from tests.rule_book import REWRITTEN, SIZES
+from tests.support import assert_same_outputs, count, feed_for
+
+FIRST = int(os.environ.get("FIRST_SEED", 0))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("GENERATED_LAYERS", 120)))
+OPTIONS = [{}, {}, {"device": "cpu"}, {"lengths": "steady"}, {"runtime": "standard"}]
+WRITTEN_OUT = ("ReduceMean", "Pow", "Erf", "Tanh", "Softmax")
+REJECTIONS = (
+    ort_errors.Fail,
+    ort_errors.InvalidArgument,
+    ort_errors.InvalidGraph,
+    ort_errors.NotImplemented,
+    ort_errors.RuntimeException,
+)
+
+
+def feeds_for(model):
+    styles = ("left", "right", "open")
+    return [
+        feed_for(model, *each, seed=at) for at, each in enumerate(zip(SIZES, styles, strict=True))
+    ]
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_generated_layers_are_fused_and_keep_their_outputs(seed):
+    graph = Layers(seed)
+    is_half = graph.chance(0.3)
+    model = support.to_float16(graph.model()) if is_half else graph.model()
+    options = graph.pick(OPTIONS) | {"layers": True}
+    fused = fuse_sdpa(model, **options)
+    assert [name for name in WRITTEN_OUT if count(fused, name)] == []
+    assert_same_outputs(model, fused, feeds_for(model), 3e-2 if is_half else 1e-4)
+    assert fuse_sdpa(fused, **options) == fused
+
+
+def accepted_feeds(model):
+    """Those on which `model` runs, as it is and as onnxruntime optimises it, to finite outputs."""
+    try:
+        sessions = support.session(model, optimise=False), support.session(model)
+    except REJECTIONS:
+        return []
+
+    def is_accepted(feed):
+        try:
+            plain, optimised = (each.run(None, feed) for each in sessions)
+        except REJECTIONS:
+            return False
+        return all(
+            one.shape == two.shape and np.isfinite(one).all() and np.allclose(one, two, 1e-2, 1e-2)
+            for one, two in zip(plain, optimised, strict=True)
+        )
+
+    return list(filter(is_accepted, feeds_for(model)))
+
+
+def runnable_mutant(random):
+    while True:
+        entry = REWRITTEN[random.integers(len(REWRITTEN))]
+        model = entry.model if random.random() < 0.7 else Layers(random.integers(2**30)).model()
+        mutant = Mutant(model, random)
+        if feeds := accepted_feeds(mutant.model):
+            return mutant, feeds
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_mutant_keeps_its_outputs(seed):
+    mutant, feeds = runnable_mutant(np.random.default_rng(seed))
+    options = mutant.pick(OPTIONS) | {"layers": True}
+    fused = fuse_sdpa(mutant.model, **options)
+    is_half = onnx.TensorProto.FLOAT16 in mutant.types.values()
+    assert_same_outputs(mutant.model, fused, feeds, 1e-2 if is_half else 2e-4)

@@ -1,0 +1,57 @@
+"""`--layers` on whole exports, in other types, and on its own results."""
+
+import pytest
+
+from onnx_sdpa_fuse import analyze, fuse_sdpa
+from tests import support
+from tests.support import count, example, rule
+
+
+@pytest.mark.parametrize("name", ["encoder", "decoder", "vision"])
+def test_nothing_stays_written_out_and_a_second_run_changes_nothing(name):
+    fused = fuse_sdpa(example(name), layers=True)
+    assert not any(count(fused, each) for each in ("ReduceMean", "Erf", "Sigmoid", "Softmax"))
+    assert fuse_sdpa(fused, layers=True) == fused
+
+
+def test_fences_stay_though_they_look_idle():
+    def fences(model):
+        nodes = list(support.nodes(model.graph))
+        shapes = {node.output[0]: node.input[0] for node in nodes if node.op_type == "Shape"}
+        reshapes = (node.input for node in nodes if node.op_type == "Reshape")
+        return [value for value, shape in reshapes if shapes.get(shape) == value]
+
+    fused = fuse_sdpa(example("encoder"))
+    assert fences(fuse_sdpa(fused, layers=True)) == fences(fused) != []
+    assert len(fences(fuse_sdpa(example("encoder"), layers=True))) == len(fences(fused))
+
+
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "rms_norm", "skip_norm", "gelu", "gelu_node", "silu"]
+)
+def test_float64_keeps_its_precision(name):
+    model = rule(name, ("float", "double"))
+    assert fuse_sdpa(model, layers=True) == model
+
+
+@pytest.mark.parametrize(("release", "expected"), [("1.26", 0), ("1.27", 1)])
+def test_no_skip_norm_for_releases_that_sum_it_in_16_bits(release, expected):
+    fused = fuse_sdpa(rule("skip_norm"), layers=True, runtime=f"onnxruntime-{release}")
+    assert count(fused, "SkipLayerNormalization") == expected
+    assert analyze(rule("skip_norm"), layers=True).oldest_onnxruntime == "1.27"
+
+
+@pytest.mark.parametrize("width", [1, 4097])
+@pytest.mark.parametrize("name", ["layer_norm", "skip_norm", "gelu"])
+def test_any_width(name, width):
+    model = rule(name, ("16", str(width)))
+    feed = support.feed_for(model, {"B": 2, "S": 3})
+    support.assert_same_outputs(model, fuse_sdpa(model, layers=True), [feed])
+
+
+@pytest.mark.parametrize("opset", [11, 12])
+def test_old_opsets(opset):
+    model = rule("layer_norm", ('"": 13', f'"": {opset}'))
+    fused = fuse_sdpa(model, layers=True)
+    assert count(fused, "LayerNormalization") == 1
+    support.assert_same_outputs(model, fused, [support.feed_for(model, {"S": 3})])
