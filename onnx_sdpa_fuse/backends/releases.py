@@ -29,6 +29,10 @@ SHARED_CACHE = "a shared cache"
 # Before, MultiHeadAttention misreads a bias that the heads share, from the second row of a batch
 # on, and its causal flag and its past are missing on CUDA or wrong on the CPU.
 FULL_MULTI_HEAD = "MultiHeadAttention with a broadcast bias, a causal flag or a past"
+# Before, the CPU's kernels write past the end of their output.
+HALF_EXTREMES = "Min and Max in float16"
+# In 1.19 and 1.20, the CPU's kernel gives NaN.
+INFINITE_ROOT = "the root of infinity"
 # By operator or feature. What is not listed runs wherever the model's opset does.
 FIRST_RELEASE = {
     traits.STANDARD_ATTENTION: Release(1, 28),
@@ -38,6 +42,8 @@ FIRST_RELEASE = {
     traits.PACKED_MULTI_HEAD: Release(1, 28),
     WINDOW: Release(1, 24),  # In 1.23, a window gives other results.
     SHARED_CACHE: Release(1, 32),
+    HALF_EXTREMES: Release(1, 20),
+    INFINITE_ROOT: Release(1, 21),
     # Before, CUDA sums these in 16 bits, where they overflow.
     **dict.fromkeys(traits.SKIP_NORMS, Release(1, 27)),
     "RMSNormalization": Release(1, 23),

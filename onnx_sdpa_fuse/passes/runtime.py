@@ -8,6 +8,7 @@ from onnx_sdpa_fuse.errors import ConversionError
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.passes.base import Proposal, Survey
+from onnx_sdpa_fuse.passes.workarounds import workarounds
 
 
 def fit_runtime(survey: Survey) -> Proposal:
@@ -20,8 +21,11 @@ def fit_runtime(survey: Survey) -> Proposal:
         _check_needs(model, backend.release)
         version = min(version, releases.newest_ir_version(backend.release))
     unused = [domain for domain in model.opset_imports if domain not in domains]
+    faulty = workarounds(survey)
 
     def emit(edit: Edit) -> None:
+        for node, respell in faulty.items():
+            edit.replace(node.outputs[0], respell(edit.builder(queries.graph_of(node)), node))
         model.ir_version = version
         for domain in unused:
             del model.opset_imports[domain]
@@ -30,7 +34,7 @@ def fit_runtime(survey: Survey) -> Proposal:
     notes = [
         f"The model's own nodes of {' and '.join(foreign)} stay, though they are not standard."
     ] * bool(foreign and not backend.is_onnxruntime)
-    return Proposal(notes, emit if unused or version != model.ir_version else None)
+    return Proposal(notes, emit if faulty or unused or version != model.ir_version else None)
 
 
 def _check_needs(model: ir.Model, release: Release) -> None:

@@ -1,0 +1,51 @@
+"""Respell the plain nodes that an old release of onnxruntime gets wrong."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.releases import HALF_EXTREMES, INFINITE_ROOT
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
+from onnx_sdpa_fuse.passes.base import Survey
+
+Respelling: TypeAlias = Callable[[Builder, ir.Node], ir.Value]
+
+
+def workarounds(survey: Survey) -> dict[ir.Node, Respelling]:
+    found: dict[ir.Node, Respelling] = {}
+    if not survey.backend.has(HALF_EXTREMES):
+        found |= {node: _widened for node in _of_float16(survey) if kind(node) in ("Min", "Max")}
+    if not survey.backend.has(INFINITE_ROOT):
+        nodes = queries.all_nodes(survey.model)
+        found |= dict.fromkeys(filter(_is_root_of_bias, nodes), _keeping_infinity)
+    return found
+
+
+def _of_float16(survey: Survey) -> list[ir.Node]:
+    return [
+        node
+        for graph, facts in survey.facts.items()
+        for node in graph
+        if facts.dtype(node.outputs[0]) == FLOAT16
+    ]
+
+
+def _widened(builder: Builder, node: ir.Node) -> ir.Value:
+    inputs = (builder.cast(value, FLOAT) for value in operands(node))
+    return builder.cast(builder.op(node.op_type, *inputs), FLOAT16)
+
+
+def _is_root_of_bias(node: ir.Node) -> bool:
+    """Of the roots that this tool adds, only that of a bias's magnitude can meet infinity."""
+    is_root = kind(node) == "Sqrt" and queries.is_ours(node)
+    return is_root and produced_by(operand(node), "Abs") is not None
+
+
+def _keeping_infinity(builder: Builder, node: ir.Node) -> ir.Value:
+    value = operand(node)
+    is_finite = builder.op("Less", value, builder.constant(float("inf")))
+    return builder.op("Where", is_finite, builder.op("Sqrt", value), value)
