@@ -12,7 +12,8 @@ from onnx_sdpa_fuse.graph.choices import Tests
 from onnx_sdpa_fuse.graph.copies import Copier
 from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
 from onnx_sdpa_fuse.graph.queries import operand, produced_by
-from onnx_sdpa_fuse.graph.stacks import Layout, Stack
+from onnx_sdpa_fuse.graph.stacks import SMALL, Layout, Stack
+from onnx_sdpa_fuse.graph.tensors import stored_array
 
 # Marks the name of a copy. The first variant keeps the original names.
 COPY_MARK = "/variant_"
@@ -97,12 +98,19 @@ class Brancher:
         """Add to `builder` copies of the inner nodes that the variant `at` needs for `values`."""
         picked = _picked(stack, stack.variants[at])
         nodes = _needed(stack, values, picked)
+        names = _inherited_names(picked)
         picked |= self._idle_nodes_before(nodes, stack.layout)
         taken = {value.name for value in stack.results} | {
             each.name for each in _shared(stack, nodes)
         }
-        copier = Copier(lambda name: name + suffix * bool(at or name in taken), picked)
+
+        def renamed(name: str) -> str:
+            name = names.get(name, name)
+            return name + suffix * bool(at or name in taken)
+
+        copier = Copier(renamed, picked)
         copies = copier.nodes(nodes)
+        _own_small_constants(copies, builder)
         self._fence(copies, stack.layout, builder)
         builder.nodes += copies
         return [copier[value] for value in values]
@@ -134,6 +142,16 @@ class Brancher:
                     node.replace_input_with(index, fenced)
 
 
+def _own_small_constants(nodes: list[ir.Node], builder: Builder) -> None:
+    """onnx infers no shape from an outer constant."""
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            is_outer = value is not None and value.graph is not None
+            if value and is_outer and (array := stored_array(value, SMALL)) is not None:
+                dtype = ir.DataType.from_numpy(array.dtype)
+                node.replace_input_with(index, builder.constant(array, dtype))
+
+
 def _picked(stack: Stack, holding: Tests) -> dict[ir.Value, ir.Value]:
     """What each result of a choice is in one variant."""
     picked: dict[ir.Value, ir.Value] = {}
@@ -141,6 +159,15 @@ def _picked(stack: Stack, holding: Tests) -> dict[ir.Value, ir.Value]:
         for result, value in zip(node.outputs, choices.pick(node, holding)[1], strict=True):
             picked[result] = picked.get(value, value)
     return picked
+
+
+def _inherited_names(picked: Mapping[ir.Value, ir.Value]) -> dict[str, str]:
+    """A block's result keeps its name in every variant, where reports and `verify` look for it."""
+    return {
+        str(value.name): str(result.name)
+        for result, value in picked.items()
+        if queries.PREFIX in str(value.name)
+    }
 
 
 def _needed(

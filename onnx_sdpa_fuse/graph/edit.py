@@ -113,6 +113,7 @@ def _is_size(value: ir.Value) -> bool:
 def _namer(model: ir.Model) -> Callable[[str], str]:
     """Names that no earlier run of this tool has used."""
     taken = [value.name or "" for node in queries.all_nodes(model) for value in node.outputs]
+    taken += [part for node in queries.all_nodes(model) for part in (node.name or "").split("/")]
     prefix = queries.PREFIX
     while any(name.startswith(prefix) for name in taken):
         prefix += "_"

@@ -14,8 +14,10 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.graph import choices, queries, traits
 from onnx_sdpa_fuse.graph.choices import Tests, is_choice
 from onnx_sdpa_fuse.graph.queries import kind
+from onnx_sdpa_fuse.graph.tensors import stored_tensor
 
 MOST_IFS = 4
+SMALL = 16  # Elements of a constant, such as a shape, that each branch may hold for itself.
 
 
 class _Run(NamedTuple):
@@ -31,6 +33,10 @@ class Layout:
         self.position = {node: at for at, node in enumerate(self.nodes)}
         self.reads = {node: queries.reads(node) for node in self.nodes}
         self.fixed: set[ir.Node] = set()  # onnxruntime computes these as it loads the model.
+        # Those of them that come from large tensors, and so stay outside the branches. The rest
+        # goes where it is needed: onnxruntime's transformer optimiser drops an outer node that
+        # only a nested branch reads.
+        self.weights: set[ir.Node] = set()
         # onnxruntime keeps sizes on the host only within one graph, so each computes its own.
         self.sizes: set[ir.Node] = set()
         self.claimed: set[ir.Node] = set()  # By the stacks found so far.
@@ -39,11 +45,17 @@ class Layout:
             is_arithmetic = kind(node) in traits.SIZE_ARITHMETIC and self.sizes.issuperset(varying)
             if not (varying or node.domain or kind(node) in traits.RANDOM):
                 self.fixed.add(node)
+                if any(map(self._is_weight, (*self.reads[node], *node.outputs))):
+                    self.weights.add(node)
             elif is_arithmetic or kind(node) == "Shape":
                 self.sizes.add(node)
 
     def is_fixed(self, value: ir.Value) -> bool:
         return value.is_initializer() or value.producer() in self.fixed
+
+    def _is_weight(self, value: ir.Value) -> bool:
+        tensor = stored_tensor(value)
+        return value.producer() in self.weights if tensor is None else tensor.size > SMALL
 
     def readers(self, node: ir.Node) -> Iterator[ir.Node | None]:
         """The nodes of this graph that read a result of `node`. None is for the graph itself."""
@@ -139,8 +151,8 @@ class Stack:
             if not inner.issuperset(layout.readers(node)):
                 wanted_by[node] = everywhere
             is_between = node in self._between and node not in layout.sizes
-            stays = wanted_by[node] == everywhere or node in layout.fixed or node in layout.claimed
-            if stays and not is_between:
+            is_shared = wanted_by[node] == everywhere or node in layout.claimed
+            if (is_shared or node in layout.weights) and not is_between:
                 continue
             inner.add(node)
             for value, variants in self._wishes(node, wanted_by[node]):
