@@ -64,10 +64,10 @@ def cleaning_up_on_termination() -> Iterator[None]:
 
 
 def show(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"  # A StringIO has none.
     try:
-        print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
         stream.flush()
-    except (
-        BrokenPipeError
-    ):  # The reader has left, as `head` does. Python would flush again at exit.
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
