@@ -18,5 +18,5 @@ FLOAT16_KERNELS = (
     | {"BatchNormalization", "InstanceNormalization", "Pad", "Resize", "DepthToSpace"}
     | {"SpaceToDepth", "ScatterND", "ScatterElements", "TensorScatter", "RotaryEmbedding"}
     | {f"{MICROSOFT}.{name}" for name in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")}
-    | {traits.ROTARY, f"{MICROSOFT}.MatMulNBits"}
+    | {traits.ROTARY, traits.PACKED_MULTI_HEAD, f"{MICROSOFT}.MatMulNBits"}
 )

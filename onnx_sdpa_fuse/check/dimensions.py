@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph import queries, traits
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Symbol
 
@@ -17,6 +17,12 @@ Role: TypeAlias = Literal["batch", "length", "past", "total", "other", "extent"]
 # Sides of images and lengths of audio that models commonly insist on.
 _EXTENTS = (32, 64, 224, 16, 128, 256, 384, 512, 518, 1024, 3000, 16000)
 _SHORTER_LENGTHS = (64, 16, 5, 1)
+_PAST_KEYS = {
+    traits.STANDARD_ATTENTION: 4,
+    traits.MULTI_HEAD: 6,
+    traits.GROUP_QUERY: 3,
+    traits.PROJECTING_ATTENTION: 4,
+}
 
 
 @dataclass(frozen=True)
@@ -60,19 +66,26 @@ class Dimensions:
         # The tokens that a decoder is fed come first: theirs is the length that a cache grows by.
         hints = ("decoder_input_ids", "input_ids", "embeds")
         ordered = sorted(self._inputs, key=lambda v: [hint not in str(v.name) for hint in hints])
-        has_past = any(s.lowest == 0 for value in ordered for _, s in self._symbols(value))
+        self._pasts = {
+            symbol
+            for value in ordered
+            for axis, symbol in self._symbols(value)
+            if symbol.lowest == 0 or _is_past_of_attention(value, axis - self._facts.rank(value))
+        }
         self._tokens = ordered[0] if ordered else None
+        # Packed attention appends to a vector of the batch's size, but that is no cache.
+        self._pasts -= {s for v in ordered[:1] for axis, s in self._symbols(v) if axis == 0}
         for value in ordered:
             for axis, symbol in self._symbols(value):
-                self._roles.setdefault(symbol, self._role(value, axis, symbol, has_past))
+                self._roles.setdefault(symbol, self._role(value, axis, symbol))
 
-    def _role(self, value: ir.Value, axis: int, symbol: Symbol, has_past: bool) -> Role:
+    def _role(self, value: ir.Value, axis: int, symbol: Symbol) -> Role:
         words, rank = f"{value.name} {symbol.name}".lower(), len(self._facts.shape(value))
-        if symbol.lowest == 0:
+        if symbol in self._pasts:
             return "past"
         if "batch" in symbol.name.lower() or (axis == 0 and "seq" not in symbol.name):
             return "batch"
-        if has_past and "mask" in words and "encoder" not in words and axis == rank - 1:
+        if self._pasts and "mask" in words and "encoder" not in words and axis == rank - 1:
             return "total"
         if _is_convolved(value):
             return "extent"
@@ -103,6 +116,17 @@ class Dimensions:
         changed = {symbol.name for symbol, each in self._roles.items() if each in (*same, "total")}
         pinned = {name: size for name, size in self._pinned.items() if name not in changed}
         return self._sizing(chosen | dict.fromkeys(same, chosen[role] - by), pinned)
+
+    def past_axes(self) -> dict[ir.Value, int]:
+        pairs = ((value, *each) for value in self._inputs for each in self._symbols(value))
+        return {value: axis for value, axis, symbol in pairs if symbol in self._pasts}
+
+    def prompt(self, sizing: Sizing, length: int) -> Sizing:
+        """`sizing` for `length` new tokens and no past."""
+        chosen = {role: self._size_in(sizing, symbol) for symbol, role in self._roles.items()}
+        changed = {s.name for s, role in self._roles.items() if role in ("length", "past", "total")}
+        pinned = {name: size for name, size in self._pinned.items() if name not in changed}
+        return self._sizing(chosen | {"length": length, "past": 0}, pinned)
 
     def _size_in(self, sizing: Sizing, symbol: Symbol) -> int:
         return (
@@ -136,6 +160,12 @@ class Dimensions:
 
 def _number(size: sizes.Size) -> int:
     return size if isinstance(size, int) else 1
+
+
+def _is_past_of_attention(value: ir.Value, axis_from_end: int) -> bool:
+    """A fused node appends to its cache itself, so no Concat gives that away."""
+    is_past = any(_PAST_KEYS.get(queries.kind(node)) == index for node, index in value.uses())
+    return is_past and axis_from_end == -2
 
 
 def _is_convolved(value: ir.Value) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.check.sessions import Feed, Session, as_file, seed_random_nodes
+from onnx_sdpa_fuse.check.sessions import CUDA, Feed, Session, as_file, seed_random_nodes
+from onnx_sdpa_fuse.check.stand_ins import needs_cuda, replace_cuda_operators
 from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.graph import queries, validation
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -42,6 +43,8 @@ class Meter:
         vector.name = _OUTPUT
         probed.graph.outputs.append(vector)
         validation.sort(probed.graph)
+        if provider != CUDA and needs_cuda(probed):
+            replace_cuda_operators(probed)
         seed_random_nodes(probed)
         path = as_file(probed, Path(tempfile.mkdtemp(dir=scratch)), "metered")
         self._session = Session(path, provider, exact=True, optimise=False, packs_weights=False)

@@ -10,10 +10,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.check import pasts
 from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, Wish
 from onnx_sdpa_fuse.check.mask_inputs import mask_inputs
 from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner
 from onnx_sdpa_fuse.errors import FuseError, UnprovenError
+from onnx_sdpa_fuse.facts.empty_axes import dimension
 from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.graph import traits, validation
 from onnx_sdpa_fuse.graph.queries import attribute, kind, operand
@@ -48,13 +50,11 @@ class InputMaker:
             raise FuseError(f"the model has no input '{name}'; it has {', '.join(map(str, names))}")
         open_inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         self._inputs = [value for value in open_inputs if value.name not in self._given]
-        pinned = _sizes_of(open_inputs, self._given)
-        wanted = {
-            dim.value for v in self._inputs for dim in v.shape or () if not isinstance(dim, int)
-        }
-        pinned = {name: size for name, size in pinned.items() if name in wanted}
-        self.dimensions = Dimensions(self._inputs, self._facts, pinned | dict(dims))
+        # Given tokens still tell how long a mask must be.
+        sized = [v for v in open_inputs if v in self._inputs or self._facts.has_shape(v)]
+        self.dimensions = Dimensions(sized, self._facts, _sizes_of(sized, self._given) | dict(dims))
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
+        self._switches = [value for value in self._inputs if self._is_switch(value)]
         self.rejected: dict[str, None] = {}  # The labels of samples that the model did not run.
 
     def accepted(self, session: Runner, wish: Wish, padding: Padding) -> tuple[Sample, Feed]:
@@ -62,18 +62,37 @@ class InputMaker:
         first_error = None
         for _, sizing in zip(range(_MOST_ATTEMPTS), self.dimensions.sizings(wish), strict=False):
             sample = self.sample(sizing, padding)
+            with contextlib.suppress(RunError):  # Not every decoder takes a prompt.
+                sample.feed.update(self._real_pasts(session, sample))
             try:
                 return sample, session.run(sample.feed)
             except RunError as error:
                 first_error = first_error or error
                 self.rejected[sample.label.removesuffix(f", {padding}")] = None
         advice = "Pass real inputs with --inputs FEEDS.npz"
-        if self.dimensions.names:
+        if self._inputs and self.dimensions.names:
             advice += f", or sizes with --dim NAME=SIZE for: {', '.join(self.dimensions.names)}"
         what = "inputs that were made for it" if self._inputs else "given inputs"
         raise RunError(
             f"the original model rejects the {what}. {advice}. It said: {str(first_error)[:300]}"
         )
+
+    def _real_pasts(self, session: Runner, sample: Sample) -> Feed:
+        axes = {
+            str(value.name): axis
+            for value, axis in self.dimensions.past_axes().items()
+            if value in self._inputs
+        }
+        length = min(sample.sizing.past, pasts.LONGEST_PROMPT)
+        sizing = self.dimensions.prompt(sample.sizing, length)
+        if not (length and axes) or sizing.length != length:
+            return {}
+        prompt = self.sample(sizing, "unpadded").feed
+        for value, shape in sizing.shapes.items():
+            if value in self._masks or value not in self._inputs:
+                start = sample.feed[str(value.name)][tuple(map(slice, shape))]
+                prompt |= {str(value.name): start} if start.shape == shape else {}
+        return pasts.from_prompt(sample.feed, axes, session.run(prompt), length)
 
     def sample(self, sizing: Sizing, padding: Padding) -> Sample:
         random = np.random.default_rng(0)
@@ -84,6 +103,7 @@ class InputMaker:
             str(value.name): self._content(value, sizing, padding, random) for value in self._inputs
         }
         words = [f"{name}={size}" for name, size in sizing.named.items() if "+" not in name]
+        words += [f"{value.name}={feed[str(value.name)].all()}" for value in self._switches]
         words += [padding] * self.has_mask + ["given inputs"] * bool(self._given)
         feed |= self._given
         return Sample(", ".join(words) or "fixed sizes", feed, sizing, self._real_tokens(feed))
@@ -110,7 +130,8 @@ class InputMaker:
             ids = random.integers(2, max(3, self._id_limit(value)), shape) if is_ids else real
             content = np.where(_visible(shape, padding), ids, padded)
         elif dtype == ir.DataType.BOOL:
-            content = sizing.past > 0 if "cache" in name else True
+            is_on = padding == "unpadded" or value not in self._switches
+            content = sizing.past > 0 if "cache" in name else is_on
         elif dtype.is_floating_point():
             is_setting = np.prod(shape) <= 4  # Such as a speed, a scale or a time step.
             content = random.uniform(0.5, 1, shape) if is_setting else random.standard_normal(shape)
@@ -124,6 +145,11 @@ class InputMaker:
         else:
             content = random.integers(0, self._id_limit(value), shape)
         return np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
+
+    def _is_switch(self, value: ir.Value) -> bool:
+        """Both of its settings are tried, so that both branches run."""
+        is_tested = any(kind(node) == "If" for node, _ in _uses_through_layout(value))
+        return is_tested and self._facts.dtype(value) == ir.DataType.BOOL
 
     def _id_limit(self, value: ir.Value) -> int:
         """The rows of the smallest table that is indexed with `value`."""
@@ -160,11 +186,11 @@ def _uses_through_layout(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 def _sizes_of(inputs: list[ir.Value], given: Feed) -> dict[str, int]:
     return {
-        dim.value: size
+        name: size
         for value in inputs
         if value.name in given
-        for dim, size in zip(value.shape or (), given[value.name].shape, strict=False)
-        if isinstance(dim, ir.SymbolicDim) and dim.value
+        for axis, size in enumerate(given[value.name].shape[: len(value.shape or ())])
+        if isinstance(name := dimension(value, axis), str)
     }
 
 

@@ -40,10 +40,18 @@ class _Cut(NamedTuple):
         return f"{queries.PREFIX}cut_{self.value}"
 
 
+def layout_between(original: ir.Model, fused: ir.Model) -> CacheLayout:
+    """A cache that the original shares already needs no translating."""
+    layout = CacheLayout(fused)
+    if CacheLayout(original).buffers:
+        layout.buffers = []
+    return layout
+
+
 class Probes:
     def __init__(self, original: Path, fused: Path, provider: str, scratch: Path) -> None:
         before, after = loading.load(original), loading.load(fused)
-        self._layout = CacheLayout(after)
+        self._layout = layout_between(before, after)
         for model in (before, after):
             survey = Survey(model, Options())
             commit(survey, inline_functions(survey))

@@ -141,6 +141,8 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if not packs_weights:
             options.add_session_config_entry("session.disable_prepacking", "1")
+        if exact:  # Nothing is timed, and idle threads that spin hold up a busy machine.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         settings = (settings or {}) | ({"use_tf32": 0} if exact and provider == CUDA else {})

@@ -14,7 +14,7 @@ from onnx_sdpa_fuse.check.comparison import NOTHING_COMPARED, TOLERANCES, Agreem
 from onnx_sdpa_fuse.check.dimensions import Wish
 from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.overflow import TrueFloat16
-from onnx_sdpa_fuse.check.probes import Probes
+from onnx_sdpa_fuse.check.probes import Probes, layout_between
 from onnx_sdpa_fuse.check.sessions import (
     CUDA,
     Feed,
@@ -25,7 +25,6 @@ from onnx_sdpa_fuse.check.sessions import (
     best_provider,
     scratch_folder,
 )
-from onnx_sdpa_fuse.check.shared_cache import CacheLayout
 from onnx_sdpa_fuse.check.stand_ins import needs_cuda, replace_cuda_operators
 from onnx_sdpa_fuse.check.trials import Trial
 from onnx_sdpa_fuse.check.verification import OutputAgreement, Verification
@@ -92,22 +91,32 @@ class _Judge:
         inputs: Mapping[str, Array],
         scratch: Path,
     ) -> None:
-        self._paths, self._scratch, self._provider = paths, scratch, best_provider()
+        self._scratch, self._provider = scratch, best_provider()
         original, self._fused = map(loading.load, paths)
         self._maker = InputMaker(original, dims, inputs)
         self._precision = _precision(original, self._fused)
-        self._tolerance = TOLERANCES[self._precision]
+        # A conversion rounds every layer, and fusing then rounds attention in another way.
+        roundings = 1 + (_precision(original) != _precision(self._fused))
+        self._tolerance = TOLERANCES[self._precision] * roundings
         self._trials: list[Trial] = []
         self._differing: list[Trial] = []
         self._outputs: dict[str, Agreement] = defaultdict(lambda: NOTHING_COMPARED)
         self._largest = 0.0
-        self._layout, self._missed = CacheLayout(self._fused), _guarded_routes(self._fused)
+        self._layout = layout_between(original, self._fused)
+        self._missed = _guarded_routes(self._fused)
         marks = {node.doc_string for node in all_nodes(self._fused)}
         self._skips_padding = order.DROPS in marks or self._layout.capacity is not None
         self._stood_in = self._provider != CUDA and needs_cuda(self._fused)
-        if self._stood_in:
-            replace_cuda_operators(self._fused)
-            self._paths = paths[0], as_file(self._fused, scratch, "stand-in")
+        self._paths = (
+            self._runnable(original, paths[0], "original-stand-in"),
+            self._runnable(self._fused, paths[1], "fused-stand-in"),
+        )
+
+    def _runnable(self, model: ir.Model, path: Path, name: str) -> Path:
+        if self._provider == CUDA or not needs_cuda(model):
+            return path
+        replace_cuda_operators(model)
+        return as_file(model, self._scratch, name)
 
     def judge(self) -> Verification:
         failure = None
@@ -184,7 +193,11 @@ class _Judge:
         model = TrueFloat16(self._fused, self._provider, self._scratch)
         for sample, expected in trials:
             actual = self._layout.around(model.run)(sample.feed)
-            if (node := model.overflowing()) is not None:
+            # With a shared cache, attention leaves the rows of padding undefined.
+            is_padded = sample.real_tokens is not None and not sample.real_tokens.all()
+            if (node := model.overflowing()) is not None and not (
+                is_padded and self._layout.capacity
+            ):
                 raise _Failure(f"{label(node)} overflows float16, on {sample.label}.")
             for name, agreement in self._agreements(sample, expected, actual).items():
                 if agreement.error == math.inf > self._outputs[name].error:

@@ -37,6 +37,7 @@ from onnx_sdpa_fuse.symbolic.views import base_value
 
 _TOO_LARGE, _TOO_SMALL = "for large values", "for tiny values"
 _UNREACHED, _NO_KERNEL = "as no input reached them", "for want of a float16 kernel"
+_UNTYPED = "beside a value of unknown type"
 _CAUTION = "as only layers are safe to convert"
 # These take floats of any type.
 INDIFFERENT = traits.CASTS | {"Shape", "Size"}
@@ -239,6 +240,8 @@ class Chooser:
             return self._kept(node, self._meanings[node])
         if not self._backend.has_float16_kernel(kind(node)):
             return self._kept(node, _NO_KERNEL)
+        if any(self._facts.dtype(value) is None for value in queries.operands(node)):
+            return self._kept(node, _UNTYPED)
         inputs = convertible_inputs(node, self._facts)
         values = [value for index, value in inputs if (node, index) not in self._choice.masks]
         for value in (*filter(is_used, convertible_outputs(node, self._facts)), *values):

@@ -16,8 +16,8 @@ from onnx_sdpa_fuse.passes.float16.choice import Choice, Chooser
 from onnx_sdpa_fuse.passes.float16.meanings import LAYERS, is_lookup
 from onnx_sdpa_fuse.passes.float16.ranges import LARGEST, SMALLEST, Calibration, Magnitudes
 from onnx_sdpa_fuse.passes.float16.retyping import retype
-from onnx_sdpa_fuse.passes.layers import idle, products
-from onnx_sdpa_fuse.passes.rules import merged_rules, rule_pass
+from onnx_sdpa_fuse.passes.layers import idle, norms, products
+from onnx_sdpa_fuse.passes.rules import Match, Rule, Site, merged_rules, rule_pass
 from onnx_sdpa_fuse.report.data import Conversion, Finding
 
 logger = logging.getLogger(__name__)
@@ -103,5 +103,21 @@ def _conversion(
     )
 
 
-# The conversion need not look through idle Casts, and must not leave what crashes in float16.
-prepare_for_float16 = rule_pass(merged_rules(idle.CASTS, products.TRANSPOSED), only_prepares=True)
+def prepare_for_float16(survey: Survey) -> Proposal:
+    """Drop idle Casts, and what would crash onnxruntime or fail to load in float16.
+
+    It fuses a written-out LayerNorm itself, and with Casts nearby, to a node of mixed types.
+    """
+    if _nothing_to_convert(survey):
+        return Proposal()
+    layer_norms = {name: list(map(_only_layer_norms, each)) for name, each in norms.RULES.items()}
+    rules = merged_rules(layer_norms, idle.CASTS, products.TRANSPOSED)
+    return rule_pass(rules, only_prepares=True)(survey)
+
+
+def _only_layer_norms(rule: Rule) -> Rule:
+    def narrowed(site: Site) -> Match | None:
+        match = rule(site)
+        return match if match and match.operator == "LayerNormalization" else None
+
+    return narrowed

@@ -43,15 +43,15 @@ class _Retyper:
         outputs = [(graph, [value in self._choice.half_outputs for value in graph.outputs])]
         outputs += [pair for node in nodes for pair in self._body_outputs(node)]
         casts = [node for node in nodes if kind(node) in traits.CASTS]
-        for node in casts:
-            self._bypass_if_idle(node)
         wishes = [wish for node in nodes for wish in self._wishes(node)]
         replaced = [operand(node, position) for node, position, _ in wishes]
         self._narrow_at_the_source(wishes)
         for node, position, dtype in wishes:
             node.replace_input_with(position, self._for_input(node, position, dtype))
+        for node in casts:
+            self._bypass_if_idle(node)
         for value in self._half:
-            if value.type is not None:
+            if value.type is not None or kind(value.producer()) == traits.PACKED_MULTI_HEAD:
                 value.type = ir.TensorType(FLOAT16)
         for each, are_half in outputs:
             self._cast_outputs(each, are_half)
