@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import kind, label, operands
+from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES, stored_tensor
 from onnx_sdpa_fuse.graph.traits import reads_on_host
 
@@ -25,13 +25,21 @@ def capture_blocker(model: ir.Model) -> str | None:
             for at, v in enumerate(node.inputs)
             if v and not v.is_initializer() and v.producer() not in fixed
         ]
-        if not varying and kind(node) not in traits.RANDOM:
+        if _is_known_size(node, on_host) or not (varying or kind(node) in traits.RANDOM):
             fixed.add(node)
         elif kind(node) in ("Shape", "Size") or _stays_on_host(node, varying, on_host):
             on_host.add(node)
         elif problem := _problem(node, varying, on_host):
             return f"{label(node)} {problem}"
     return None
+
+
+def _is_known_size(node: ir.Node, on_host: set[ir.Node | None]) -> bool:
+    """onnxruntime folds the shape of a vector of sizes, and one that is declared in full."""
+    if kind(node) not in ("Shape", "Size"):
+        return False
+    value = operand(node)
+    return value.producer() in on_host or (value.shape is not None and value.shape.is_static())
 
 
 def _stays_on_host(

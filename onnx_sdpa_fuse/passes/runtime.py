@@ -1,5 +1,7 @@
 """Make a model one that the chosen runtime loads, or say why it cannot be."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends import releases
@@ -7,6 +9,8 @@ from onnx_sdpa_fuse.backends.releases import Release
 from onnx_sdpa_fuse.errors import ConversionError
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.queries import kind
+from onnx_sdpa_fuse.graph.traits import STANDARD_ATTENTION
 from onnx_sdpa_fuse.passes.base import Proposal, Survey
 from onnx_sdpa_fuse.passes.workarounds import workarounds
 
@@ -30,11 +34,18 @@ def fit_runtime(survey: Survey) -> Proposal:
         for domain in unused:
             del model.opset_imports[domain]
 
-    foreign = sorted(domains - {"", "ai.onnx"} - {each.domain for each in model.functions.values()})
-    notes = [
-        f"The model's own nodes of {' and '.join(foreign)} stay, though they are not standard."
-    ] * bool(foreign and not backend.is_onnxruntime)
+    notes = [] if backend.is_onnxruntime else list(_portability_notes(model, domains))
     return Proposal(notes, emit if faulty or unused or version != model.ir_version else None)
+
+
+def _portability_notes(model: ir.Model, domains: set[str]) -> Iterator[str]:
+    foreign = sorted(domains - {"", "ai.onnx"} - {each.domain for each in model.functions.values()})
+    if foreign:
+        names = " and ".join(foreign)
+        yield f"The model's own nodes of {names} stay, though they are not standard."
+    attentions = (node for node in queries.all_nodes(model) if kind(node) == STANDARD_ATTENTION)
+    if any(queries.attribute(node, "softcap") for node in attentions):
+        yield "TensorRT's parser takes no Attention with a soft cap."
 
 
 def _check_needs(model: ir.Model, release: Release) -> None:

@@ -8,8 +8,9 @@ import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 from onnx_sdpa_fuse.check.kernels import observe
-from onnx_sdpa_fuse.check.sessions import CUDA
+from onnx_sdpa_fuse.check.sessions import CUDA, RunError, Session
 from tests import support
+from tests.backends.test_cuda_graphs import TAILS, with_tail
 from tests.support import feed_for, rule, to_float16
 
 pytestmark = pytest.mark.skipif(support.PROVIDER != CUDA, reason="needs onnxruntime with CUDA")
@@ -149,3 +150,27 @@ def test_a_cpu_node_in_a_branch_waits_for_its_inputs():
     assert support.count(fused, "GroupQueryAttention") == 1
     feeds = [feed_for(model, {"B": 2, "S": 1, "P": 40}, seed=seed) for seed in range(4)]
     support.assert_same_outputs(model, fused, feeds)
+
+
+def is_accepted_for_capture(model):
+    try:
+        Session(model.SerializeToString(), CUDA, settings={"enable_cuda_graph": 1})
+    except RunError as error:
+        assert "graph capture" in str(error)
+        return False
+    return True
+
+
+@pytest.mark.parametrize("tail", TAILS)
+def test_the_report_knows_whether_a_capture_is_accepted(tail):
+    model = with_tail(tail)
+    is_expected = analyze(model, guards=False).cuda_graph_blocker is None
+    assert is_accepted_for_capture(fuse_sdpa(model, guards=False)) == is_expected
+
+
+@pytest.mark.parametrize("convert", [lambda model: model, to_float16], ids=["float32", "float16"])
+@pytest.mark.parametrize("name", FORMS)
+def test_without_guards_a_capture_is_accepted_wherever_it_was(name, convert):
+    model = convert(rule(name))
+    fused = fuse_sdpa(model, guards=False)
+    assert is_accepted_for_capture(fused) or not is_accepted_for_capture(model)

@@ -1,18 +1,28 @@
-"""Each result runs, and is right, on the oldest onnxruntime that its report names."""
+"""Results run, and are right, on the release that they are made for or that their report names."""
 
+import copy
+import functools
 import os
-import pickle
-import subprocess
-import sys
 from collections import defaultdict
 
+import onnx_ir as ir
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
+from onnx_sdpa_fuse import FuseSdpaPass
+from tests.backends import elsewhere
+from tests.backends.cases import EXAMPLES, Case, of_example, of_rule, outputs_of
 from tests.rule_book import FORMS, SIZES, feeds_for
-from tests.support import OPTION_SETS, ROOT, feed_for, session, to_float16
+from tests.support import OPTION_SETS, feed_for, to_float16
 
 pytestmark = pytest.mark.network
+# Those with faults of their own, and the first with more operators. Name others in the variable.
+RELEASES = os.environ.get("ONNXRUNTIME_RELEASES", "1.18 1.19 1.23").split()
+WHOLE = [{}, {"layers": True, "float16": True}]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    return functools.cache(lambda each: elsewhere.onnxruntime(tmp_path_factory.mktemp(each), each))
 
 
 def variants():
@@ -36,25 +46,28 @@ def variants():
 def cases_by_release():
     cases = defaultdict(dict)
     for name, model, feeds, tolerance in variants():
-        reference = session(model, optimise=False)
-        runs = [(feed, reference.run(None, feed)) for feed in feeds]
+        expected = outputs_of(model, feeds)
         for options in OPTION_SETS:
-            if release := analyze(model, **options).oldest_onnxruntime:
-                fused = fuse_sdpa(model, **options).SerializeToString()
-                cases[release].setdefault(fused, (f"{name} {options}", fused, runs, tolerance))
+            result = FuseSdpaPass(**options)(ir.from_proto(copy.deepcopy(model)))
+            if release := result.report.oldest_onnxruntime:
+                fused = ir.to_proto(result.model)
+                del fused.metadata_props[:]
+                case = Case(f"{name} {options}", fused, feeds, expected, tolerance)
+                cases[release].setdefault(fused.SerializeToString(), case)
     return {release: list(each.values()) for release, each in cases.items()}
 
 
-def test_the_stated_release_runs_the_result(tmp_path):
-    for release, cases in cases_by_release().items():
-        folder = tmp_path / release
-        install = ["pip", "install", "--no-deps", "--target", folder, f"onnxruntime=={release}.*"]
-        subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
-        (folder / "cases.pickle").write_bytes(pickle.dumps(cases))
-        version, *failures = subprocess.check_output(
-            [sys.executable, ROOT / "tests/backends/old_release.py", folder / "cases.pickle"],
-            env=os.environ | {"PYTHONPATH": str(folder)},
-            text=True,
-        ).splitlines()
-        assert version.startswith(f"{release}.")
-        assert failures == []
+def test_the_stated_release_runs_the_result(installed):
+    found = {each: installed(each).failures(cases) for each, cases in cases_by_release().items()}
+    assert {release: failures for release, failures in found.items() if failures} == {}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_named_release_runs_the_result(release, installed):
+    runtime = f"onnxruntime-{release}"
+    cases = [of_example(name, runtime=runtime, **each) for name in EXAMPLES for each in WHOLE]
+    cases.append(of_example("encoder", runtime=runtime, skip_padding=True))
+    # 1.18 fails on two of the originals, and the others have opsets that need later releases.
+    unfit = {"mask_mild_fill", "two_products", "standard_attention", "fixed_cache_tensor_scatter"}
+    cases += [of_rule(each, runtime=runtime) for each in FORMS if each.name not in unfit]
+    assert installed(release).failures(cases) == {}
