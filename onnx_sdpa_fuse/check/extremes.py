@@ -47,7 +47,9 @@ class Meter:
             replace_cuda_operators(probed)
         seed_random_nodes(probed)
         path = as_file(probed, Path(tempfile.mkdtemp(dir=scratch)), "metered")
-        self._session = Session(path, provider, exact=True, optimise=False, packs_weights=False)
+        self._session = Session(
+            path, provider, exact=True, optimise=False, packs_weights=False, keeps_order=True
+        )
 
     def run(self, feed: Feed) -> Feed:
         """The model's own outputs. `extremes` grows by what this run has reached."""
@@ -65,7 +67,10 @@ class Meter:
         """The values watched within `graph`, and a vector of a 0 and then two numbers for each."""
         builder, values = self._builder(), []
         parts = [builder.constant([0])]
+        ordered: list[ir.Node] = []  # Measured at once, a value need not stay in memory.
         for node in [None, *graph]:
+            ordered += [node] if node is not None else builder.nodes
+            made = len(builder.nodes)
             if node is not None and kind(node) in ("If", "Loop"):
                 for inner, vector in self._of_bodies(node, builder):
                     values += inner
@@ -74,9 +79,10 @@ class Meter:
                 if value.name and self._watched(self._originals.get(value, value)):
                     values.append(self._originals[value])
                     parts += self._measured(value, builder)
+            ordered += builder.nodes[made:]
         result = builder.op("Concat", *parts, axis=0)
         result.dtype = ir.DataType.FLOAT
-        graph.extend(builder.nodes)
+        graph.extend([*ordered, builder.nodes[-1]])
         return values, result
 
     def _measured(self, value: ir.Value, builder: Builder) -> list[ir.Value]:

@@ -55,6 +55,7 @@ class InputMaker:
         self.dimensions = Dimensions(sized, self._facts, _sizes_of(sized, self._given) | dict(dims))
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
         self._switches = [value for value in self._inputs if self._is_switch(value)]
+        self.loudness = 1.0  # The size of the noise in inputs such as images and hidden states.
         self.rejected: dict[str, None] = {}  # The labels of samples that the model did not run.
 
     def accepted(self, session: Runner, wish: Wish, padding: Padding) -> tuple[Sample, Feed]:
@@ -76,6 +77,12 @@ class InputMaker:
         raise RunError(
             f"the original model rejects the {what}. {advice}. It said: {str(first_error)[:300]}"
         )
+
+    def rounded(self, feed: Feed) -> Feed:
+        """The float32 noise of `feed`, with no more digits than float16 has."""
+        made_up = (str(value.name) for value in self._inputs if value not in self._masks)
+        noise = (name for name in made_up if feed[name].dtype == np.float32 and feed[name].size)
+        return {name: feed[name].astype(np.float16).astype(np.float32) for name in noise}
 
     def _real_pasts(self, session: Runner, sample: Sample) -> Feed:
         axes = {
@@ -104,6 +111,7 @@ class InputMaker:
         }
         words = [f"{name}={size}" for name, size in sizing.named.items() if "+" not in name]
         words += [f"{value.name}={feed[str(value.name)].all()}" for value in self._switches]
+        words += [f"noise of size {self.loudness:g}"] * (self.loudness != 1)
         words += [padding] * self.has_mask + ["given inputs"] * bool(self._given)
         feed |= self._given
         return Sample(", ".join(words) or "fixed sizes", feed, sizing, self._real_tokens(feed))
@@ -113,8 +121,11 @@ class InputMaker:
             (str(value.name), each) for value, each in self._masks.items() if value.name in feed
         ]
         for name, values in masks:
-            if feed[name].ndim == 2 and "encoder" not in name:
-                return np.asarray(feed[name] != np.array(values.padded).astype(feed[name].dtype))
+            mask = feed[name]
+            is_by_key = mask.ndim > 1 and set(mask.shape[1:-1]) <= {1}
+            if is_by_key and "encoder" not in name:
+                real = mask != np.array(values.padded).astype(mask.dtype)
+                return np.asarray(real).reshape(len(mask), mask.shape[-1])
         return None
 
     def _content(
@@ -134,7 +145,8 @@ class InputMaker:
             content = sizing.past > 0 if "cache" in name else is_on
         elif dtype.is_floating_point():
             is_setting = np.prod(shape) <= 4  # Such as a speed, a scale or a time step.
-            content = random.uniform(0.5, 1, shape) if is_setting else random.standard_normal(shape)
+            noise = random.standard_normal(shape) * self.loudness
+            content = random.uniform(0.5, 1, shape) if is_setting else noise
             content = content / math.sqrt(_fan_in(value, shape))
         elif "position" in name and shape:
             content = sizing.past + np.arange(shape[-1])

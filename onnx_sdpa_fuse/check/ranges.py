@@ -10,8 +10,9 @@ from onnx_sdpa_fuse.check.comparison import NOTHING_COMPARED, TOLERANCES, Compar
 from onnx_sdpa_fuse.check.extremes import Meter
 from onnx_sdpa_fuse.check.inputs import InputMaker
 from onnx_sdpa_fuse.check.overflow import TrueFloat16
-from onnx_sdpa_fuse.check.sessions import best_provider, scratch_folder
-from onnx_sdpa_fuse.check.trials import run_trials
+from onnx_sdpa_fuse.check.sessions import RunError, best_provider, scratch_folder
+from onnx_sdpa_fuse.check.trials import run_trials, steady_the_noise
+from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import kind, label
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_tensor
@@ -27,7 +28,7 @@ class Ranges:
 
     def __init__(self, survey: Survey) -> None:
         model, options, facts = survey.model, survey.options, survey.facts[survey.model.graph]
-        self._provider = best_provider()
+        self._provider, self._has_given_inputs = best_provider(), bool(options.inputs)
         maker = InputMaker(model, options.dims or {}, options.inputs or {})
 
         def is_watched(value: ir.Value) -> bool:
@@ -36,12 +37,22 @@ class Ranges:
 
         logger.info("Measuring ranges")
         with scratch_folder() as scratch:
-            meter = Meter(model, is_watched, self._provider, scratch)
+            try:
+                meter = Meter(model, is_watched, self._provider, scratch)
+            except RunError as error:
+                raise FuseError(f"ranges cannot be measured, as loading fails: {error}") from error
+            steady_the_noise(meter, maker)
             self._trials = run_trials(meter, maker)
         self.extremes: Mapping[ir.Value, Extremes] = meter.extremes
         self.inputs = tuple(trial.sample.label for trial in self._trials)
 
     def fit(self, converted: ir.Model) -> Fit:
+        try:
+            return self._fit(converted)
+        except RunError as error:
+            raise FuseError(f"a bug in this tool spoiled the conversion: {error}") from error
+
+    def _fit(self, converted: ir.Model) -> Fit:
         worst = NOTHING_COMPARED
         with scratch_folder() as scratch:
             model = TrueFloat16(converted, self._provider, scratch)
@@ -54,6 +65,7 @@ class Ranges:
                     worst = worst.worse(found)
         is_usable = worst.cosine >= _LOWEST_USABLE_COSINE
         problem = f"an output has a cosine similarity of only {worst.cosine:.3f} to the original's"
+        problem += "" if self._has_given_inputs else ", on made-up inputs. Try --inputs"
         return Fit(worst.error <= TOLERANCES["float16"], None if is_usable else problem)
 
 

@@ -127,12 +127,14 @@ class Session:
         exact: bool = False,
         optimise: bool = True,
         packs_weights: bool = True,
+        keeps_order: bool = False,
         profile: Path | None = None,
         settings: dict[str, object] | None = None,
     ) -> None:
         """`exact` turns TensorFloat-32 off, whose rounding would look like a fault.
 
-        Without `packs_weights`, external weights stay mapped from their file.
+        Without `packs_weights`, external weights stay mapped from their file. With `keeps_order`,
+        nodes run in the order of the file, and their results are freed as soon as they are read.
         """
         ort = onnxruntime()
         options = ort.SessionOptions()
@@ -141,6 +143,9 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if not packs_weights:
             options.add_session_config_entry("session.disable_prepacking", "1")
+        if keeps_order:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = options.enable_mem_reuse = False
         if exact:  # Nothing is timed, and idle threads that spin hold up a busy machine.
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if profile is not None:

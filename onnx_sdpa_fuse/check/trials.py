@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from onnx_sdpa_fuse.check.comparison import TOLERANCES, Comparison
 from onnx_sdpa_fuse.check.dimensions import Wish
 from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner, Session
@@ -30,6 +31,8 @@ RARE: tuple[tuple[Wish, Padding], ...] = (
     (Wish(1, 1100), "unpadded"),
     (Wish(1, 1100), "right-padded"),
 )
+_LOUDNESSES = (1, 1 / 4, 1 / 16)
+_STEADY, _MUCH_STEADIER = TOLERANCES["float16"] / 10, 30
 
 
 class Trial(NamedTuple):
@@ -42,6 +45,24 @@ def reference_session(path: Path, provider: str) -> Session:
         return Session(path, provider, exact=True, packs_weights=False)
     except RunError as error:
         raise FuseError(f"onnxruntime cannot load the original model: {error}") from error
+
+
+def steady_the_noise(session: Runner, maker: InputMaker) -> None:
+    """Turn the noise down if merely rounding it to float16 upsets the original's outputs.
+
+    T5's decoder expects an encoder's states to be small, and is chaotic on noise of size 1.
+    """
+    errors = []
+    for loudness in _LOUDNESSES:
+        maker.loudness = loudness
+        sample, expected = maker.accepted(session, *USUAL[0])
+        if not (rounded := maker.rounded(sample.feed)):
+            break
+        found = Comparison().of_outputs(expected, session.run(sample.feed | rounded))
+        errors.append(max(each.error for each in found.values()))
+        if errors[-1] <= _STEADY or errors[-1] < errors[0] / _MUCH_STEADIER:
+            return
+    maker.loudness = 1
 
 
 def run_trials(

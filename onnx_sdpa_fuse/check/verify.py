@@ -96,8 +96,8 @@ class _Judge:
         self._maker = InputMaker(original, dims, inputs)
         self._precision = _precision(original, self._fused)
         # A conversion rounds every layer, and fusing then rounds attention in another way.
-        roundings = 1 + (_precision(original) != _precision(self._fused))
-        self._tolerance = TOLERANCES[self._precision] * roundings
+        self._is_converted = _precision(original) != _precision(self._fused)
+        self._tolerance = TOLERANCES[self._precision] * (1 + self._is_converted)
         self._trials: list[Trial] = []
         self._differing: list[Trial] = []
         self._outputs: dict[str, Agreement] = defaultdict(lambda: NOTHING_COMPARED)
@@ -158,6 +158,8 @@ class _Judge:
     def _reference_runs(self, wishes: Sequence[tuple[Wish, Padding]]) -> list[Trial]:
         """One session at a time, so that a model that fills the device can be verified."""
         session = trial_runs.reference_session(self._paths[0], self._provider)
+        if self._is_converted and not self._trials:
+            trial_runs.steady_the_noise(session, self._maker)
         trials = trial_runs.run_trials(session, self._maker, wishes, earlier=self._trials)
         return [each for each in trials if self._layout.fits(each.sample.feed)]
 

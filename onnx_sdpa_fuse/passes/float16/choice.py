@@ -127,6 +127,8 @@ class Chooser:
         is_half = all(self._fits(node.outputs[0]) for node in unmasked)
         # A fill that is scaled afterwards would no longer hide a key.
         is_half = is_half and not any(isinstance(step, Scale) for step in block.bias)
+        # A mask that also multiplies the weights is understood only with its own, steep fill.
+        is_half = is_half and block.second_mask is None
         helpers = (each for node in (first, *steps) for each in readers(node.outputs[0]))
         self._settled |= dict.fromkeys((first, *steps, *helpers), is_half) | {second: True}
         if not is_half:
@@ -141,7 +143,7 @@ class Chooser:
     def _round_inputs(self, block: Block) -> None:
         first, *steps, _ = block.path
         self._choice.rounded |= {(first, 0), (first, 1)}
-        for node in steps if block.mask.levels is None else ():
+        for node in steps if block.mask.levels is None and block.second_mask is None else ():
             for index, value in (
                 convertible_inputs(node, self._facts) if kind(node) == "Add" else ()
             ):
@@ -198,7 +200,7 @@ class Chooser:
                 is_carried = at < len(node.inputs) - 2
                 ends = bodies[0].inputs[at + 2 :] if is_carried else bodies[0].outputs[at + 1 :]
                 is_half = kind(node) == "Loop" and ends[0] in half
-            half.update([value] if is_half else ())
+            half.update([value] if is_half and self._facts.dtype(value) == FLOAT else ())
 
     def _backward(self) -> None:
         """Cast before nodes that only copy, where every reader wants float16 anyway."""
