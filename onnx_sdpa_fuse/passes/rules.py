@@ -130,7 +130,8 @@ def _search(survey: Survey, rules: Mapping[str, Sequence[Rule]]) -> list[tuple[i
 
 def _emit(survey: Survey, matches: list[tuple[ir.Node, Match]], edit: Edit) -> None:
     for node, match in matches:
-        release(edit, survey, match.absorbed)
+        # A Shape of a replaced value stays: sizes that are spelled out prove less to later passes.
+        release(edit, survey, [each for each in match.absorbed if each not in match.values])
         for (user, index), emit in match.inputs.items():
             edit.replace_input(user, index, emit(edit.builder(graph_of(user))))
         for old, new in zip(match.values, match.emit(edit.builder(graph_of(node))), strict=True):
