@@ -105,8 +105,9 @@ def test_rewrite_keeps_the_outputs_in_each_runtime(entry):
         assert_same_outputs(model, fused, feeds_for(model), entry.tolerance)
 
 
-@pytest.mark.parametrize("entry", [each for each in REWRITTEN if not each.replacements], ids=str)
-def test_rewrite_is_made_in_float16(entry):
+@pytest.mark.parametrize("entry", REWRITTEN, ids=str)
+def test_rewrite_keeps_the_outputs_in_float16(entry):
     model = support.to_float16(entry.model)
-    assert entry.kinds <= {each.kind for each in analyze(model, **entry.options).rewrites}
+    if not entry.replacements:
+        assert entry.kinds <= {each.kind for each in analyze(model, **entry.options).rewrites}
     assert_same_outputs(model, fuse_sdpa(model, **entry.options), feeds_for(model), 2e-2)

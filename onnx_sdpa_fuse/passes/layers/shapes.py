@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import is_ours, kind, operand
+from onnx_sdpa_fuse.graph.queries import is_ours, kind, operand, operands
 from onnx_sdpa_fuse.graph.tensors import INT64, stored_tensor
 from onnx_sdpa_fuse.graph.traits import reads_on_host
 from onnx_sdpa_fuse.passes.rules import ANY, Match, Rule, Site
@@ -21,6 +21,19 @@ def _is_size(value: ir.Value, facts: Facts) -> bool:
         return data is not None
     symbols = (symbol for size in facts.sizes(value) for symbol in sizes.symbols(size))
     return not any(symbol.is_element for symbol in symbols)
+
+
+def _rests_on_known_sizes(value: ir.Value, facts: Facts) -> bool:
+    """The sizes of a tensor of unknown rank are only presumed to be above 0."""
+    pending, seen = [value], {value}
+    for each in pending:
+        if not _is_size(each, facts):
+            return False
+        node = each.producer()
+        inputs = operands(node) if node and kind(node) != "Shape" else []
+        pending += (v for v in inputs if v not in seen and facts.raw(v).data is not None)
+        seen.update(inputs)
+    return True
 
 
 def _constant_reshape(site: Site) -> Match | None:
@@ -42,6 +55,8 @@ def _size(site: Site) -> Match | None:
     if len(site.node.outputs) > 1 or kind(site.node) == "Constant" or not _is_size(value, facts):
         return None
     if not _is_read_by_tensor_work(value, facts) or is_ours(site.node):
+        return None
+    if not _rests_on_known_sizes(value, facts):
         return None
     data, dtype = facts.data(value), facts.dtype(value)
     assert dtype is not None

@@ -90,7 +90,7 @@ class Mutant:
     def change_constant(self):
         def changed(array):
             if array.dtype.kind == "f":
-                return array * self.pick([1.05, -1, 0, 2])
+                return np.clip(array, -1e4, 1e4) * self.pick([1.05, -1, 0, 2])
             return array + self.random.integers(-1, 2, array.shape)
 
         self._change_stored(changed)
@@ -148,6 +148,28 @@ class Mutant:
         del graph.node[first:]
         graph.node.append(node)
         graph.input.append(helper.make_tensor_value_info("flag", TensorProto.BOOL, []))
+
+    def allow_broadcast(self):
+        """One size of one input may then be 1, or the only one that is not."""
+        dims = [dim for each in self.graph.input for dim in each.type.tensor_type.shape.dim]
+        if dims := [dim for dim in dims if dim.dim_param in ("B", "S")]:
+            dim = self.pick(dims)
+            dim.dim_param = {"B": "M", "S": "N"}[dim.dim_param]
+
+    def relabel_opset(self):
+        """Where the nodes are valid under the new one too."""
+        self.model.opset_import[0].version = self.pick([11, 12, 13, 17, 18, 21, 23, 24])
+        self.model.ir_version = 10
+
+    def repeat_node(self):
+        """A twin takes over some of the node's readers."""
+        at = self.random.integers(len(self.graph.node))
+        twin = copy.deepcopy(self.graph.node[at])
+        names = {name: f"{self.fresh()}_{name}" for name in twin.output}
+        twin.output[:] = names.values()
+        for node in self.graph.node[at + 1 :]:
+            node.input[:] = [self.pick([each, names.get(each, each)]) for each in node.input]
+        self.graph.node.insert(at + 1, twin)
 
     def make_static(self):
         name, size = self.pick([("B", 1), ("B", 2), ("S", 1), ("S", 16), ("S", 8)])

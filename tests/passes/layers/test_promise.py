@@ -73,7 +73,7 @@ def runnable_mutant(random):
     while True:
         entry = REWRITTEN[random.integers(len(REWRITTEN))]
         model = entry.model if random.random() < 0.7 else Layers(random.integers(2**30)).model()
-        mutant = Mutant(model, random)
+        mutant = Mutant(support.to_float16(model) if random.random() < 0.25 else model, random)
         if feeds := accepted_feeds(mutant.model):
             return mutant, feeds
 
@@ -84,4 +84,4 @@ def test_a_mutant_keeps_its_outputs(seed):
     options = mutant.pick(OPTIONS) | {"layers": True}
     fused = fuse_sdpa(mutant.model, **options)
     is_half = onnx.TensorProto.FLOAT16 in mutant.types.values()
-    assert_same_outputs(mutant.model, fused, feeds, 1e-2 if is_half else 2e-4)
+    assert_same_outputs(mutant.model, fused, feeds, 3e-2 if is_half else 2e-4)

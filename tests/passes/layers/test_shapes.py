@@ -64,3 +64,10 @@ def test_folded_arithmetic_is_exact(seed):
     for shape in ((1, 1, 6), (2, 3, 6), (5, 2, 6), (3, 13, 6), (1, 300, 6)):
         expected, actual = (s.run(None, {"data0": np.zeros(shape, "f")}) for s in sessions)
         assert [each.flat[0] for each in actual] == [each.flat[0] for each in expected]
+
+
+def test_a_size_of_a_tensor_of_unknown_rank_may_be_zero():
+    changes = "found = Identity(flags)", "places = NonZero(flags) found = Squeeze(places)"
+    model = support.rule("folded_count", changes)
+    feeds = [{"x": np.full((2, 3), number, "f")} for number in (0, 3)]
+    support.assert_same_outputs(model, fuse_sdpa(model, layers=True), feeds)

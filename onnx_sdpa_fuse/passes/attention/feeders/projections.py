@@ -33,7 +33,9 @@ def split_layer(site: Site) -> Match | None:
         for node in readers(value):
             (cuts if kind(node) in traits.CUTS else pending).extend(filter(is_used, node.outputs))
     views = [trace(value, facts, cuts="all").view for value in cuts]
-    layers = [whole.part(view.base) for view in views if isinstance(view.base, Part)]
+    # A Reshape that copies the result gives its cuts another base.
+    parts = (view.base for view in views if base_value(view) is base_value(traced))
+    layers = [whole.part(part) for part in parts if isinstance(part, Part)]
     is_cut_apart = len(layers) == len(cuts) and sizes.at_most(
         sum(e.width for e in layers), whole.width
     )

@@ -11,6 +11,7 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import readers
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
 from onnx_sdpa_fuse.passes.attention.block import Block
 from onnx_sdpa_fuse.passes.attention.feeders.rotations import Rotation, Table, rotation_behind
@@ -60,9 +61,7 @@ def _on_wide_heads(rotations: list[Rotation], block: Block, site: Site) -> list[
         raise UnprovenError("no whole heads can be joined")
     if all(each.is_interleaved for each in rotations):
         return [_Turn(each, count) for each in rotations]
-    if any(
-        each.is_interleaved or not only_feeds(base_value(each.view), block) for each in rotations
-    ):
+    if any(each.is_interleaved or not _only_scores(each, block) for each in rotations):
         raise UnprovenError("others would see the new order")
 
     def paired(view: View) -> View:
@@ -75,6 +74,20 @@ def _on_wide_heads(rotations: list[Rotation], block: Block, site: Site) -> list[
         _Turn(each, count, layer_behind(each.source, facts).with_columns(paired))
         for each in rotations
     ]
+
+
+def _only_scores(rotation: Rotation, block: Block) -> bool:
+    """Whether it enters the block just once, and so not as the value too, and goes nowhere else."""
+    pending, entries = [base_value(rotation.view)], 0
+    if not only_feeds(pending[0], block):
+        return False
+    for value in pending:
+        for node in readers(value):
+            if node is block.anchor or node in block.path:
+                entries += node.inputs.count(value)
+            else:
+                pending += node.outputs
+    return entries == 1
 
 
 def _match(turn: _Turn, site: Site) -> Match:
