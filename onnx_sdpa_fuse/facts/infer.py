@@ -26,6 +26,8 @@ from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
 
 # Each nested Loop doubles the work of proving that its state keeps its shape.
 _MOST_PROVEN_LOOPS = 3
+# These may keep nothing of a tensor that is not empty.
+_SELECTING = {"NonZero", "Compress", "NonMaxSuppression", "Slice", "TopK", "Range", "Loop"}
 _TYPES = {int(each): each for each in ir.DataType if each}
 
 Computations = MutableMapping[Hashable, tuple[ir.Value, ...]]
@@ -236,7 +238,8 @@ def _record(node: ir.Node, guesses: list[Guess], facts: Facts) -> None:
             shape = [None if size is None or sizes.is_unwieldy(size) else size for size in shape]
         lowest = 1
         if shape is not None and any(size is None for size in shape):
-            lowest = int(not any(_may_be_empty(each, facts) for each in operands(node)))
+            inherits = any(_may_be_empty(each, facts) for each in queries.needs(node))
+            lowest = int(not inherits and kind(node) not in _SELECTING)
         fact = _complete(value, (dtype or declared_type, shape), lowest)
         facts.record(value, _with_elements(value, _evaluated(node, fact, facts), node))
 

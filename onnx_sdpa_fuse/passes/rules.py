@@ -17,6 +17,7 @@ from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
 from onnx_sdpa_fuse.graph.queries import graph_of, is_ours, kind, name_of
 from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, release
 from onnx_sdpa_fuse.report.data import Rewrite
+from onnx_sdpa_fuse.symbolic import sizes
 
 
 @dataclass(frozen=True)
@@ -121,11 +122,20 @@ def _search(survey: Survey, rules: Mapping[str, Sequence[Rule]]) -> list[tuple[i
                         match
                         and taken.isdisjoint(match.values)
                         and replaced.isdisjoint(match.absorbed)
+                        and not _needs_itself(match, facts)
                     ):
                         matches.append((node, match))
                         replaced.update(match.values)
                         taken.update(match.values, match.absorbed)
     return matches[::-1]
+
+
+def _needs_itself(match: Match, facts: Facts) -> bool:
+    """Whether only a value that goes can tell one of its sizes, as after a Reshape at run time."""
+    going = {*match.values, *match.absorbed}
+    shapes = (facts.shape(value) for value in match.values if facts.has_shape(value))
+    symbols = (symbol for shape in shapes for size in shape for symbol in sizes.symbols(size))
+    return any(symbol.source in going for symbol in symbols)
 
 
 def _emit(survey: Survey, matches: list[tuple[ir.Node, Match]], edit: Edit) -> None:

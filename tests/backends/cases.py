@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 
 from onnx_sdpa_fuse import fuse_sdpa
-from tests.rule_book import feeds_for
+from tests.rule_book import REWRITTEN, feeds_for
 from tests.support import assert_close, example, session, visible_keys
 
 EXAMPLES = ("encoder", "decoder", "vision")
+REWRITES = [entry for entry in REWRITTEN if not entry.replacements]
 
 
 class Case(NamedTuple):
@@ -75,5 +76,5 @@ def of_example(name, **options):
 
 def of_rule(entry, **options):
     model = entry.model
-    feeds, fused = feeds_for(model), fuse_sdpa(model, **options)
+    feeds, fused = feeds_for(model), fuse_sdpa(model, **entry.options, **options)
     return Case(f"{entry} {options}", fused, feeds, outputs_of(model, feeds), entry.tolerance)

@@ -1,5 +1,6 @@
 """`verify` must pass what is right and fail what is wrong; `benchmark` must see what ran."""
 
+import copy
 import re
 
 import onnx
@@ -189,3 +190,32 @@ def test_each_output_gets_its_error_and_cosine():
     ]
     assert all(each.error < 1e-4 and each.cosine > 0.99999 for each in result.outputs)
     assert re.search(r"logits +\S+e-0\d +1.000000", str(result))
+
+
+def _routes(model):
+    return [node for node in nodes(model.graph) if node.op_type.endswith("Attention")]
+
+
+@pytest.mark.parametrize("route", range(3))
+def test_a_fault_in_any_one_branch_of_a_converted_stack_is_found(route, converted_decoder):
+    fused = copy.deepcopy(converted_decoder)
+    first = analyze(example("decoder")).fused[0].name
+    node = [each for each in _routes(fused) if each.name.startswith(first)][route]
+    node.attribute.append(onnx.helper.make_attribute("scale", 0.35))
+    result = verify(example("decoder"), fused)
+    assert (result.passed, result.first_wrong_block) == (False, first)
+
+
+@pytest.fixture(scope="module")
+def converted_decoder():
+    return fuse_sdpa(example("decoder"), float16=True)
+
+
+@pytest.mark.parametrize(("gain", "passes"), [(1.01, True), (1.05, False)])
+def test_across_types_the_limit_is_that_of_two_roundings(gain, passes):
+    def scaled(by):
+        tail = ("y = MatMul(weights, v)", "heads = MatMul(weights, v) y = Mul(heads, gain)")
+        return rule("textbook", tail, ("{0.25}", f"{{0.25}}, float gain = {{{by}}}"))
+
+    result = verify(scaled(1), to_float16(scaled(gain)))
+    assert (result.passed, result.tolerance) == (passes, 4e-2)

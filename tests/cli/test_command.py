@@ -1,5 +1,7 @@
 """The command's flags, output and exit status."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -34,6 +36,12 @@ def test_alike_blocks_share_a_row(capsys):
         ["2", "4/2", "16", "float32", "1/sqrt(d)", "causal", "+", "padding,", "cache", "Attention"]
     ]
     assert captured.err == ""
+
+
+def test_output_can_be_redirected_within_python():
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main([ENCODER]) == 0
+    assert output.getvalue().startswith("Fused 2 of 2")
 
 
 def test_output_is_short_unless_asked_to_explain(capsys):

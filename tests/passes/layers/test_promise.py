@@ -3,6 +3,7 @@
 GENERATED_LAYERS=10000 runs more than the default.
 """
 
+import contextlib
 import os
 
 import numpy as np
@@ -50,23 +51,14 @@ def test_generated_layers_are_fused_and_keep_their_outputs(seed):
 
 
 def accepted_feeds(model):
-    """Those on which `model` runs, as it is and as onnxruntime optimises it, to finite outputs."""
-    try:
-        sessions = support.session(model, optimise=False), support.session(model)
-    except REJECTIONS:
-        return []
-
-    def is_accepted(feed):
-        try:
-            plain, optimised = (each.run(None, feed) for each in sessions)
-        except REJECTIONS:
-            return False
-        return all(
-            one.shape == two.shape and np.isfinite(one).all() and np.allclose(one, two, 1e-2, 1e-2)
-            for one, two in zip(plain, optimised, strict=True)
-        )
-
-    return list(filter(is_accepted, feeds_for(model)))
+    """Those on which `model` runs, to finite outputs."""
+    accepted = []
+    with contextlib.suppress(*REJECTIONS):
+        session = support.session(model, optimise=False)
+        for feed in feeds_for(model):
+            with contextlib.suppress(*REJECTIONS):
+                accepted += [feed] * all(np.isfinite(y).all() for y in session.run(None, feed))
+    return accepted
 
 
 def runnable_mutant(random):
@@ -84,4 +76,5 @@ def test_a_mutant_keeps_its_outputs(seed):
     options = mutant.pick(OPTIONS) | {"layers": True}
     fused = fuse_sdpa(mutant.model, **options)
     is_half = onnx.TensorProto.FLOAT16 in mutant.types.values()
-    assert_same_outputs(mutant.model, fused, feeds, 3e-2 if is_half else 2e-4)
+    if fused != mutant.model:
+        assert_same_outputs(mutant.model, fused, feeds, 3e-2 if is_half else 2e-4)

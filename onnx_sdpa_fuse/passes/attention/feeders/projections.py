@@ -35,7 +35,9 @@ def split_layer(site: Site) -> Match | None:
     views = [trace(value, facts, cuts="all").view for value in cuts]
     # A Reshape that copies the result gives its cuts another base.
     parts = (view.base for view in views if base_value(view) is base_value(traced))
-    layers = [whole.part(part) for part in parts if isinstance(part, Part)]
+    layers = [
+        whole.part(part) for part in parts if isinstance(part, Part) and part.stop > part.start
+    ]
     is_cut_apart = len(layers) == len(cuts) and sizes.at_most(
         sum(e.width for e in layers), whole.width
     )

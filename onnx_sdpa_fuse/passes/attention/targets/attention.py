@@ -92,7 +92,8 @@ class Attention(Target):
         is_sized = all(isinstance(view.shape[3], int) for view in views)
         by_head = base.is_stored_by_head(operands.key, operands.value) or not is_sized
         by_head = by_head or not context.backend.is_onnxruntime
-        inputs = [builder.view(view) if by_head else _rows(builder, view) for view in views]
+        dtype = ir.DataType.FLOAT if operands.changes.widens else block.dtype
+        inputs = [builder.view(v) if by_head else _rows(builder, v, dtype) for v in views]
         past = operands.past or (None, None)
         output, *present = builder.node(
             "Attention",
@@ -117,9 +118,12 @@ def _has_aligned_keys(block: Block) -> bool:
     return sizes.is_multiple(block.keys + (1 if block.sink else 0), KEY_ALIGNMENT)
 
 
-def _rows(builder: Builder, view: View) -> ir.Value:
+def _rows(builder: Builder, view: View, dtype: ir.DataType) -> ir.Value:
     """onnx infers a width of 0 from an input whose width it cannot see, so spell it out."""
     value, width = builder.rows(view), view.shape[1] * view.shape[3]
     if value.shape is not None and len(value.shape) == 3 and value.shape[2] == width:
         return value
-    return builder.op("Reshape", value, builder.shape((0, 0, width)))
+    rows = builder.op("Reshape", value, builder.shape((0, 0, width)))
+    if isinstance(width, int):  # Within a branch, onnx does not see the outer constant either.
+        rows.dtype, rows.shape = dtype, ir.Shape([None, None, width])
+    return rows
