@@ -84,9 +84,9 @@ def in_turns(runs):
 
 
 def new_processes(count):
-    return concurrent.futures.ProcessPoolExecutor(
-        count, multiprocessing.get_context("spawn"), quiet
-    )
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.whole", "benchmarks.generation"])
+    return concurrent.futures.ProcessPoolExecutor(count, context, quiet)
 
 
 _prepared = []

@@ -88,7 +88,8 @@ def _write(path, source, subject, dtype, variant):
         model = _onnxscript(source)
     else:
         model = fuse_sdpa(ir.load(source), **_options(subject, variant))
-    return ir.save(model, path, external_data="weights")
+    ir.save(model, unfinished := path.with_suffix(".part"), "protobuf", "weights")
+    return unfinished.replace(path)
 
 
 def make(folder, *job):

@@ -72,7 +72,7 @@ class Brancher:
         for value in self._copied(stack, stack.results, at, builder, f"{COPY_MARK}{at}"):
             while value in outputs or value.producer() is None or value.graph is not None:
                 value = builder.op("Identity", value)
-            outputs.append(value)
+            outputs.append(_fenced(value, builder) if self._may_be_on_the_host(value) else value)
         self._declare(outputs, stack)
         words = " and ".join(
             dict.fromkeys(filter(None, map(self.meanings.get, stack.variants[at])))
@@ -138,8 +138,17 @@ class Brancher:
                 if value is None or source not in layout.position or source in layout.fixed:
                     continue
                 if queries.is_ours(source) or self.dtype(value) is not None:  # Only tensors.
-                    fenced = builder.op("Reshape", value, builder.op("Shape", value))
-                    node.replace_input_with(index, fenced)
+                    node.replace_input_with(index, _fenced(value, builder))
+
+    def _may_be_on_the_host(self, result: ir.Value) -> bool:
+        """Nor does it wait while it copies a branch's result from the host to the device."""
+        nodes = (result.producer(), *result.consumers())
+        is_tensor = not isinstance(result.type, ir.SequenceType | ir.OptionalType)
+        return is_tensor and not all(self.has_device_kernel(node) for node in nodes if node)
+
+
+def _fenced(value: ir.Value, builder: Builder) -> ir.Value:
+    return builder.op("Reshape", value, builder.op("Shape", value))
 
 
 def _own_small_constants(nodes: list[ir.Node], builder: Builder) -> None:

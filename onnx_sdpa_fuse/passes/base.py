@@ -113,7 +113,7 @@ def release(edit: Edit, survey: Survey, values: Iterable[ir.Value]) -> None:
     """
     for value in values:
         for node in (
-            each for each in value.consumers() if value.producer() and each.graph is not None
+            each for each in value.consumers() if value.producer() and each.graph in survey.facts
         ):
             facts, builder = survey.facts[graph_of(node)], edit.builder(graph_of(node))
             if not (only_describes(node, value) and facts.is_live(node)):

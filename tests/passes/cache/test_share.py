@@ -1,0 +1,125 @@
+"""One buffer gives the outputs of a growing cache, or the whole model is refused."""
+
+import itertools
+import json
+import shutil
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+
+from onnx_sdpa_fuse import FuseError, analyze, benchmark, fuse_sdpa, verify
+from onnx_sdpa_fuse.cli import main
+from tests.passes.cache.models import SOFT_CAP, WINDOW, Loop, decoder
+from tests.support import MODELS, assert_close, count, example
+
+CAPACITY = 16
+DECODERS = {
+    "llama": lambda: example("decoder"),
+    "learned positions": decoder,
+    "window": lambda: decoder(WINDOW),
+    "soft cap": lambda: decoder(SOFT_CAP),
+}
+# A prompt, one token, several tokens onto a past, and single ones up to the capacity.
+ENDS = (0, 6, 7, 10, *range(11, CAPACITY + 1))
+PROMPT_MASKS = {
+    "unpadded": [[1] * 6] * 2,
+    "left": [[0, 0, 0, 0, 0, 1], [0, 0, 1, 1, 1, 1]],
+    "holes": [[1, 0, 0, 1, 0, 1], [1, 1, 1, 0, 0, 0]],
+}
+
+
+def both(model, prompt_mask, *, fills_mask=False, **options):
+    """For each run, the outputs at real tokens: the original's, and those on a shared cache."""
+    mask = np.pad(prompt_mask, ((0, 0), (0, CAPACITY - 6)), constant_values=1)
+    ids = np.random.default_rng(0).integers(0, 64, mask.shape)
+    growing = Loop(model, len(mask))
+    shared = Loop(fuse_sdpa(model, shared_cache=CAPACITY, **options), len(mask), CAPACITY)
+    for start, end in itertools.pairwise(ENDS):
+        arguments, real = (ids[:, start:end], mask[:, :end]), mask[:, start:end] == 1
+        yield growing.run(*arguments)[real], shared.run(*arguments, fills_mask=fills_mask)[real]
+
+
+@pytest.mark.parametrize("fills_mask", [False, True])
+@pytest.mark.parametrize(
+    ("name", "padding"),
+    [each for each in itertools.product(DECODERS, PROMPT_MASKS) if each != ("window", "holes")],
+)
+def test_prompt_and_steps_equal_the_original(name, padding, fills_mask):
+    for pair in both(DECODERS[name](), PROMPT_MASKS[padding], fills_mask=fills_mask):
+        assert_close(*pair, 1e-4)
+
+
+@pytest.mark.parametrize("float16", [False, True])
+def test_it_combines_with_the_other_flags(float16):
+    for pair in both(example("decoder"), PROMPT_MASKS["left"], layers=True, float16=float16):
+        assert_close(*pair, 2e-2 if float16 else 1e-4)
+
+
+def test_holes_beyond_a_window_give_nan_and_not_wrong_numbers():
+    model = decoder(WINDOW)
+    assert all(np.isnan(got).all() for _, got in both(model, PROMPT_MASKS["holes"]))
+    assert "NaN" in " ".join(analyze(model, shared_cache=CAPACITY).notes)
+
+
+def test_past_the_capacity_the_run_fails_and_writes_nothing():
+    loop = Loop(fuse_sdpa(decoder(), shared_cache=CAPACITY), 1, CAPACITY)
+    ones = np.ones((1, CAPACITY + 1), np.int64)
+    loop.run(ones[:, 1:], ones[:, 1:])
+    before = [each.copy() for each in loop.caches.values()]
+    with pytest.raises((Fail, InvalidArgument, RuntimeError), match="wider than the shared cache"):
+        loop.run(ones[:, :1], ones)
+    np.testing.assert_array_equal(list(loop.caches.values()), before)
+
+
+def test_names_stay_and_a_cuda_graph_can_replay_the_step():
+    model, options = example("decoder"), {"shared_cache": CAPACITY, "float16": True}
+    fused = fuse_sdpa(model, **options)
+    for side in ("input", "output"):
+        old, new = ([each.name for each in getattr(m.graph, side)] for m in (model, fused))
+        assert old == new
+    assert (count(fused, "If"), count(fused, "GroupQueryAttention")) == (0, 2)
+    assert analyze(model, **options).cuda_graph_blocker is None
+
+
+@pytest.mark.parametrize(
+    ("replacement", "words"),
+    [
+        (("x2 = Tanh(y1)", "x2 = CumSum(y1, one)"), "mixes tokens"),
+        (("keep = And(is_past, is_real)", "keep = Identity(is_past)"), "how full"),
+        (("LessOrEqual(keys, rows)", "GreaterOrEqual(keys, rows)"), "causal mask"),
+        (("Gather(places, queries)", "Gather(places, total)"), "length of the past"),
+    ],
+    ids=["tokens mixed", "mask unread", "not causal", "past measured"],
+)
+def test_a_refused_model_is_left_whole(replacement, words):
+    model = ir.from_proto(decoder(replacement))
+    before = ir.to_proto(model)
+    with pytest.raises(FuseError, match=words):
+        fuse_sdpa(model, shared_cache=CAPACITY, layers=True)
+    assert ir.to_proto(model).graph == before.graph
+
+
+def test_verify_and_benchmark_run_a_prompt_and_steps():
+    model = example("decoder")
+    fused = fuse_sdpa(model, shared_cache=64)
+    assert verify(model, fused).passed
+    assert benchmark(model, fused).after.tokens_per_second > 0
+    attending = (node for node in fused.graph.node if node.op_type == "GroupQueryAttention")
+    next(attending).attribute.add(name="scale", f=1.0, type=1)
+    assert not verify(model, fused).passed
+
+
+def test_a_folder_gets_a_configuration_for_genai(tmp_path, capsys):
+    (source := tmp_path / "in").mkdir()
+    shutil.copy(MODELS / "decoder.onnx", source)
+    assert main([str(source), str(tmp_path / "bare"), "--shared-cache", "64"]) == 0
+    assert "Wrote no genai_config.json" in capsys.readouterr().out
+    (source / "config.json").write_text('{"eos_token_id": 7}')
+    assert main([str(source), str(tmp_path / "out"), "--shared-cache", "64"]) == 0
+    written = json.loads((tmp_path / "out" / "genai_config.json").read_text())
+    assert written["search"] == {"max_length": 64, "past_present_share_buffer": True}
+    assert written["model"].items() >= {"eos_token_id": 7, "vocab_size": 64}.items()
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_size": 16}
+    assert written["model"]["decoder"].items() >= sizes.items()

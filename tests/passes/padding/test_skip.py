@@ -1,0 +1,111 @@
+"""Real tokens keep their outputs under any padding, or the report names what prevents skipping."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse.check.sessions import CUDA
+from onnx_sdpa_fuse.check.stand_ins import replace_cuda_operators
+from tests.passes.attention.test_sorting import encoder, feeds_for
+from tests.support import PROVIDER, assert_close, count, example, rule, session
+
+TOKEN_FLAGS = (
+    "number = Cast <to = 1> (flags) last = Constant <value_ints = [2]> ()"
+    " real = Unsqueeze(number, last)"
+)
+ALONG_TOKENS = "tokens = Constant <value_ints = [1]> ()"
+
+
+def skipping(model, **options):
+    """The result, with a stand-in for what this machine cannot run."""
+    fused = fuse_sdpa(ir.from_proto(model), skip_padding=True, **options)
+    if PROVIDER != CUDA:
+        replace_cuda_operators(fused)
+    return ir.to_proto(fused)
+
+
+def is_skipped(model):
+    report = analyze(model, skip_padding=True)
+    return "skipped padding" in [each.kind for each in report.rewrites]
+
+
+def with_head(head):
+    """The encoder, with `pooled` for its only output."""
+    model = encoder(f"x_2 = Tanh(y_1) {TOKEN_FLAGS} {ALONG_TOKENS}")
+    tail = onnx.parser.parse_graph(f"head () => (float[?,?,?] pooled) {{ {head} }}")
+    model.graph.node.extend(tail.node)
+    model.graph.output[0].CopyFrom(tail.output[0])
+    return model
+
+
+@pytest.mark.parametrize("layers", [False, True])
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize(
+    "between",
+    ["x_2 = Tanh(y_1)", "x_2 = Add(y_1, places)", f"{TOKEN_FLAGS} x_2 = Mul(y_1, real)"],
+    ids=["pointwise", "positions", "padding zeroed"],
+)
+def test_real_tokens_are_right_and_padding_is_finite(between, device, layers):
+    model = encoder(between, outputs=", float[B,S,32] y_1")
+    fused = skipping(model, device=device, layers=layers)
+    assert count(fused, "NonZero") == 1
+    reference, candidate = session(model), session(fused, PROVIDER)
+    for feed in feeds_for(model):
+        real = feed["mask"] != 0
+        for want, got in zip(reference.run(None, feed), candidate.run(None, feed), strict=True):
+            assert_close(want[real], got[real], 1e-4)
+            assert np.isfinite(got).all()
+
+
+@pytest.mark.parametrize(("device", "packed"), [("cuda", 2), ("cpu", 0)])
+def test_only_cuda_gets_its_packed_operator(device, packed):
+    options = {"skip_padding": True, "device": device}
+    assert count(fuse_sdpa(example("encoder"), **options), "PackedMultiHeadAttention") == packed
+    notes = " ".join(analyze(example("encoder"), **options).notes)
+    assert ("only on CUDA" in notes) == bool(packed)
+
+
+def test_layers_see_only_the_real_tokens():
+    model = encoder()
+    fused = skipping(model, device="cpu")
+    fused.graph.output.add(name="x_2")
+    feed = feeds_for(model)[0]
+    assert session(fused).run(["x_2"], feed)[0].shape == (1, feed["mask"].sum(), 32)
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"float16": True, "layers": True}])
+def test_an_export_verifies(options):
+    model = example("encoder")
+    assert verify(model, fuse_sdpa(model, skip_padding=True, **options)).passed
+
+
+def test_a_mean_over_real_tokens_is_unchanged():
+    model = with_head("kept = Mul(y_2, real) pooled = ReduceSum(kept, tokens)")
+    assert is_skipped(model)
+    reference, candidate = session(model), session(skipping(model), PROVIDER)
+    for feed in feeds_for(model):
+        assert_close(reference.run(None, feed)[0], candidate.run(None, feed)[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "culprit"),
+    [
+        (with_head("pooled = ReduceMean(y_2, tokens)"), "pooled"),
+        (with_head("kept = Add(y_2, real) pooled = ReduceSum(kept, tokens)"), "pooled"),
+        (encoder("x_2 = CumSum(y_1, one)"), "x_2"),
+    ],
+    ids=["mean over all", "mask added", "running sum"],
+)
+def test_a_node_that_reads_padding_is_named_and_attention_still_fused(model, culprit):
+    report = analyze(model, skip_padding=True)
+    assert [(each.kind, each.stopped_at) for each in report.declined] == [
+        ("skipped padding", culprit)
+    ]
+    assert len(report.fused) == 2
+    assert count(fuse_sdpa(model, skip_padding=True), "NonZero") == 0
+
+
+def test_without_a_mask_it_says_that_nothing_changes():
+    assert "changes nothing" in " ".join(analyze(rule("textbook"), skip_padding=True).notes)
