@@ -1,13 +1,17 @@
 """Prove that the cases of a bias are a causal triangle, a window or nothing at all."""
 
+import functools
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from onnx_sdpa_fuse.facts.bias import HIDING, Band, Reach
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.cases import Case, Cases, Leaf
 from onnx_sdpa_fuse.symbolic.indices import mentions
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape, Size
+
+_Bounds: TypeAlias = list[list[Size]]
 
 
 class _Region(NamedTuple):
@@ -31,7 +35,8 @@ def hides(leaf: Leaf) -> bool:
 def find_band(found: Cases, index: Shape, shape: Shape) -> Band | Reach | None:
     """The band that `found` equals. Each row has a visible key unless the offset is negative."""
     queries, keys = shape[2:]
-    regions = [_region(case, index, shape) for case in found]
+    bounds = functools.cache(functools.partial(_bounds, index))  # Cases share their questions.
+    regions = [_region(case, bounds, shape) for case in found]
     regions = [each for each in regions if not any(each.is_at_most(low - 1) for low in each.lower)]
     if all(region.leaf == 0 for region in regions):
         return Band()
@@ -54,20 +59,23 @@ def _reach(regions: list[_Region]) -> Reach | None:
     return None
 
 
-def _region(case: Case, index: Shape, shape: Shape) -> _Region:
+def _region(case: Case, bounds: Callable[[Size], _Bounds], shape: Shape) -> _Region:
     region = _Region([1 - shape[2]], [shape[3] - 1], case.leaf)
-    difference = index[3] - index[2]
     for question, answer in case.answers.items():
-        if not isinstance(question, Polynomial):
-            continue
-        holds = question if answer else -question - 1
-        for bounds, bound in (
-            (region.lower, difference - holds),
-            (region.upper, difference + holds),
-        ):
-            if not any(mentions((bound,), position) for position in index):
-                bounds.append(bound)
+        if isinstance(question, Polynomial):
+            lower, upper = bounds(question if answer else -question - 1)
+            region.lower.extend(lower)
+            region.upper.extend(upper)
     return region
+
+
+def _bounds(index: Shape, not_negative: Size) -> _Bounds:
+    """The lower and the upper bound on key - query that follow, if any."""
+    difference = index[3] - index[2]
+    return [
+        [] if any(mentions((bound,), position) for position in index) else [bound]
+        for bound in (difference - not_negative, difference + not_negative)
+    ]
 
 
 def _agrees(region: _Region, band: Band) -> bool:

@@ -133,7 +133,7 @@ def _needs(report: ReportData) -> str:
 def _capture(report: ReportData, explain: bool) -> str:
     """Said to those who asked for a model without guards."""
     is_wanted = report.options.get("guards") is False or report.options.get("shared_cache")
-    if not (report.fused and (explain or is_wanted)):
+    if not (report.fused and (explain or is_wanted)) or report.options.get("device") == "cpu":
         return ""
     if report.cuda_graph_blocker is None:
         return "onnxruntime is expected to accept it for a CUDA graph."
