@@ -14,7 +14,7 @@ from onnx_sdpa_fuse.check.benchmark import median_milliseconds, milliseconds
 from . import measure
 from .measure import Row
 from .subjects import DECODERS
-from .variants import STEPS, path_of
+from .variants import ONE_ROW, STEPS, path_of
 
 _STEPS_IN_A_TURN = 8
 _CELLS = (
@@ -41,6 +41,7 @@ WAYS = (
     Way("layers"),
     Way("layers shared-cache", shares_buffer=True),
     Way("layers shared-cache", shares_buffer=True, is_captured=True),
+    Way(ONE_ROW, shares_buffer=True, is_captured=True),
     Way("unfused"),
     Way("by hand"),
     Way("by hand", shares_buffer=True, is_captured=True),
@@ -190,7 +191,7 @@ def _memory_row(folder, subject, way):
 def _prepared(folder, ways, job):
     subject, batch, padding = job
     case, loops, failures = f"{subject}, batch {batch}, {padding}", {}, []
-    for way in ways:
+    for way in (each for each in ways if batch == 1 or each.variant != ONE_ROW):
         try:
             loops[way] = _Loop(_session(folder, subject, way), way, DECODERS[subject], *job[1:])
         except FuseError as error:

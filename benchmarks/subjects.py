@@ -95,7 +95,8 @@ DECODERS = {
 }
 SUBJECTS = {
     "bert": _text("bert", family="bert"),
-    "bert-traced": _text("bert", is_traced=True, family="bert"),
+    # Traced in float16, its SDPA form gives a model of mixed types that does not load.
+    "bert-traced": _text("bert", is_traced=True, family="bert", attn_implementation="eager"),
     "modernbert": _text("modernbert"),
     "gpt2": _text("gpt2", family="gpt2"),
     "qwen3": _text("qwen3", **_QWEN3),

@@ -13,6 +13,7 @@ from .by_hand import decoder_by_hand
 from .subjects import DECODERS, SUBJECTS
 
 STEPS = 64  # That a shared cache has room for, after the prompt.
+ONE_ROW = "layers shared-cache, batch fixed"
 _OPTIONS = {
     "default": {},
     "steady": {"lengths": "steady"},
@@ -43,9 +44,16 @@ def _exported(subject, dtype):
 
 
 def _options(subject, variant):
-    if variant == "layers shared-cache":
+    if "shared-cache" in variant:
         return {"layers": True, "shared_cache": DECODERS[subject].prompt + STEPS}
     return {"float16": True} if variant == "from float32" else _OPTIONS[variant]
+
+
+def fused(source, subject, variant):
+    model = ir.load(source)
+    for value in model.graph.inputs if variant == ONE_ROW else ():
+        value.shape = ir.Shape([1, *value.shape[1:]])
+    return fuse_sdpa(model, **_options(subject, variant))
 
 
 def _onnxscript(source):
@@ -87,7 +95,7 @@ def _write(path, source, subject, dtype, variant):
     elif variant == "onnxscript":
         model = _onnxscript(source)
     else:
-        model = fuse_sdpa(ir.load(source), **_options(subject, variant))
+        model = fused(source, subject, variant)
     ir.save(model, unfinished := path.with_suffix(".part"), "protobuf", "weights")
     return unfinished.replace(path)
 

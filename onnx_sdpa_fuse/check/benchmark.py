@@ -153,7 +153,7 @@ def _memory(provider: str) -> Callable[[], int | None]:
     """What the GPU holds, each time that the result is called, over what it holds now."""
     gc.collect()
     start = used_mib() if provider == CUDA else None
-    return lambda: None if start is None else used_mib() - start
+    return lambda: None if start is None else max(0, used_mib() - start)
 
 
 def _latency(path: Path, provider: str, sample: Sample, shorter: list[Sample]) -> Latency:

@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.errors import FuseError, UnprovenError
 from onnx_sdpa_fuse.facts.empty_axes import dimension
 from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.graph import traits, validation
+from onnx_sdpa_fuse.graph.buffers import shared_buffers
 from onnx_sdpa_fuse.graph.queries import attribute, kind, operand
 from onnx_sdpa_fuse.graph.tensors import Array
 
@@ -55,6 +56,8 @@ class InputMaker:
         self.dimensions = Dimensions(sized, self._facts, _sizes_of(sized, self._given) | dict(dims))
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
         self._switches = [value for value in self._inputs if self._is_switch(value)]
+        # Beyond its filled length, a shared cache holds anything.
+        self._buffers = {each.present for each in shared_buffers(model)}
         self.loudness = 1.0  # The size of the noise in inputs such as images and hidden states.
         self.rejected: dict[str, None] = {}  # The labels of samples that the model did not run.
 
@@ -66,7 +69,8 @@ class InputMaker:
             with contextlib.suppress(RunError):  # Not every decoder takes a prompt.
                 sample.feed.update(self._real_pasts(session, sample))
             try:
-                return sample, session.run(sample.feed)
+                outputs = session.run(sample.feed).items()
+                return sample, {name: each for name, each in outputs if name not in self._buffers}
             except RunError as error:
                 first_error = first_error or error
                 self.rejected[sample.label.removesuffix(f", {padding}")] = None

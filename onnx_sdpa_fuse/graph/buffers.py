@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import is_ours, kind, operand, operands, optional_input
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 
 
@@ -18,13 +18,11 @@ class Buffer(NamedTuple):
     dtype: ir.DataType
 
 
-# The input of GroupQueryAttention that only a shared cache gives it.
-_NEW_TOKENS = 16
+SHARES_ITS_CACHE = "past and present are one buffer"  # The doc string of such a node.
 
 
 def sharing_nodes(model: ir.Model) -> list[ir.Node]:
-    attending = (node for node in model.graph if kind(node) == traits.GROUP_QUERY)
-    return [node for node in attending if is_ours(node) and optional_input(node, _NEW_TOKENS)]
+    return [node for node in model.graph if node.doc_string == SHARES_ITS_CACHE]
 
 
 def shared_buffers(model: ir.Model) -> list[Buffer]:

@@ -116,6 +116,29 @@ def test_the_result_of_each_block_keeps_the_name_that_the_report_gives():
     assert {block.output for block in analyze(model).fused} <= names
 
 
+@pytest.mark.parametrize(("reader", "maker"), [("Identity", "Add"), ("Round", "Reshape")])
+def test_a_result_that_a_node_on_the_host_may_read_leaves_through_a_fence(reader, maker):
+    model = stack(2)
+    model.graph.output.add().CopyFrom(model.graph.output[0])
+    model.graph.output[0].name = "x1"
+    next(node for node in model.graph.node if node.output == ["v1"]).input[0] = "read"
+    model.graph.node.append(onnx.helper.make_node(reader, ["x1"], ["read"]))
+    fused = fuse_sdpa(model)
+    (branch,) = (each for each in branches(fused.graph) if each.doc_string == "otherwise")
+    makers = {name: node.op_type for node in branch.node for name in node.output}
+    assert makers[branch.output[0].name] == maker
+    assert_same_outputs(model, fused, feeds(model))
+
+
+def test_the_summands_of_a_residual_are_declared_alike_within_a_branch():
+    """Only then does onnxruntime fuse them with a norm."""
+    for branch in branches(fuse_sdpa(stack(3)).graph):
+        shapes = {each.name: each.type.tensor_type.shape for each in branch.value_info}
+        for node in (each for each in branch.node if each.output[0].startswith("x2")):
+            first, second = (shapes[name] for name in node.input)
+            assert first == second and all(dim.ListFields() for dim in first.dim)
+
+
 def test_a_second_run_changes_nothing(pair):
     _, fused = pair
     assert fuse_sdpa(fused) == fused

@@ -38,6 +38,11 @@ class Decoder:
     positions: Positions
 
     @property
+    def has_many_rows(self) -> bool:
+        """Only a batch needs its new tokens counted by row, which rules out the fastest kernel."""
+        return self.stack.tokens.batch != 1
+
+    @property
     def window(self) -> int | None:
         """The shortest that a cache of this capacity can outgrow."""
         windows = (plan.routes[0].form.window or self.capacity for plan in self.plans)
@@ -47,7 +52,7 @@ class Decoder:
 def emit_decoder(decoder: Decoder, survey: Survey, edit: Edit) -> None:
     stack, builder = decoder.stack, edit.builder(decoder.stack.graph)
     mask = _Mask(builder, decoder)
-    counts = Counts(mask.per_row(mask.real), mask.per_row(mask.new), decoder.capacity)
+    counts = mask.counts()
     for value, position in decoder.positions.values.items():
         edit.replace(value, position(builder, mask.columns))
     for node, index in decoder.positions.sizes:
@@ -112,7 +117,17 @@ class _Mask:
         self.columns = builder.op("Add", steps, builder.cast(self._end, INT64))
         self.new = builder.op("Gather", self.real, self.columns, axis=1)
 
-    def per_row(self, flags: ir.Value) -> ir.Value:
+    def counts(self) -> Counts:
+        builder, decoder = self._builder, self._decoder
+        keys, new = self._per_row(self.real), self._per_row(self.new)
+        if decoder.has_many_rows:
+            return Counts(keys, new, decoder.capacity)
+        # Padding counts as keys: it stands after the real ones, and the next run overwrites it.
+        length = builder.cast(builder.on_device(decoder.stack.tokens.length), FLOAT)
+        keys = builder.op("Add", builder.op("Sub", keys, new), length)
+        return Counts(keys, None, decoder.capacity)
+
+    def _per_row(self, flags: ir.Value) -> ir.Value:
         builder = self._builder
         return builder.op("Reshape", builder.sum(flags, 1), builder.shape((-1,)))
 
@@ -120,6 +135,9 @@ class _Mask:
         """All of a narrower mask. One as wide as the cache is filled up to its last real token."""
         builder, width, length = self._builder, self._width, self._decoder.stack.tokens.length
         excess = sizes.derive("max", width - self._decoder.capacity + 1, 0)
+        if not self._decoder.has_many_rows:
+            # The operator would take a prompt of the whole capacity to have no holes.
+            excess += 2 * sizes.derive("max", length - self._decoder.capacity + 1, 0)
         choices = builder.shape((width, length))
         fewest = builder.op("Gather", choices, builder.scalar(excess))
         if node := fewest.producer():  # This fails on the host, before anything is written.

@@ -115,6 +115,8 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
         f"Bind one buffer of {decoder.capacity:,} positions as each past and its present. The mask"
         f" ends with the new tokens, or is filled up with zeros to {decoder.capacity:,}."
     )
+    if decoder.has_many_rows and decoder.plans[0].context.backend.picks_kernels:
+        yield "If the batch is always 1, fix that in the export: steps then run a faster kernel."
     if decoder.window:
         yield f"Past {decoder.window:,} tokens, padding between real tokens makes the outputs NaN."
     if not block.is_half and decoder.plans[0].context.backend.has_own_memory:

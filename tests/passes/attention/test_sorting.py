@@ -89,6 +89,12 @@ def test_a_step_that_may_mix_tokens_keeps_their_order(between):
     assert_same_outputs(model, fuse_sdpa(model), feeds_for(model))
 
 
+def test_the_first_layer_is_found_behind_any_number_of_nodes_on_weights():
+    """As when each layer of a deep model has its weights cut apart."""
+    steps = " ".join(f"w{at + 1} = Neg(w{at})" for at in range(500))
+    assert sorts(encoder(f"w0 = Neg(wq) {steps} x_2 = MatMul(y_1, w500)"))
+
+
 @pytest.mark.parametrize("mask", ["M,S", "M,N", "?,?"])
 def test_a_mask_with_sizes_of_its_own_may_be_broadcast(mask):
     model = encoder(mask=mask)

@@ -1,5 +1,6 @@
 """One buffer gives the outputs of a growing cache, or the whole model is refused."""
 
+import copy
 import itertools
 import json
 import shutil
@@ -7,7 +8,6 @@ import shutil
 import numpy as np
 import onnx_ir as ir
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from onnx_sdpa_fuse import FuseError, analyze, benchmark, fuse_sdpa, verify
 from onnx_sdpa_fuse.cli import main
@@ -51,6 +51,32 @@ def test_prompt_and_steps_equal_the_original(name, padding, fills_mask):
         assert_close(*pair, 1e-4)
 
 
+def with_one_row(model):
+    model = copy.deepcopy(model)
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_value = 1
+    return model
+
+
+@pytest.mark.parametrize("fills_mask", [False, True])
+@pytest.mark.parametrize("padding", PROMPT_MASKS)
+@pytest.mark.parametrize("name", ["llama", "learned positions"])
+def test_a_batch_fixed_at_one_needs_no_count_of_new_tokens(name, padding, fills_mask):
+    model = with_one_row(DECODERS[name]())
+    fused = fuse_sdpa(model, shared_cache=CAPACITY)
+    assert max(len(node.input) for node in fused.graph.node) <= 10
+    for row in PROMPT_MASKS[padding]:
+        for pair in both(model, [row], fills_mask=fills_mask):
+            assert_close(*pair, 1e-4)
+
+
+def test_one_row_takes_no_prompt_of_the_whole_capacity():
+    fused = fuse_sdpa(with_one_row(example("decoder")), shared_cache=CAPACITY)
+    ones = np.ones((1, CAPACITY), np.int64)
+    with pytest.raises(RuntimeError, match="wider than the shared cache"):
+        Loop(fused, 1, CAPACITY).run(ones, ones)
+
+
 @pytest.mark.parametrize("float16", [False, True])
 def test_it_combines_with_the_other_flags(float16):
     for pair in both(example("decoder"), PROMPT_MASKS["left"], layers=True, float16=float16):
@@ -68,7 +94,7 @@ def test_past_the_capacity_the_run_fails_and_writes_nothing():
     ones = np.ones((1, CAPACITY + 1), np.int64)
     loop.run(ones[:, 1:], ones[:, 1:])
     before = [each.copy() for each in loop.caches.values()]
-    with pytest.raises((Fail, InvalidArgument, RuntimeError), match="wider than the shared cache"):
+    with pytest.raises(RuntimeError, match="wider than the shared cache"):
         loop.run(ones[:, :1], ones)
     np.testing.assert_array_equal(list(loop.caches.values()), before)
 

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.graph.choices import Alternative, Tests, choose, is_choice
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of
 from onnx_sdpa_fuse.passes.attention.block import Block
-from onnx_sdpa_fuse.passes.attention.emit import chunks
+from onnx_sdpa_fuse.passes.attention.emit import chunks, hints
 from onnx_sdpa_fuse.passes.attention.emit.guards import Guard, tested
 from onnx_sdpa_fuse.passes.attention.emit.route import RouteEmitter
 from onnx_sdpa_fuse.passes.attention.results import replacements_for
@@ -26,6 +26,11 @@ from onnx_sdpa_fuse.symbolic.views import View
 def emit_plans(
     survey: Survey, plans: list[Plan], sorted_stacks: list[TokenStack], edit: Edit
 ) -> None:
+    guarded = [plan for plan in plans if len(plan.routes) > 1]
+    for graph in dict.fromkeys(graph_of(plan.block.anchor) for plan in guarded):
+        hints.declare_summands(graph, survey.facts[graph], edit.names)
+    if survey.backend.picks_kernels:
+        edit.afterwards(lambda _: hints.put_biases_second(plan.block for plan in plans))
     for plan in plans:
         release(edit, survey, plan.block.bypassed)
     for plan in plans:
@@ -35,7 +40,7 @@ def emit_plans(
     by_block = {plan.block: plan for plan in plans}
     for stack in sorted_stacks:
         _sort_tokens(edit, stack, by_block[stack.blocks[0]])
-    if guarded := [plan for plan in plans if len(plan.routes) > 1]:
+    if guarded:
         edit.afterwards(functools.partial(_branch_out, _brancher(survey, guarded, edit)))
 
 

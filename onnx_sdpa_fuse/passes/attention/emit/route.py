@@ -1,6 +1,7 @@
 """One route of a block: its operands spelled for the operator, the node, and its output."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
@@ -38,7 +39,7 @@ class RouteEmitter:
         extra_keys: Size = 1 if block.sink and route.form.bias else 0
         extra_keys += _shortfall(block.keys + extra_keys) if changes.pads_keys else 0
         query = self._padded(self._scaled_query(), 0)
-        key, value = (self._repeated(self._padded(view, extra_keys)) for view in (key, value))
+        key, value = map(self._repeated, self._with_extra_keys(key, value, extra_keys))
         extra_tokens = _shortfall(block.keys) if changes.pads_tokens else 0
         bias, has_key = self._bias(extra_keys, extra_tokens) if route.form.bias else (None, None)
         if changes.stacks_groups:
@@ -125,6 +126,20 @@ class RouteEmitter:
         if past.shape == (batch, heads, past.shape[2], size):
             return value
         return self._builder.op("Reshape", value, self._builder.shape((batch, heads, -1, size)))
+
+    def _with_extra_keys(self, key: View, value: View, count: Size) -> Iterator[View]:
+        """Hidden keys may hold anything finite. Added before the layers, they cost one copy."""
+        block, builder = self._block, self._builder
+        if count == 0 or not block.layers or block.sink or block.rotary or block.cache:
+            yield from (self._padded(view, count) for view in (key, value))
+            return
+        source = builder.padded(block.layers[0].source, 1, count, block.dtype)
+        for view, layer in zip((key, value), block.layers[1:], strict=True):
+            # As a Softmax ignores the key's bias, only a soft cap needs it.
+            bias = None if layer is block.layers[1] and block.cap is None else layer.bias
+            rows = dataclasses.replace(layer, source=source, bias=bias).emit(builder)
+            longer = View.by_head(rows, (*view.shape[:2], view.shape[2] + count, view.shape[3]))
+            yield self._padded(self._typed(longer, block.dtype, self._dtype), 0)
 
     def _padded(self, view: View, extra_keys: Size) -> View:
         """Zeros change neither a product over the head, nor a sum of hidden keys' values."""

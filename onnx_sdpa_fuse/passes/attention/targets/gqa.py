@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Kernel
 from onnx_sdpa_fuse.backends.releases import WINDOW
 from onnx_sdpa_fuse.graph import traits
+from onnx_sdpa_fuse.graph.buffers import SHARES_ITS_CACHE
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute
 from onnx_sdpa_fuse.graph.tensors import INT32
@@ -101,6 +102,8 @@ class GroupQueryAttention(Target):
             rotary_interleaved=attribute(rotary.node, "interleaved") if rotary else None,
         )
         output.dtype = block.dtype
+        if (node := output.producer()) and counts and counts.capacity:
+            node.doc_string = SHARES_ITS_CACHE
         return Emitted(base.from_rows(output, operands), tuple(present[: len(operands.past)]))
 
 

@@ -195,8 +195,11 @@ class _Finder:
         """Take in the first block's own layers, and go on to where the fewest numbers enter."""
         best, leading = None, self._needed_for(self._wanted)
         earlier = [node for node in self._graph if node in leading and node not in following]
-        for node in reversed(earlier[-_MOST_EXTRA_NODES:]):
+        earlier = [node for node in earlier if node.outputs[0] not in self._facts.fixed]
+        for distance, node in enumerate(reversed(earlier)):
             is_forced = any(value in self._wanted for value in node.outputs)
+            if not is_forced and distance >= _MOST_EXTRA_NODES:
+                continue
             if is_forced:
                 with blaming(node):
                     self._add(node, self._backward(node))
