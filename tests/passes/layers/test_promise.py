@@ -76,5 +76,10 @@ def test_a_mutant_keeps_its_outputs(seed):
     options = mutant.pick(OPTIONS) | {"layers": True}
     fused = fuse_sdpa(mutant.model, **options)
     is_half = onnx.TensorProto.FLOAT16 in mutant.types.values()
-    if fused != mutant.model:
+    if fused == mutant.model:
+        return
+    try:
         assert_same_outputs(mutant.model, fused, feeds, 3e-2 if is_half else 2e-4)
+    except REJECTIONS:  # Excused only where onnxruntime's optimiser spoils the original too.
+        with pytest.raises(REJECTIONS):
+            assert_same_outputs(mutant.model, mutant.model, feeds)
