@@ -14,6 +14,7 @@ from onnx_sdpa_fuse.check import pasts
 from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, Wish
 from onnx_sdpa_fuse.check.mask_inputs import mask_inputs
 from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner
+from onnx_sdpa_fuse.check.token_ids import LARGE_VOCABULARY, token_ids
 from onnx_sdpa_fuse.errors import FuseError, UnprovenError
 from onnx_sdpa_fuse.facts.empty_axes import dimension
 from onnx_sdpa_fuse.facts.infer import infer
@@ -55,6 +56,7 @@ class InputMaker:
         sized = [v for v in open_inputs if v in self._inputs or self._facts.has_shape(v)]
         self.dimensions = Dimensions(sized, self._facts, _sizes_of(sized, self._given) | dict(dims))
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
+        self.has_vocabulary = any(self._id_limit(v) > LARGE_VOCABULARY for v in self._inputs)
         self._switches = [value for value in self._inputs if self._is_switch(value)]
         # Beyond its filled length, a shared cache holds anything.
         self._buffers = {each.present for each in shared_buffers(model)}
@@ -142,7 +144,9 @@ class InputMaker:
         if value in self._masks and shape:
             real, padded = self._masks[value]
             is_ids = any(map(_looks_up, _uses_through_layout(value)))  # Masked by the padding id.
-            ids = random.integers(2, max(3, self._id_limit(value)), shape) if is_ids else real
+            ids = (
+                2 + token_ids(shape, max(1, self._id_limit(value) - 2), random) if is_ids else real
+            )
             content = np.where(_visible(shape, padding), ids, padded)
         elif dtype == ir.DataType.BOOL:
             is_on = padding == "unpadded" or value not in self._switches
@@ -159,7 +163,7 @@ class InputMaker:
         elif not shape:
             content = 1
         else:
-            content = random.integers(0, self._id_limit(value), shape)
+            content = token_ids(shape, max(1, self._id_limit(value)), random)
         return np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
 
     def _is_switch(self, value: ir.Value) -> bool:

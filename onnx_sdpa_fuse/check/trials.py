@@ -23,6 +23,8 @@ USUAL: tuple[tuple[Wish, Padding], ...] = (
     (Wish(1, 1, past=6), "unpadded"),
     (Wish(2, 1, past=7), "left-padded"),
 )
+# Room for all the telling tokens of a large vocabulary.
+_MANY_TOKENS: tuple[Wish, Padding] = Wish(4, 80), "unpadded"
 # For the routes that those do not reach, such as the ones for keys beyond a window.
 RARE: tuple[tuple[Wish, Padding], ...] = (
     (Wish(2, 9), "with an empty row"),
@@ -73,6 +75,7 @@ def run_trials(
 ) -> list[Trial]:
     """Each wish that the model takes in some form, once. Every other one has another image size."""
     trials = list(earlier)
+    wishes = (*wishes, _MANY_TOKENS) if maker.has_vocabulary and not earlier else wishes
     for serial, (wish, padding) in enumerate(wishes):
         logger.info("Running the original model (%d)", len(trials) + 1)
         if trials and serial % 2:

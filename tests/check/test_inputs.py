@@ -9,7 +9,8 @@ from onnx_sdpa_fuse.check.dimensions import Wish
 from onnx_sdpa_fuse.check.inputs import InputMaker
 from onnx_sdpa_fuse.check.sessions import CPU, Session
 from onnx_sdpa_fuse.check.trials import steady_the_noise
-from tests.passes.float16.models import WIDTH, between_layers
+from tests.passes.float16.models import WIDTH, between_layers, build
+from tests.passes.float16.support import converted, kept
 from tests.support import example
 
 
@@ -62,3 +63,13 @@ def test_noise_is_turned_down_only_where_that_steadies_the_model(body, k, loudne
     session, maker = prepared(between_layers(body, k=k, w_in=np.eye(WIDTH)))
     steady_the_noise(session, maker)
     assert maker.loudness == loudness
+
+
+@pytest.mark.parametrize("marker", [1, 5, 102, 127, 29_913, 29_999])
+def test_a_value_that_only_one_marker_makes_large_stays_in_float32(marker):
+    table = np.random.default_rng(0).standard_normal((30_000, 8))
+    table[marker] *= 1000
+    body = "e = Gather(table, input_ids) h = MatMul(e, w) y = MatMul(h, large)"
+    weights = {"table": table, "w": (8, 8), "large": np.eye(8) * 100}
+    _, report = converted(build("int64[B,S] input_ids", "float[B,S,8] y", body, **weights))
+    assert "y" in kept(report)
