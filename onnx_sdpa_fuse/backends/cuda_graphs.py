@@ -10,7 +10,8 @@ from onnx_sdpa_fuse.graph.traits import reads_on_host
 _SMALL = 100  # Elements of a stored tensor that onnxruntime lets the host read.
 _WAITING = {"NonZero", "Compress", "Unique", "NonMaxSuppression"}
 # Common operators that onnxruntime 1.32 runs only on the host.
-_HOST_ONLY = {"SequenceAt", "SplitToSequence", "SequenceInsert", "ConcatFromSequence", "Hardmax"}
+_HOST_ONLY = {"SequenceAt", "SplitToSequence", "SequenceInsert", "ConcatFromSequence"}
+_HOST_ONLY |= {"Hardmax", "DynamicQuantizeLinear"}
 
 
 def capture_blocker(model: ir.Model) -> str | None:
