@@ -8,9 +8,10 @@ from collections import defaultdict
 import onnx_ir as ir
 import pytest
 
-from onnx_sdpa_fuse import FuseSdpaPass
+from onnx_sdpa_fuse import FuseSdpaPass, fuse_sdpa
 from tests.backends import elsewhere
 from tests.backends.cases import EXAMPLES, Case, of_example, of_rule, outputs_of
+from tests.passes.attention.test_sorting import ROTARY, encoder
 from tests.rule_book import FORMS, SIZES, feeds_for
 from tests.support import OPTION_SETS, feed_for, to_float16
 
@@ -62,11 +63,19 @@ def test_the_stated_release_runs_the_result(installed):
     assert {release: failures for release, failures in found.items() if failures} == {}
 
 
+def rotary_without_padding(runtime):
+    model = encoder(layer=ROTARY)
+    feeds = [feed_for(model, {"B": 2, "S": 5}, "open")]
+    fused = fuse_sdpa(model, runtime=runtime, skip_padding=True, device="cpu")
+    return Case("rotary without padding", fused, feeds, outputs_of(model, feeds), 1e-4)
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_named_release_runs_the_result(release, installed):
     runtime = f"onnxruntime-{release}"
     cases = [of_example(name, runtime=runtime, **each) for name in EXAMPLES for each in WHOLE]
     cases.append(of_example("encoder", runtime=runtime, skip_padding=True))
+    cases.append(rotary_without_padding(runtime))
     # 1.18 fails on two of the originals, and the others have opsets that need later releases.
     unfit = {"mask_mild_fill", "two_products", "standard_attention", "fixed_cache_tensor_scatter"}
     cases += [of_rule(each, runtime=runtime) for each in FORMS if each.name not in unfit]

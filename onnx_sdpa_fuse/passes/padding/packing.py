@@ -116,6 +116,9 @@ class _Emitter:
             self._attend(block)
         for value in values.keys() - exits.keys():
             value.shape = None
+        for node in (each for each in stack.nodes if kind(each) == traits.ROTARY):
+            # Else it refuses a row of more tokens than its tables have positions.
+            node.attributes.add(ir.AttrInt64("is_packed_batching", 1))
 
     def _packed(self, placed: Placed) -> Placed:
         return self._tokens.packed(placed, self._real.length)

@@ -20,6 +20,20 @@ _LAYER = """
     merged# = Transpose <perm = [0, 2, 1, 3]> (heads#) a# = Reshape(merged#, flat)
     y# = Add(a#, x#)
 """
+# Turns the query and the key by angles that all rows share.
+ROTARY = _LAYER.replace(
+    "product# = MatMul(qt#, kt#)",
+    """low#, high# = Split <axis = 1, num_outputs = 2> (places)
+    few#, rest# = Split <axis = 1, num_outputs = 2> (low#) angles# = Concat <axis = 1> (few#, few#)
+    cos# = Cos(angles#) sin# = Sin(angles#) ks# = Transpose <perm = [0, 2, 1, 3]> (k4#)"""
+    + "".join(
+        f""" {x}a#, {x}b# = Split <axis = 3, num_outputs = 2> ({x}#) {x}n# = Neg({x}b#)
+        {x}w# = Concat <axis = 3> ({x}n#, {x}a#) {x}c# = Mul({x}#, cos#) {x}d# = Mul({x}w#, sin#)
+        {x}r# = Add({x}c#, {x}d#)"""
+        for x in ("qt", "ks")
+    )
+    + " kr# = Transpose <perm = [0, 1, 3, 2]> (ksr#) product# = MatMul(qtr#, kr#)",
+).replace("kt# = Transpose <perm = [0, 2, 3, 1]> (k4#)", "")
 MASKS = {
     "right": [[1, 1, 1, 0, 0], [1, 0, 0, 0, 0]],
     "left": [[0, 0, 1, 1, 1], [0, 0, 0, 0, 1]],
@@ -31,8 +45,8 @@ MASKS = {
 }
 
 
-def encoder(between="x_2 = Tanh(y_1)", mask="B,S", outputs=""):
-    first, second = (_LAYER.replace("#", f"_{at}") for at in (1, 2))
+def encoder(between="x_2 = Tanh(y_1)", mask="B,S", outputs="", layer=_LAYER):
+    first, second = (layer.replace("#", f"_{at}") for at in (1, 2))
     model = support.parse(f"""<ir_version: 9, opset_import: ["": 18]>
         encoder (float[B,S,32] x_1, int64[{mask}] mask, float[S,32] places)
           => (float[B,S,32] y_2{outputs})

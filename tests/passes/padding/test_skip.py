@@ -8,7 +8,7 @@ import pytest
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from onnx_sdpa_fuse.check.sessions import CUDA
 from onnx_sdpa_fuse.check.stand_ins import replace_cuda_operators
-from tests.passes.attention.test_sorting import encoder, feeds_for
+from tests.passes.attention.test_sorting import ROTARY, encoder, feeds_for
 from tests.support import PROVIDER, assert_close, count, example, rule, session
 
 TOKEN_FLAGS = (
@@ -49,7 +49,18 @@ def with_head(head):
 )
 def test_real_tokens_are_right_and_padding_is_finite(between, device, layers):
     model = encoder(between, outputs=", float[B,S,32] y_1")
-    fused = skipping(model, device=device, layers=layers)
+    assert_real_tokens_are_right(model, skipping(model, device=device, layers=layers))
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_rotary_encoder_takes_more_real_tokens_than_its_tables_have_rows(device):
+    model = encoder(layer=ROTARY)
+    fused = skipping(model, device=device)
+    assert count(fused, "RotaryEmbedding") >= 4
+    assert_real_tokens_are_right(model, fused)
+
+
+def assert_real_tokens_are_right(model, fused):
     assert count(fused, "NonZero") == 1
     reference, candidate = session(model), session(fused, PROVIDER)
     for feed in feeds_for(model):

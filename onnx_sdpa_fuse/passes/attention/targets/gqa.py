@@ -79,6 +79,8 @@ class GroupQueryAttention(Target):
             sink = builder.converted(by_head, block.sink.dtype, block.dtype)
         total = counts.capacity if counts and counts.capacity else block.keys
         rotary = block.rotary if operands.changes.folds_rotary else None
+        # Counts of new tokens keep it off cuDNN too, and flash is faster without a window.
+        window = form.window if counts and counts.queries else _window(block, form, context)
         inputs = [
             *_tokens(builder, block, operands),
             *(operands.past or (None, None)),
@@ -97,7 +99,7 @@ class GroupQueryAttention(Target):
             kv_num_heads=block.kv_heads,
             scale=operands.scale,
             softcap=block.cap,
-            local_window_size=_window(block, form, context),
+            local_window_size=window,
             do_rotary=1 if rotary else None,
             rotary_interleaved=attribute(rotary.node, "interleaved") if rotary else None,
         )
