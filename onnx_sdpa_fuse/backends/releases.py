@@ -33,6 +33,8 @@ FULL_MULTI_HEAD = "MultiHeadAttention with a broadcast bias, a causal flag or a 
 HALF_EXTREMES = "Min and Max in float16"
 # In 1.19 and 1.20, the CPU's kernel gives NaN.
 INFINITE_ROOT = "the root of infinity"
+# Before, the optimiser aborts the process on one that follows a sum.
+UNSHIFTED_NORM = "LayerNormalization without a shift"
 # By operator or feature. What is not listed runs wherever the model's opset does.
 FIRST_RELEASE = {
     traits.STANDARD_ATTENTION: Release(1, 28),
@@ -42,6 +44,7 @@ FIRST_RELEASE = {
     traits.PACKED_MULTI_HEAD: Release(1, 28),
     WINDOW: Release(1, 24),  # In 1.23, a window gives other results.
     SHARED_CACHE: Release(1, 32),
+    UNSHIFTED_NORM: Release(1, 19),
     HALF_EXTREMES: Release(1, 20),
     INFINITE_ROOT: Release(1, 21),
     # Before, CUDA sums these in 16 bits, where they overflow.

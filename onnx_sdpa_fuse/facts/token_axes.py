@@ -179,12 +179,8 @@ def _kept_axes(node: ir.Node, index: int, facts: Facts) -> dict[int, int]:
         return {} if is_weight and rank < 3 else without(rank - 1, *[rank - 2] * (index == 1))
     if name in traits.SKIP_NORMS:
         return without(rank - 1) if index < 2 else {}
-    if (
-        name == traits.ROTARY
-        and facts.rank(operand(node)) == 3
-        and facts.rank(operand(node, 1)) == 2
-    ):
-        return {0: 0, 1: 1} if index < 2 else {}
+    if name in traits.ROTARY_TABLES and _rotates_by_position(node, facts):
+        return {} if index in traits.ROTARY_TABLES[name] else {0: 0, 1: 1}
     if index and name in _ELEMENTWISE | traits.NORMS | traits.REDUCTIONS | {"Slice", "Split"}:
         return every if name in traits.NORMS else {}
     if name in traits.NORMS:
@@ -199,6 +195,11 @@ def _kept_axes(node: ir.Node, index: int, facts: Facts) -> dict[int, int]:
     if is_inference_dropout(node, facts):
         return {} if index else every
     raise UnprovenError(f"{label(node)} mixes tokens, or may")
+
+
+def _rotates_by_position(node: ir.Node, facts: Facts) -> bool:
+    """Whether it takes [batch, length, channels], two tables, and a position for each token."""
+    return [facts.rank(each) for each in operands(node)] == [3, 2, 2, 2]
 
 
 def _gathered_axes(node: ir.Node, index: int, facts: Facts) -> dict[int, int]:

@@ -88,3 +88,7 @@ _HOST_INPUTS = {
 
 def reads_on_host(node: ir.Node, index: int) -> bool:
     return index in range(len(node.inputs))[_HOST_INPUTS.get(kind(node), slice(0))]
+
+
+# The inputs of a rotary embedding that hold its cosines and sines.
+ROTARY_TABLES = {ROTARY: (2, 3), "RotaryEmbedding": (1, 2)}

@@ -5,10 +5,10 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.releases import HALF_EXTREMES, INFINITE_ROOT
+from onnx_sdpa_fuse.backends.releases import HALF_EXTREMES, INFINITE_ROOT, UNSHIFTED_NORM
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import attribute, is_used, kind, operand, operands, produced_by
 from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
 from onnx_sdpa_fuse.passes.base import Survey
 
@@ -19,9 +19,12 @@ def workarounds(survey: Survey) -> dict[ir.Node, Respelling]:
     found: dict[ir.Node, Respelling] = {}
     if not survey.backend.has(HALF_EXTREMES):
         found |= {node: _widened for node in _of_float16(survey) if kind(node) in ("Min", "Max")}
-    if not survey.backend.has(INFINITE_ROOT):
-        nodes = queries.all_nodes(survey.model)
-        found |= dict.fromkeys(filter(_is_root_of_bias, nodes), _keeping_infinity)
+    for feature, is_faulty, respell in (
+        (INFINITE_ROOT, _is_root_of_bias, _keeping_infinity),
+        (UNSHIFTED_NORM, _is_unshifted_norm, _shifted_by_zero),
+    ):
+        if not survey.backend.has(feature):
+            found |= dict.fromkeys(filter(is_faulty, queries.all_nodes(survey.model)), respell)
     return found
 
 
@@ -49,3 +52,14 @@ def _keeping_infinity(builder: Builder, node: ir.Node) -> ir.Value:
     value = operand(node)
     is_finite = builder.op("Less", value, builder.constant(float("inf")))
     return builder.op("Where", is_finite, builder.op("Sqrt", value), value)
+
+
+def _is_unshifted_norm(node: ir.Node) -> bool:
+    is_plain = kind(node) == "LayerNormalization" and not any(map(is_used, node.outputs[1:]))
+    return is_plain and len(operands(node)) == 2
+
+
+def _shifted_by_zero(builder: Builder, node: ir.Node) -> ir.Value:
+    value, gain = operands(node)
+    settings = {name: attribute(node, name) for name in node.attributes}
+    return builder.op(node.op_type, value, gain, builder.op("Sub", gain, gain), **settings)

@@ -74,7 +74,7 @@ def rotary_without_padding(runtime):
 def test_a_named_release_runs_the_result(release, installed):
     runtime = f"onnxruntime-{release}"
     cases = [of_example(name, runtime=runtime, **each) for name in EXAMPLES for each in WHOLE]
-    cases.append(of_example("encoder", runtime=runtime, skip_padding=True))
+    cases.append(of_example("encoder", runtime=runtime, skip_padding=True, device="cpu"))
     cases.append(rotary_without_padding(runtime))
     # 1.18 fails on two of the originals, and the others have opsets that need later releases.
     unfit = {"mask_mild_fill", "two_products", "standard_attention", "fixed_cache_tensor_scatter"}

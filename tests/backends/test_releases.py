@@ -8,6 +8,7 @@ from onnx_sdpa_fuse.backends.releases import Release
 from onnx_sdpa_fuse.check import sessions
 from onnx_sdpa_fuse.cli import main
 from tests.backends.cases import EXAMPLES, of_example
+from tests.passes.attention.test_sorting import encoder
 from tests.rule_book import feeds_for
 from tests.support import MODELS, assert_same_outputs, count, example, rule, session, to_float16
 
@@ -53,6 +54,15 @@ def test_infinity_bypasses_a_root_that_would_make_it_nan(release, detours):
     model = rule("mask_added")
     fused = fuse_sdpa(model, runtime=f"onnxruntime-{release}")
     assert (count(fused, "Sqrt"), count(fused, "Where")) == (1, detours)
+    assert_same_outputs(model, fused, feeds_for(model))
+
+
+@pytest.mark.parametrize(("release", "inputs"), [("1.18", 3), ("1.19", 2)])
+def test_a_norm_gets_a_shift_where_it_would_abort_without_one(release, inputs):
+    model = encoder()
+    fused = fuse_sdpa(model, runtime=f"onnxruntime-{release}", guards=False)
+    norms = [node for node in fused.graph.node if node.op_type == "LayerNormalization"]
+    assert [len(node.input) for node in norms] == [inputs] * 2
     assert_same_outputs(model, fused, feeds_for(model))
 
 

@@ -11,13 +11,14 @@ from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.facts.token_axes import Placed, Tokens
 from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import kind, name_of, readers
-from onnx_sdpa_fuse.graph.tensors import BOOL, INT32, INT64
+from onnx_sdpa_fuse.graph.queries import kind, name_of, operand, readers
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.passes.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.passes.attention.tokens import order
 from onnx_sdpa_fuse.passes.attention.tokens.order import Order
 from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack, operand_values
 from onnx_sdpa_fuse.passes.base import Survey, release
+from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import View
 
 
@@ -107,6 +108,8 @@ class _Emitter:
             if kind(node) in ("Reshape", "Expand"):
                 shape = self._packed(stack.placed(node.outputs[0])).view.shape
                 edit.replace_input(node, 1, self._builder.shape(shape))
+            for index in traits.ROTARY_TABLES.get(kind(node), ()):
+                edit.replace_input(node, index, self._long_table(operand(node, index)))
         exits = {value: users for value, users in stack.exits.items() if value in values}
         for value in (each for block in self._packing.padded for each in operand_values(block)):
             exits[value] = [node for node in readers(value) if node not in stack.nodes]
@@ -116,9 +119,14 @@ class _Emitter:
             self._attend(block)
         for value in values.keys() - exits.keys():
             value.shape = None
-        for node in (each for each in stack.nodes if kind(each) == traits.ROTARY):
-            # Else it refuses a row of more tokens than its tables have positions.
-            node.attributes.add(ir.AttrInt64("is_packed_batching", 1))
+
+    def _long_table(self, table: ir.Value) -> ir.Value:
+        """A rotary embedding wants a row for each token, though it reads only those it is told."""
+        facts, count = self._stack.facts, self._tokens.count
+        view = View.of(table, facts.shape(table))
+        if sizes.at_most(count, view.shape[0]):
+            return table
+        return self._builder.view(self._builder.padded(view, 0, count, facts.dtype(table) or FLOAT))
 
     def _packed(self, placed: Placed) -> Placed:
         return self._tokens.packed(placed, self._real.length)

@@ -52,10 +52,10 @@ def test_real_tokens_are_right_and_padding_is_finite(between, device, layers):
     assert_real_tokens_are_right(model, skipping(model, device=device, layers=layers))
 
 
-@pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_a_rotary_encoder_takes_more_real_tokens_than_its_tables_have_rows(device):
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"runtime": "standard"}], ids=str)
+def test_a_rotary_encoder_takes_more_real_tokens_than_its_tables_have_rows(options):
     model = encoder(layer=ROTARY)
-    fused = skipping(model, device=device)
+    fused = skipping(model, **options)
     assert count(fused, "RotaryEmbedding") >= 4
     assert_real_tokens_are_right(model, fused)
 
