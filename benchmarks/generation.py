@@ -138,11 +138,12 @@ def _session(folder, subject, way):
     return measure.open_session(path, sessions.CUDA, **settings)
 
 
-def _step_row(case, way, loop, expected):
+def _step_row(case, way, loop, unfused):
     steps = loop.steps[_STEPS_IN_A_TURN:] or loop.steps
     row = Row("generation", f"step, {case}", str(way), statistics.median(steps))
-    if len(loop.steps) == STEPS and way.variant != "by hand":
-        row.error = measure.error_of(expected, loop.logits.cpu().numpy())
+    # A slow loop stops early, and its last logits are then those of another step.
+    if len(loop.steps) == len(unfused.steps) and way.variant != "by hand":
+        row.error = measure.error_of(*(each.logits.cpu().numpy() for each in (unfused, loop)))
     row.kernels = measure.launches_of(loop.last_run)
     return row
 
@@ -162,8 +163,7 @@ def _cell_rows(case, loops):
         for way in prompts:
             for _ in range(_STEPS_IN_A_TURN):
                 loops[way].step()
-    expected = loops[Way("unfused")].logits.cpu().numpy()
-    yield from (_step_row(case, way, loops[way], expected) for way in prompts)
+    yield from (_step_row(case, way, loops[way], loops[Way("unfused")]) for way in prompts)
 
 
 def _reading_floor(case, decoder, batch):
