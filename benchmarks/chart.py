@@ -8,32 +8,31 @@ import matplotlib.pyplot as plt
 
 CASES = {
     "bert float16 16x512, unpadded": "BERT-base\n16×512",
-    "bert float16 16x300-512 never seen, right-padded": "BERT-base\nnew lengths",
+    "modernbert float16 32x512, right-padded": "ModernBERT\n32×512, padded",
     "vit float16 64x197, unpadded": "ViT-base\n64×197",
+    "swin float16 64x3136, unpadded": "Swin-T\n64 images",
     "whisper float16 4x1500, unpadded": "Whisper encoder\n4×1500",
     "gpt2 float16 8x1024, unpadded": "GPT-2\n8×1024",
-    "llama float16 2x2048, unpadded": "Llama\n2×2048",
+    "qwen3 float16 2x2048, unpadded": "Qwen3\n2×2048",
 }
 TOOLS = {
-    "fused": ("onnx-sdpa-fuse", "#0072b2"),
+    "default": ("onnx-sdpa-fuse", "#56b4e9"),
+    "layers": ("onnx-sdpa-fuse --layers", "#0072b2"),
     "onnxscript": ("onnxscript", "#e69f00"),
-    "ort.transformers": ("onnxruntime.transformers", "#999999"),
-    "torch opset 23": ("torch.onnx at opset 23", "#009e73"),
+    "torch.compile": ("torch.compile", "#009e73"),
 }
-_BAR = 0.2
+_BAR = 0.22
 
 
 def speed_ups(rows, variant):
     """Over the unfused model; 0 where the tool or its model fails."""
     times = {(row["case"], row["variant"]): row["milliseconds"] for row in rows}
     for case in CASES:
-        # Where lengths are static, the default is the steady model, which is run only once.
-        key = (case, variant) if (case, variant) in times else (case, f"{variant} steady")
-        yield times[case, "unfused"] / times[key] if times[key] else 0
+        yield times[case, "unfused"] / times[case, variant] if times[case, variant] else 0
 
 
 def draw(results, path):
-    figure, axes = plt.subplots(figsize=(10, 3.8), layout="constrained")
+    figure, axes = plt.subplots(figsize=(11, 3.8), layout="constrained")
     for at, (variant, (name, colour)) in enumerate(TOOLS.items()):
         heights = list(speed_ups(results["rows"], variant))
         places = [case + (at - 1.5) * _BAR for case in range(len(CASES))]

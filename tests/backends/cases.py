@@ -7,11 +7,10 @@ import numpy as np
 import onnx
 
 from onnx_sdpa_fuse import fuse_sdpa
-from tests.rule_book import REWRITTEN, feeds_for
+from tests.rule_book import feeds_for
 from tests.support import assert_close, example, session, visible_keys
 
 EXAMPLES = ("encoder", "decoder", "vision")
-REWRITES = [entry for entry in REWRITTEN if not entry.replacements]
 
 
 class Case(NamedTuple):
