@@ -118,6 +118,9 @@ _CPU = Backend(
     slow={
         (STANDARD_ATTENTION, _HALF): "on the CPU, its 16-bit kernel is slower than no fusion",
         (GROUP_QUERY, _SINGLE): "on the CPU, its float32 kernel is slower on short lengths",
+        **{
+            (each, _SINGLE): "on the CPU, a sum and a norm are faster" for each in traits.SKIP_NORMS
+        },
     },
     float16_advice=("On the CPU, float16 halves the file, but most layers run slower in it.",),
 )

@@ -42,7 +42,9 @@ def _with_residual(site: Site) -> Match | None:
     is_shared = len(shape) == 3 and facts.shape(skip) == (1, *shape[1:])
     if facts.shape(x) != shape or not (facts.shape(skip) == shape or is_shared):
         return None
-    if not site.survey.backend.has(operator) or not all(sizes.at_most(1, size) for size in shape):
+    backend = site.survey.backend
+    gains = backend.has(operator) and not backend.drawbacks(operator, facts.dtype(total) or FLOAT)
+    if not gains or not all(sizes.at_most(1, size) for size in shape):
         return None
     weights = [vector_of(each, shape[-1], facts) for each in operands(norm)[1:]]
     biased = bias_before(x, facts) if x is not skip else None

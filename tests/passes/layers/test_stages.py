@@ -55,3 +55,9 @@ def test_old_opsets(opset):
     fused = fuse_sdpa(model, layers=True)
     assert count(fused, "LayerNormalization") == 1
     support.assert_same_outputs(model, fused, [support.feed_for(model, {"S": 3})])
+
+
+@pytest.mark.parametrize(("device", "skip_norms"), [("cuda", 5), ("cpu", 0)])
+def test_a_norm_takes_in_its_residual_only_where_that_is_faster(device, skip_norms):
+    fused = fuse_sdpa(example("encoder"), layers=True, guards=False, device=device)
+    assert count(fused, "SkipLayerNormalization") == skip_norms
