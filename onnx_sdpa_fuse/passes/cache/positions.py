@@ -123,12 +123,8 @@ class _Finder:
 
     def _source(self, value: ir.Value) -> ir.Value:
         """The tensor that `value` is an elementwise function of, or a running sum."""
-        facts = self._facts
-        if (node := produced_by(value, "Reshape")) and facts.has_shape(value):
-            is_idle = facts.has_shape(operand(node)) and facts.shape(operand(node)) == facts.shape(
-                value
-            )
-            return self._source(operand(node)) if is_idle else value
+        if node := produced_by(value, "Reshape"):
+            return self._source(operand(node)) if self._is_idle(node) else value
         if node := produced_by(value, *traits.POINTWISE, *traits.BROADCASTING, "CumSum"):
             varying = {
                 self._source(each) for each in operands(node) if self._facts.number(each) is None
@@ -136,6 +132,15 @@ class _Finder:
             if len(varying) == 1 and not attribute(node, "reverse"):
                 return varying.pop()
         return value
+
+    def _is_idle(self, reshape: ir.Node) -> bool:
+        """So is GPT-2's `mask.view(batch, -1)`: the mask of a shared cache has a row for each."""
+        source, facts = operand(reshape), self._facts
+        if not (facts.has_shape(source) and facts.has_shape(reshape.outputs[0])):
+            return False
+        before, after = facts.shape(source), facts.shape(reshape.outputs[0])
+        by_row = len(before) == len(after) == 2 and after[0] == self._stack.tokens.batch
+        return before == after or (by_row and source.is_graph_input())
 
     def _is_a_prefix(self, value: ir.Value, axis: int) -> bool:
         """Whether `value` starts as it did along `axis`, however long the mask and the buffer."""

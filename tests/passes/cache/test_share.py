@@ -51,6 +51,20 @@ def test_prompt_and_steps_equal_the_original(name, padding, fills_mask):
         assert_close(*pair, 1e-4)
 
 
+def test_a_mask_that_is_reshaped_to_the_batch_of_the_ids():
+    model = decoder(
+        ("int64[B,PS] attention_mask", "int64[M,PS] attention_mask"),
+        (
+            "flags = Cast <to = 9> (attention_mask)",
+            "batch = Shape <end = 1> (input_ids) rest = Constant <value_ints = [-1]> ()"
+            " by_row = Concat <axis = 0> (batch, rest) viewed = Reshape(attention_mask, by_row)"
+            " flags = Cast <to = 9> (viewed)",
+        ),
+    )
+    for pair in both(model, PROMPT_MASKS["left"]):
+        assert_close(*pair, 1e-4)
+
+
 def with_one_row(model):
     model = copy.deepcopy(model)
     for value in model.graph.input:
