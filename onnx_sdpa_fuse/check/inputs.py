@@ -79,7 +79,8 @@ class InputMaker:
         advice = "Pass real inputs with --inputs FEEDS.npz"
         if self._inputs and self.dimensions.names:
             advice += f", or sizes with --dim NAME=SIZE for: {', '.join(self.dimensions.names)}"
-        what = "inputs that were made for it" if self._inputs else "given inputs"
+        what = "given inputs" if self._given else "inputs that were made for it"
+        what += ", with the rest made up" * bool(self._given and self._inputs)
         raise RunError(
             f"the original model rejects the {what}. {advice}. It said: {str(first_error)[:300]}"
         )

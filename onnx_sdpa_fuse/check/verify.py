@@ -28,6 +28,7 @@ from onnx_sdpa_fuse.check.sessions import (
 from onnx_sdpa_fuse.check.stand_ins import needs_cuda, replace_cuda_operators
 from onnx_sdpa_fuse.check.trials import Trial
 from onnx_sdpa_fuse.check.verification import OutputAgreement, Verification
+from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph import queries, traits
 from onnx_sdpa_fuse.graph.queries import PREFIX, all_nodes, attribute, kind, label, name_of
@@ -161,7 +162,13 @@ class _Judge:
         if self._is_converted and not self._trials:
             trial_runs.steady_the_noise(session, self._maker)
         trials = trial_runs.run_trials(session, self._maker, wishes, earlier=self._trials)
-        return [each for each in trials if self._layout.fits(each.sample.feed)]
+        fitting = [each for each in trials if self._layout.fits(each.sample.feed)]
+        if not (fitting or self._trials):
+            raise FuseError(
+                f"no input fits into the shared cache of {self._layout.capacity:,} tokens."
+                " Pass shorter ones with --inputs or --dim"
+            )
+        return fitting
 
     def _agreements(self, sample: Sample, expected: Feed, actual: Feed) -> dict[str, Agreement]:
         is_exact = self._precision == "float32" and not self._skips_padding

@@ -46,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=PROGRAM,
         description="Fuse the attention in an ONNX model onto onnxruntime's fastest kernels.",
-        epilog="Exit status: 0 done, 1 a requested check failed, 2 bad usage or input.",
+        epilog="Exit status: 0 done, 1 a check failed or a conversion is not safe, 2 bad usage or"
+        " input, 130 interrupted.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -64,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("fusing").add_argument
     for name, meaning in (
-        ("device", "what to tune for; the result is right on both"),
+        ("device", "what to tune for; without --skip-padding, the result runs on both"),
         ("target", "force one operator"),
         ("lengths", "whether sequence lengths repeat; auto: steady if they are static"),
     ):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from onnx_sdpa_fuse.backends.releases import Release
 from onnx_sdpa_fuse.check import loads
 from onnx_sdpa_fuse.check.benchmark import Benchmark, benchmark
 from onnx_sdpa_fuse.check.sessions import (
+    CUDA,
+    best_provider,
     cuda_problem,
     installed_release,
     is_installed,
@@ -60,11 +63,23 @@ class Outcome:
     report: Report | None = None
     verification: Verification | None = None
     benchmark: Benchmark | None = None
+    refusal: str | None = None  # Why there is no report.
 
     def to_dict(self) -> dict[str, Any]:
         checks = {"verification": self.verification, "benchmark": self.benchmark}
         report = self.report.to_dict() if self.report else {"version": REPORT_VERSION}
+        report |= {"refusal": self.refusal} if self.refusal else {}
         return report | {name: dataclasses.asdict(each) for name, each in checks.items() if each}
+
+
+@contextlib.contextmanager
+def _naming(model: Path) -> Iterator[None]:
+    try:
+        yield
+    except FuseError as error:
+        if model.name in str(error):
+            raise
+        raise FuseError(f"{model.as_posix()}: {error}") from error
 
 
 class Job:
@@ -80,6 +95,7 @@ class Job:
         self._data_files: set[Path] = set()
         self._caches = CacheTypes()
         self._generated: set[Path] = set()
+        self._untaken = {*checks.dims, *checks.inputs}  # By the models so far.
 
     def compare(self, other: Path, report: Path | None) -> None:
         """Check the input against another model, and fuse nothing."""
@@ -98,7 +114,10 @@ class Job:
             others = [root / each for each in self._listing.others]
             stage = stack.enter_context(staging(root, others))
             for relative in self._listing.models:
-                self._fuse_one(relative, options, stage, (root, report), destination is not None)
+                with _naming(relative) if self.is_folder else contextlib.nullcontext():
+                    self._fuse_one(relative, options, stage, (root, report), bool(destination))
+            for name in sorted(self._untaken):
+                self.notices.append(f"Warning: no model has an input or a dimension '{name}'.")
             self._check_count()
             self.failures += self._caches.mismatches() if options.float16 else []
             if destination is not None and not self.failures:
@@ -140,13 +159,14 @@ class Job:
         data_files = loading.data_files(model)
         size = sum(each.stat().st_size for each in (source, *data_files))
         checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
+        self._untaken -= {*checks.dims, *checks.inputs}
         name = relative.as_posix() if self.is_folder else source.name
         if options.float16:
             options = dataclasses.replace(options, inputs=checks.inputs, dims=checks.dims)
         try:
             report, _ = pipeline.run(model, options)
         except ConversionError as error:
-            self.outcomes.append(Outcome(name))
+            self.outcomes.append(Outcome(name, refusal=str(error)))
             self.failures.append(f"{name}: {error}")
             return
         self._caches.add(name, model)
@@ -159,6 +179,11 @@ class Job:
             result = stage.add_model(model, source, data_files, destination)
             if self.is_folder and shared_buffers(model):
                 self._configure_genai(model, relative, stage, written[0])
+            elif self.is_folder and genai.is_for_a_shared_cache(destination):
+                self.notices.append(
+                    f"Warning: the {genai.NAME} beside {destination} is for a shared cache, which"
+                    " the result does not have. Remove it."
+                )
             is_checked = loads.is_checked(size) and not is_too_new
             if is_checked and (
                 problem := loads.load_problem(source, result, needs_cuda=needs_cuda(model))
@@ -202,7 +227,11 @@ class Job:
             outcome.verification = verify(original, other, dims=checks.dims, inputs=checks.inputs)
             if (problem := outcome.verification.problem) is not None:
                 self.failures.append(f"{outcome.name}: {problem.rstrip('.')}")
-        if checks.benchmark and not self.failures:
+        if not checks.benchmark or self.failures:
+            return
+        if outcome.report and best_provider() != CUDA and needs_cuda(loading.load(other)):
+            self.notices.append("Nothing was timed, as the result needs CUDA.")
+        else:
             outcome.benchmark = benchmark(original, other, dims=checks.dims, inputs=checks.inputs)
 
     def _check_count(self) -> None:

@@ -43,6 +43,14 @@ def configuration(model: ir.Model, source: Path) -> str:
     return json.dumps(whole, indent=2) + "\n"
 
 
+def is_for_a_shared_cache(model: Path) -> bool:
+    """Whether an earlier run has left its configuration for the file `model`."""
+    path = model.with_name(NAME)
+    text = path.read_bytes() if path.is_file() else b""
+    marks = ('"type": "decoder"', f'"filename": {json.dumps(model.name)}')
+    return all(mark.encode() in text for mark in marks)
+
+
 def _token_inputs(model: ir.Model, buffers: list[Buffer]) -> dict[str, str]:
     mask, pasts = mask_input(model), {each.past for each in buffers}
     names = [

@@ -13,7 +13,7 @@ import pytest
 
 from onnx_sdpa_fuse import pipeline
 from onnx_sdpa_fuse.cli import main
-from tests.support import MODELS, ROOT, count, parse, rule
+from tests.support import MODELS, PROVIDER, ROOT, count, parse, rule
 
 ENCODER, DECODER = str(MODELS / "encoder.onnx"), str(MODELS / "decoder.onnx")
 
@@ -232,3 +232,30 @@ def test_against_compares_two_models_and_fuses_nothing(saved, tmp_path, capsys):
 def test_absurd_arguments_get_one_line(flags, capsys):
     assert main([ENCODER, *flags]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_the_json_report_gives_the_reason_of_a_refusal(tmp_path, capsys):
+    model = rule("textbook")
+    model.opset_import[0].version = 23
+    onnx.save(model, path := tmp_path / "new.onnx")
+    assert main([str(path), "--runtime", "onnxruntime-1.18", "--report", "-"]) == 1
+    assert "opset 23" in json.loads(capsys.readouterr().out)["refusal"]
+
+
+def test_a_folder_warns_of_a_name_that_no_model_has(capsys):
+    assert main([str(MODELS), "--verify", "--dim", "bacth=3", "--dim", "length=5"]) == 0
+    printed = capsys.readouterr().out
+    assert "'bacth'" in printed and "'length'" not in printed
+
+
+def test_an_error_in_a_folder_names_the_model(tmp_path, capsys):
+    np.savez(feeds := tmp_path / "feeds.npz", input_ids=np.ones((1, 2), np.float32))
+    assert main([str(MODELS), "--verify", "--inputs", str(feeds)]) == 2
+    assert "decoder.onnx: " in capsys.readouterr().err
+
+
+@pytest.mark.skipif(PROVIDER != "CPUExecutionProvider", reason="needs a machine without CUDA")
+def test_a_result_that_needs_cuda_is_written_though_it_cannot_be_timed(tmp_path, capsys):
+    paths = MODELS / "encoder.onnx", tmp_path / "out.onnx"
+    assert main([*map(str, paths), "--skip-padding", "--benchmark"]) == 0
+    assert "Nothing was timed" in capsys.readouterr().out and paths[1].exists()

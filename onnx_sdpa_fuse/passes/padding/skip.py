@@ -123,6 +123,9 @@ def _findings(packing: Packing, survey: Survey) -> Iterator[Finding]:
             "always", traits.PACKED_MULTI_HEAD, "real tokens only", *kernels[:2], "", kernels.turing
         )
         yield fused_block(block, (route,), {})
-    yield "Outputs at padded positions are finite, and otherwise meaningless."
+    yield (
+        "Outputs at padded positions are finite, and otherwise meaningless. So is whatever is"
+        " pooled from the first token of a left-padded row."
+    )
     if packing.packed:
         yield "The result runs only on CUDA. For the CPU, make it with --device cpu."

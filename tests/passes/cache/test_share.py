@@ -158,6 +158,21 @@ def test_verify_and_benchmark_run_a_prompt_and_steps():
     assert not verify(model, fused).passed
 
 
+def test_inputs_beyond_the_capacity_are_named_as_the_cause():
+    model = example("decoder")
+    with pytest.raises(FuseError, match="no input fits into the shared cache of 16"):
+        verify(model, fuse_sdpa(model, shared_cache=CAPACITY), dims={"length": 20})
+
+
+def test_a_configuration_left_by_an_earlier_run_gets_a_warning(tmp_path, capsys):
+    (source := tmp_path / "in").mkdir()
+    shutil.copy(MODELS / "decoder.onnx", source)
+    (source / "config.json").write_text('{"eos_token_id": 2}')
+    for flags, is_stale in (([], False), (["--shared-cache", "16"], False), ([], True)):
+        assert main([str(source), str(tmp_path / "out"), *flags]) == 0
+        assert ("is for a shared cache" in capsys.readouterr().out) == is_stale
+
+
 def test_a_folder_gets_a_configuration_for_genai(tmp_path, capsys):
     (source := tmp_path / "in").mkdir()
     shutil.copy(MODELS / "decoder.onnx", source)
