@@ -145,9 +145,7 @@ class InputMaker:
         if value in self._masks and shape:
             real, padded = self._masks[value]
             is_ids = any(map(_looks_up, _uses_through_layout(value)))  # Masked by the padding id.
-            ids = (
-                2 + token_ids(shape, max(1, self._id_limit(value) - 2), random) if is_ids else real
-            )
+            ids = 2 + token_ids(shape, self._id_limit(value) - 2, random) if is_ids else real
             content = np.where(_visible(shape, padding), ids, padded)
         elif dtype == ir.DataType.BOOL:
             is_on = padding == "unpadded" or value not in self._switches
@@ -164,7 +162,7 @@ class InputMaker:
         elif not shape:
             content = 1
         else:
-            content = token_ids(shape, max(1, self._id_limit(value)), random)
+            content = token_ids(shape, self._id_limit(value), random)
         return np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
 
     def _is_switch(self, value: ir.Value) -> bool:

@@ -18,7 +18,7 @@ LARGE_VOCABULARY = len(_TELLING)
 
 def token_ids(shape: tuple[int, ...], limit: int, random: np.random.Generator) -> Array:
     """Up to three quarters are telling ones. The rest are the rarer the higher they are."""
-    count = math.prod(shape)
+    count, limit = math.prod(shape), max(1, limit)
     ids = np.exp(random.random(count) * math.log(limit + 1)).astype(np.int64) - 1
     telling = list(dict.fromkeys(each % limit for each in _TELLING))[: count * 3 // 4]
     ids[: len(telling)] = telling

@@ -185,12 +185,11 @@ class Job:
                     " the result does not have. Remove it."
                 )
             is_checked = loads.is_checked(size) and not is_too_new
-            if is_checked and (
-                problem := loads.load_problem(source, result, needs_cuda=needs_cuda(model))
-            ):
+            cuda_only = needs_cuda(model)
+            if is_checked and (problem := loads.load_problem(source, result, needs_cuda=cuda_only)):
                 self.failures.append(f"{name}: {problem}")
             else:
-                self._run_checks(outcome, source, result, checks)
+                self._run_checks(outcome, source, result, checks, cuda_only=cuda_only)
 
     def _is_too_new(self, report: Report) -> bool:
         """Whether the installed onnxruntime is older than the result needs."""
@@ -220,7 +219,15 @@ class Job:
             if path and path.exists() and any(map(path.samefile, self._data_files)):
                 raise FuseError(f"cannot write {path}: it holds the weights of the input")
 
-    def _run_checks(self, outcome: Outcome, original: Path, other: Path, checks: Checks) -> None:
+    def _run_checks(
+        self,
+        outcome: Outcome,
+        original: Path,
+        other: Path,
+        checks: Checks,
+        *,
+        cuda_only: bool = False,
+    ) -> None:
         if (checks.verify or checks.benchmark) and (problem := cuda_problem()):
             self.notices.append(f"The checks ran on the CPU, as {problem}.")
         if checks.verify:
@@ -229,7 +236,7 @@ class Job:
                 self.failures.append(f"{outcome.name}: {problem.rstrip('.')}")
         if not checks.benchmark or self.failures:
             return
-        if outcome.report and best_provider() != CUDA and needs_cuda(loading.load(other)):
+        if cuda_only and best_provider() != CUDA:
             self.notices.append("Nothing was timed, as the result needs CUDA.")
         else:
             outcome.benchmark = benchmark(original, other, dims=checks.dims, inputs=checks.inputs)

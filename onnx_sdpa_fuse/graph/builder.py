@@ -102,6 +102,12 @@ class Builder:
         value = self.op("Concat", self.view(view), zeros, axis=axis)
         return View.of(value, (*before, view.shape[axis] + count, *after))
 
+    def long_table(self, table: View, rows: Size, dtype: ir.DataType) -> ir.Value:
+        """`table` with at least `rows` rows. An operator that rotates wants one for each token,
+        though it reads only those at the given positions."""
+        is_long = sizes.at_most(rows, table.shape[0])
+        return self.view(self.padded(table, 0, 0 if is_long else rows, dtype))
+
     def range(self, size: Size) -> ir.Value:
         return self.op("Range", self.scalar(0), self.scalar(size), self.scalar(1))
 

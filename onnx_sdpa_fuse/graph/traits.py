@@ -71,6 +71,8 @@ MULTI_HEAD, GROUP_QUERY, PROJECTING_ATTENTION, ROTARY = _microsoft(
 (PACKED_MULTI_HEAD,) = _microsoft("PackedMultiHeadAttention")
 ATTENTIONS = frozenset({STANDARD_ATTENTION, MULTI_HEAD, GROUP_QUERY, PROJECTING_ATTENTION})
 BIAS_INPUTS = {STANDARD_ATTENTION: 3, MULTI_HEAD: 5, GROUP_QUERY: 10, PROJECTING_ATTENTION: 5}
+# The inputs of a rotary embedding that hold its cosines and sines.
+ROTARY_TABLES = {ROTARY: (2, 3), "RotaryEmbedding": (1, 2)}
 
 
 # The inputs that CUDA kernels read on the host.
@@ -88,7 +90,3 @@ _HOST_INPUTS = {
 
 def reads_on_host(node: ir.Node, index: int) -> bool:
     return index in range(len(node.inputs))[_HOST_INPUTS.get(kind(node), slice(0))]
-
-
-# The inputs of a rotary embedding that hold its cosines and sines.
-ROTARY_TABLES = {ROTARY: (2, 3), "RotaryEmbedding": (1, 2)}

@@ -13,7 +13,7 @@ from tests.backends import elsewhere
 from tests.backends.cases import EXAMPLES, Case, of_example, of_rule, outputs_of
 from tests.passes.attention.test_sorting import ROTARY, encoder
 from tests.rule_book import FORMS, SIZES, feeds_for
-from tests.support import OPTION_SETS, feed_for, to_float16
+from tests.support import OPTION_SETS, count, feed_for, to_float16
 
 pytestmark = pytest.mark.network
 # Those with faults of their own, and the first with more operators. Name others in the variable.
@@ -75,6 +75,9 @@ def test_a_named_release_runs_the_result(release, installed):
     runtime = f"onnxruntime-{release}"
     cases = [of_example(name, runtime=runtime, **each) for name in EXAMPLES for each in WHOLE]
     cases.append(of_example("encoder", runtime=runtime, skip_padding=True, device="cpu"))
+    tuned_for_cuda = of_example("encoder", runtime=runtime, skip_padding=True)
+    if not count(tuned_for_cuda.model, "PackedMultiHeadAttention"):  # That has no CPU kernel.
+        cases.append(tuned_for_cuda)
     cases.append(rotary_without_padding(runtime))
     # 1.18 fails on two of the originals, and the others have opsets that need later releases.
     unfit = {"mask_mild_fill", "two_products", "standard_attention", "fixed_cache_tensor_scatter"}

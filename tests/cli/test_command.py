@@ -12,6 +12,7 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.check.sessions import CUDA
 from onnx_sdpa_fuse.cli import main
 from tests.support import MODELS, PROVIDER, ROOT, count, parse, rule
 
@@ -234,11 +235,10 @@ def test_absurd_arguments_get_one_line(flags, capsys):
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
-def test_the_json_report_gives_the_reason_of_a_refusal(tmp_path, capsys):
+def test_the_json_report_gives_the_reason_of_a_refusal(saved, capsys):
     model = rule("textbook")
     model.opset_import[0].version = 23
-    onnx.save(model, path := tmp_path / "new.onnx")
-    assert main([str(path), "--runtime", "onnxruntime-1.18", "--report", "-"]) == 1
+    assert main([saved(model), "--runtime", "onnxruntime-1.18", "--report", "-"]) == 1
     assert "opset 23" in json.loads(capsys.readouterr().out)["refusal"]
 
 
@@ -254,7 +254,7 @@ def test_an_error_in_a_folder_names_the_model(tmp_path, capsys):
     assert "decoder.onnx: " in capsys.readouterr().err
 
 
-@pytest.mark.skipif(PROVIDER != "CPUExecutionProvider", reason="needs a machine without CUDA")
+@pytest.mark.skipif(PROVIDER == CUDA, reason="needs a machine without CUDA")
 def test_a_result_that_needs_cuda_is_written_though_it_cannot_be_timed(tmp_path, capsys):
     paths = MODELS / "encoder.onnx", tmp_path / "out.onnx"
     assert main([*map(str, paths), "--skip-padding", "--benchmark"]) == 0

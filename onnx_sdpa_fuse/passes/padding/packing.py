@@ -18,7 +18,6 @@ from onnx_sdpa_fuse.passes.attention.tokens import order
 from onnx_sdpa_fuse.passes.attention.tokens.order import Order
 from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack, operand_values
 from onnx_sdpa_fuse.passes.base import Survey, release
-from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import View
 
 
@@ -121,12 +120,9 @@ class _Emitter:
             value.shape = None
 
     def _long_table(self, table: ir.Value) -> ir.Value:
-        """A rotary embedding wants a row for each token, though it reads only those it is told."""
-        facts, count = self._stack.facts, self._tokens.count
-        view = View.of(table, facts.shape(table))
-        if sizes.at_most(count, view.shape[0]):
-            return table
-        return self._builder.view(self._builder.padded(view, 0, count, facts.dtype(table) or FLOAT))
+        facts = self._stack.facts
+        view, dtype = View.of(table, facts.shape(table)), facts.dtype(table) or FLOAT
+        return self._builder.long_table(view, self._tokens.count, dtype)
 
     def _packed(self, placed: Placed) -> Placed:
         return self._tokens.packed(placed, self._real.length)

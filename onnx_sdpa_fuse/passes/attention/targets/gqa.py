@@ -131,10 +131,7 @@ def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Valu
 def _angles(
     builder: Builder, rotary: Rotary, total: Size, dtype: ir.DataType
 ) -> Iterator[ir.Value]:
-    """The operator wants a row for each key, though it reads only those at the given positions."""
-    for table in rotary.tables:
-        is_long = sizes.at_most(total, table.shape[0])
-        yield builder.view(builder.padded(table, 0, 0 if is_long else total, dtype))
+    yield from (builder.long_table(table, total, dtype) for table in rotary.tables)
     yield rotary.positions
 
 
