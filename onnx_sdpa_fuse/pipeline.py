@@ -1,6 +1,8 @@
 """The passes in their order. Each is decided, then committed, and all feed one report."""
 
+import contextlib
 import functools
+import gc
 import logging
 from collections.abc import Iterator
 from typing import TypeVar
@@ -16,22 +18,28 @@ from onnx_sdpa_fuse.graph.copies import copy_of, restore
 from onnx_sdpa_fuse.graph.queries import opset_of
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes import expose
-from onnx_sdpa_fuse.passes.attention.feeders.stages import (
-    fuse_feeders,
-    join_projections,
-    tidy_feeders,
-)
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
-from onnx_sdpa_fuse.passes.attention.respelling import respell_softmax
-from onnx_sdpa_fuse.passes.base import Pass, Proposal, Survey, commit
 from onnx_sdpa_fuse.passes.cache.share import share_cache
-from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, prepare_for_float16
+from onnx_sdpa_fuse.passes.feeders.stages import fuse_feeders, join_projections, tidy_feeders
+from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.layers import stages
 from onnx_sdpa_fuse.passes.padding.skip import skip_padding
-from onnx_sdpa_fuse.passes.runtime import fit_runtime
-from onnx_sdpa_fuse.report.data import Conversion, Declined, FusedBlock, Kept, Rewrite, Unfused
+from onnx_sdpa_fuse.passes.respelling import respell_softmax
+from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
+from onnx_sdpa_fuse.report.data import (
+    Conversion,
+    Declined,
+    FusedBlock,
+    Kept,
+    NearMiss,
+    Rewrite,
+    Unfused,
+)
 from onnx_sdpa_fuse.report.report import Report
 from onnx_sdpa_fuse.report.stamp import stamp
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Pass, Proposal, commit
+from onnx_sdpa_fuse.symbolic import sizes
 
 logger = logging.getLogger(__name__)
 _Entry = TypeVar("_Entry")
@@ -44,7 +52,7 @@ def _passes(options: Options) -> Iterator[Pass]:
     if options.layers:
         yield from (stages.drop_idle_nodes, stages.fuse_idioms)
     if options.float16:
-        yield from (prepare_for_float16, functools.partial(convert_to_float16, calibrate=Ranges))
+        yield from (_prepare_for_float16, functools.partial(convert_to_float16, calibrate=Ranges))
     yield from (fuse_feeders, tidy_feeders)
     if options.layers or options.shared_cache:
         yield join_projections
@@ -60,31 +68,49 @@ def _passes(options: Options) -> Iterator[Pass]:
     yield fit_runtime
 
 
+def _prepare_for_float16(analyses: Analyses) -> Proposal:
+    return stages.before_float16(analyses) if has_layers_to_convert(analyses) else Proposal()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A graph is many small objects that stay alive. Scanning them again takes a sixth of a run."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        sizes.forget_proofs()
+        if was_enabled:
+            gc.enable()
+
+
 def run(model: ir.Model, options: Options) -> tuple[Report, bool]:
     """Rewrite `model` in place. Returns the report, and whether the model changed."""
-    survey = Survey(model, options)
+    analyses = Analyses(model, options)
     validation.validate(model)
     validation.sort(model.graph)
-    proposals = _commit_all(survey)
+    with _without_garbage_collection():
+        proposals = _commit_all(analyses)
     if is_changed := any(each.emit for each in proposals):
         stamp(model, options)
-    report = _report(survey, proposals)
+    report = _report(analyses, proposals)
     logger.debug("%s", report)
     return report, is_changed
 
 
-def _commit_all(survey: Survey) -> list[Proposal]:
+def _commit_all(analyses: Analyses) -> list[Proposal]:
     """The proposals that stand. The model is put back after an error, or mere preparation."""
-    model, options = survey.model, survey.options
-    may_fail = options.float16 or options.shared_cache or survey.backend.release
+    model, options = analyses.model, analyses.options
+    may_fail = options.float16 or options.shared_cache or analyses.backend.release
     proposals: list[Proposal] = []
     backup = None
     try:
-        for decide in _passes(survey.options):
-            proposals.append(proposal := decide(survey))
+        for decide in _passes(analyses.options):
+            proposals.append(proposal := decide(analyses))
             if proposal.emit and (proposal.only_prepares or may_fail) and backup is None:
                 backup = copy_of(model)
-            survey = commit(survey, proposal)
+            analyses = commit(analyses, proposal)
     except FuseError:
         if backup is not None:
             restore(model, backup)
@@ -94,7 +120,11 @@ def _commit_all(survey: Survey) -> list[Proposal]:
         return proposals
     if backup is not None:
         restore(model, backup)
-    return [each for each in proposals if not each.only_prepares]
+    return [_near_misses_of(each) if each.only_prepares else each for each in proposals]
+
+
+def _near_misses_of(undone: Proposal) -> Proposal:
+    return Proposal([each for each in undone.findings if isinstance(each, NearMiss)])
 
 
 def _check_result(model: ir.Model) -> None:
@@ -104,15 +134,13 @@ def _check_result(model: ir.Model) -> None:
         raise FuseError(f"a bug in this tool spoiled the result: {error}") from error
 
 
-def _report(before: Survey, proposals: list[Proposal]) -> Report:
+def _report(before: Analyses, proposals: list[Proposal]) -> Report:
     def entries(of_type: type[_Entry]) -> tuple[_Entry, ...]:
         findings = (each for proposal in proposals for each in proposal.findings)
         return tuple(each for each in findings if type(each) is of_type)
 
-    model, features = (
-        before.model,
-        (feature for proposal in proposals for feature in proposal.features),
-    )
+    model = before.model
+    features = [feature for proposal in proposals for feature in proposal.features]
     is_rewritten = any((entries(FusedBlock), entries(Rewrite)))
     names = {block.name for block in entries(FusedBlock)}  # Later passes see their nodes.
     return Report(
@@ -127,6 +155,7 @@ def _report(before: Survey, proposals: list[Proposal]) -> Report:
         notes=tuple(dict.fromkeys(entries(str))),
         rewrites=entries(Rewrite),
         declined=entries(Declined),
+        near_misses=entries(NearMiss),
         float16=next(iter(entries(Conversion)), None),
         cuda_graph_blocker=capture_blocker(model),
         options=before.options.chosen(),

@@ -6,8 +6,8 @@ import graphlib
 from tests.support import ROOT
 
 PACKAGE = ROOT / "onnx_sdpa_fuse"
-ORDER = """version errors options symbolic graph facts backends report passes files check
-    pipeline api cli __init__ __main__""".split()  # noqa: SIM905
+ORDER = """version errors options symbolic operators graph facts backends attention interface tokens
+    report rewriting routes passes files check pipeline api cli __init__ __main__""".split()  # noqa: SIM905
 
 
 def name_of(path):
@@ -41,6 +41,20 @@ def test_imports_run_one_way():
     ]
     assert upward == []
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(MODULES)
+
+
+def test_no_pass_imports_from_another_and_no_check_imports_one():
+    def pass_of(name):
+        first, *others = name.split(".")
+        return others[0] if first == "passes" and others else None
+
+    crossing = [
+        (name, other)
+        for name in IMPORTS
+        for other in IMPORTS[name]
+        if name != "pipeline" and pass_of(other) not in (None, pass_of(name))
+    ]
+    assert crossing == []
 
 
 def test_few_modules_are_loose():

@@ -32,9 +32,17 @@ def test_a_pair_that_cannot_combine_is_refused_by_name(options):
         FuseSdpaPass(**options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [each for each in PAIRS if each not in REFUSED], ids=str)
 @pytest.mark.parametrize("name", ["encoder", "decoder", "vision"])
 def test_any_other_pair_gives_a_right_model(name, options):
     model = example(name)
     verification = verify(model, fuse_sdpa(model, **options))
+    assert verification.passed, verification.problem
+
+
+@pytest.mark.parametrize("option", OPTIONS, ids=str)
+@pytest.mark.parametrize("name", ["encoder", "decoder"])
+def test_each_option_alone_gives_a_right_model(name, option):
+    verification = verify(example(name), fuse_sdpa(example(name), **dict([option])))
     assert verification.passed, verification.problem

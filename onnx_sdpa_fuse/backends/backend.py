@@ -8,47 +8,31 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.float16_kernels import FLOAT16_KERNELS
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.kernels import SHORTEST_EFFICIENT
-from onnx_sdpa_fuse.backends.releases import FIRST_RELEASE, OLDEST, SHARED_CACHE, Release
+from onnx_sdpa_fuse.backends.releases import FIRST_RELEASE, SHARED_CACHE
 from onnx_sdpa_fuse.errors import FuseError
-from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import kind
-from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
-from onnx_sdpa_fuse.graph.traits import (
+from onnx_sdpa_fuse.graph.queries import record_of
+from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, HALF_TYPES
+from onnx_sdpa_fuse.operators import (
     GROUP_QUERY,
     MULTI_HEAD,
     PROJECTING_ATTENTION,
     STANDARD_ATTENTION,
 )
+from onnx_sdpa_fuse.operators.records import OLDEST, Release
 from onnx_sdpa_fuse.options import Options
 
 _HALF, _SINGLE = True, False
-_ALWAYS_ON_CUDA = (
-    traits.RESHAPES
-    | traits.NORMS
-    | traits.SKIP_NORMS
-    | traits.ATTENTIONS
-    | {"Shape", "Cast", "Identity", "Transpose", "Concat", "Gather", "Slice", "Split", "Expand"}
-    | {"Add", "Sub", "Mul", "Div", "MatMul", "Gemm", traits.ROTARY}
-)
-# onnxruntime 1.32 has no kernel for these from opset 22 on.
-KERNELS_LOST = {
-    **dict.fromkeys(("MaxPool", "InstanceNormalization", "Dropout", "Elu", "Selu"), "CUDA"),
-    **dict.fromkeys(("ThresholdedRelu", "EyeLike"), "CUDA"),
-    **dict.fromkeys(traits.RANDOM, "CPU"),
-    **dict.fromkeys(("RoiAlign", "MaxRoiPool", "GlobalLpPool"), "CPU"),
-}
 
 
 @dataclass(frozen=True)
 class Backend:
     # Attention operators, fastest first.
-    operators: tuple[str, ...]
-    # Whether shapes decide between kernels of very different speed, as in `kernels.py`.
-    picks_kernels: bool
-    # Whether tensors lie on a device, so that an `If` on their values waits for it.
-    has_own_memory: bool
+    attention_operators: tuple[str, ...]
+    # On CUDA, shapes decide between kernels of very different speed, and an `If` on a tensor's
+    # values waits for the device.
+    is_cuda: bool
     # Whether an operator with a drawback is still better than no fusion.
     always_gains: bool
     # By operator and whether it runs in 16 bits: why it cannot serve, and why it is slow.
@@ -64,19 +48,32 @@ class Backend:
     newest_attention_opset: int = 24
 
     def has(self, operator: str) -> bool:
-        """Also takes a feature of `releases.py`."""
+        """Whether this runtime runs `operator` correctly, on this device at least."""
+        record = operators.record(operator)
+        if not (record.cpu or (record.cuda and self.is_cuda)):
+            return False
         if not self.is_onnxruntime:
-            return "." not in operator
-        return self.release is None or FIRST_RELEASE.get(operator, OLDEST) <= self.release
+            return onnx.defs.has(operator)
+        return self.release is None or record.first_release <= self.release
+
+    def has_feature(self, feature: str) -> bool:
+        """Whether this runtime gets right one of the things that `releases.py` lists."""
+        return self.release is None or FIRST_RELEASE[feature] <= self.release
+
+    def runs(self, operator: str, dtype: ir.DataType | None) -> bool:
+        """Whether a new node of this operator and type keeps the result running on both devices."""
+        record = operators.record(operator)
+        return self.has(operator) and (dtype in record.cpu or not self.is_onnxruntime)
 
     def has_float16_kernel(self, operator: str) -> bool:
-        return operator in FLOAT16_KERNELS
+        record = operators.record(operator)
+        return FLOAT16 in record.cuda and not record.needs_float32
 
     def keeps_on_the_device(self, node: ir.Node) -> bool:
         """Whether `node` is sure to have a CUDA kernel, so that its inputs need no fence."""
-        if kind(node) == GROUP_QUERY:
-            return node.outputs[0].dtype in HALF_TYPES
-        return kind(node) in _ALWAYS_ON_CUDA
+        record = record_of(node)
+        has_type = FLOAT in record.cuda or node.outputs[0].dtype in record.cuda
+        return record.is_always_on_cuda and has_type
 
     def objections(self, operator: str, dtype: ir.DataType) -> list[str]:
         if not self.has(operator):
@@ -90,7 +87,7 @@ class Backend:
 
     def kernel_lost(self, op_type: str, current: int, wanted: int) -> str | None:
         """The device on which `op_type` loses its kernel between two opsets."""
-        lost = KERNELS_LOST.get(op_type) if current < 22 <= wanted else None
+        lost = operators.record(op_type).lost_at_opset_22 if current < 22 <= wanted else None
         return lost if self.is_onnxruntime or lost == "CPU" else None
 
     def breaks_signed_int8(self, current: int, wanted: int) -> bool:
@@ -99,17 +96,15 @@ class Backend:
 
 
 _CUDA = Backend(
-    operators=(PROJECTING_ATTENTION, MULTI_HEAD, STANDARD_ATTENTION, GROUP_QUERY),
-    picks_kernels=True,
-    has_own_memory=True,
+    attention_operators=(PROJECTING_ATTENTION, MULTI_HEAD, STANDARD_ATTENTION, GROUP_QUERY),
+    is_cuda=True,
     always_gains=True,
     missing={(GROUP_QUERY, _SINGLE): "it has no float32 kernel on CUDA"},
     slow={(MULTI_HEAD, _SINGLE): f"in float32 it runs unfused below {SHORTEST_EFFICIENT} tokens"},
 )
 _CPU = Backend(
-    operators=(STANDARD_ATTENTION, GROUP_QUERY, MULTI_HEAD, PROJECTING_ATTENTION),
-    picks_kernels=False,
-    has_own_memory=False,
+    attention_operators=(STANDARD_ATTENTION, GROUP_QUERY, MULTI_HEAD, PROJECTING_ATTENTION),
+    is_cuda=False,
     always_gains=False,
     missing=dict.fromkeys(
         ((PROJECTING_ATTENTION, _HALF), (PROJECTING_ATTENTION, _SINGLE)),
@@ -119,7 +114,8 @@ _CPU = Backend(
         (STANDARD_ATTENTION, _HALF): "on the CPU, its 16-bit kernel is slower than no fusion",
         (GROUP_QUERY, _SINGLE): "on the CPU, its float32 kernel is slower on short lengths",
         **{
-            (each, _SINGLE): "on the CPU, a sum and a norm are faster" for each in traits.SKIP_NORMS
+            (each, _SINGLE): "on the CPU, a sum and a norm are faster"
+            for each in operators.SKIP_NORMS
         },
     },
     float16_advice=("On the CPU, float16 halves the file, but most layers run slower in it.",),
@@ -127,9 +123,8 @@ _CPU = Backend(
 
 
 _STANDARD = Backend(
-    operators=(STANDARD_ATTENTION,),
-    picks_kernels=False,
-    has_own_memory=False,
+    attention_operators=(STANDARD_ATTENTION,),
+    is_cuda=False,
     always_gains=True,
     missing={},
     slow={},
@@ -147,7 +142,9 @@ def backend_for(options: Options) -> Backend:
     backend = _of_runtime({"cuda": _CUDA, "cpu": _CPU}[options.device], options.runtime)
     if options.target != "auto" and not backend.has(_TARGETS[options.target]):
         raise FuseError(f"the target {options.target} is not available in {backend.name}")
-    if options.shared_cache and not (backend.has(GROUP_QUERY) and backend.has(SHARED_CACHE)):
+    if options.shared_cache and not (
+        backend.has(GROUP_QUERY) and backend.has_feature(SHARED_CACHE)
+    ):
         first = FIRST_RELEASE[SHARED_CACHE]
         raise FuseError(f"shared_cache needs onnxruntime {first} or later, not {backend.name}")
     if options.shared_cache and options.target not in ("auto", "gqa"):

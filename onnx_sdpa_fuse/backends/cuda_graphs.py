@@ -1,34 +1,33 @@
 """Whether onnxruntime will accept `enable_cuda_graph`, which allows no copy to or from the host."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.placement import Placement, is_computed_at_load, reads_on_host
+from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands, record_of
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES, stored_tensor
-from onnx_sdpa_fuse.graph.traits import reads_on_host
+from onnx_sdpa_fuse.operators.records import UNKNOWN
 
 _SMALL = 100  # Elements of a stored tensor that onnxruntime lets the host read.
-_WAITING = {"NonZero", "Compress", "Unique", "NonMaxSuppression"}
-# Common operators that onnxruntime 1.32 runs only on the host.
-_HOST_ONLY = {"SequenceAt", "SplitToSequence", "SequenceInsert", "ConcatFromSequence"}
-_HOST_ONLY |= {"Hardmax", "DynamicQuantizeLinear"}
 
 
 def capture_blocker(model: ir.Model) -> str | None:
-    """The first node that is expected to prevent a capture, and why."""
+    """Name the first node that is expected to prevent a capture, and say why."""
     for node in (each for each in model.graph if queries.subgraphs(each)):
         return f"{label(node)} is control flow"
-    fixed: set[ir.Node | None] = set()
+    placement = Placement(model.graph)
     on_host: set[ir.Node | None] = set()
-    for node in model.graph:
-        varying = [
-            (at, v)
-            for at, v in enumerate(node.inputs)
-            if v and not v.is_initializer() and v.producer() not in fixed
-        ]
-        if _is_known_size(node, on_host) or not (varying or kind(node) in traits.RANDOM):
-            fixed.add(node)
-        elif kind(node) in ("Shape", "Size") or _stays_on_host(node, varying, on_host):
+    for node in (each for each in model.graph if each not in placement.constants):
+        varying = {
+            index: value
+            for index, value in enumerate(node.inputs)
+            if value is not None and not placement.is_constant(value)
+        }
+        if _is_known_size(node, on_host) or is_computed_at_load(node, placement.is_constant):
+            placement.constants.add(node)
+        elif _stays_on_host(node, varying, on_host):
             on_host.add(node)
         elif problem := _problem(node, varying, on_host):
             return f"{label(node)} {problem}"
@@ -44,28 +43,29 @@ def _is_known_size(node: ir.Node, on_host: set[ir.Node | None]) -> bool:
 
 
 def _stays_on_host(
-    node: ir.Node, varying: list[tuple[int, ir.Value]], on_host: set[ir.Node | None]
+    node: ir.Node, varying: Mapping[int, ir.Value], on_host: set[ir.Node | None]
 ) -> bool:
+    """Whether `node` gives a size, or reads nothing but sizes and small constants as its data."""
+    if kind(node) in ("Shape", "Size"):
+        return True
     stored = filter(None, map(stored_tensor, operands(node)))
     is_small = all(each.size <= _SMALL and each.dtype not in HALF_TYPES for each in stored)
-    is_sizes = all(
-        value.producer() in on_host and not reads_on_host(node, at) for at, value in varying
+    return is_small and all(
+        value.producer() in on_host and not reads_on_host(node, index)
+        for index, value in varying.items()
     )
-    return is_small and is_sizes
 
 
 def _problem(
-    node: ir.Node,
-    varying: list[tuple[int, ir.Value]],
-    on_host: set[ir.Node | None],
+    node: ir.Node, varying: Mapping[int, ir.Value], on_host: set[ir.Node | None]
 ) -> str | None:
-    if kind(node) in _WAITING:
+    record = record_of(node)
+    if record.waits_for_data:
         return "has a shape that depends on its data"
-    if kind(node) in _HOST_ONLY or (
-        kind(node) == traits.GROUP_QUERY and node.outputs[0].dtype == FLOAT
-    ):
+    lacks_type = FLOAT not in record.cuda and node.outputs[0].dtype == FLOAT
+    if record is not UNKNOWN and (lacks_type or not record.cuda):
         return "has no CUDA kernel"
-    for index, value in varying:
+    for index, value in varying.items():
         is_there = value.producer() in on_host
         if is_there and not reads_on_host(node, index):
             return "reads a size as data, which must be copied to the device"

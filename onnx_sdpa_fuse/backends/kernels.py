@@ -45,3 +45,8 @@ class Kernel(NamedTuple):
 
 def is_aligned(size: Size) -> bool:
     return sizes.is_multiple(size, ALIGNMENT)
+
+
+def exceeds_the_grid(size: Size) -> bool:
+    """Whether `size` is sure to be above what one axis of a kernel's grid holds."""
+    return sizes.at_most(LARGEST_GRID + 1, size)

@@ -1,29 +1,14 @@
 """The first release of onnxruntime that gets right each thing which a result may hold."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import kind, opset_of
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.queries import kind, opset_of, record_of
+from onnx_sdpa_fuse.operators.records import OLDEST, Release
 
-
-class Release(NamedTuple):
-    major: int
-    minor: int
-
-    def __str__(self) -> str:
-        return f"{self.major}.{self.minor}"
-
-    @staticmethod
-    def parse(version: str) -> "Release":
-        major, minor, *_ = version.split(".")
-        return Release(int(major), int(minor))
-
-
-OLDEST = Release(1, 18)
 WINDOW = "a window in GroupQueryAttention"
 SHARED_CACHE = "a shared cache"
 # Before, MultiHeadAttention misreads a bias that the heads share, from the second row of a batch
@@ -35,22 +20,14 @@ HALF_EXTREMES = "Min and Max in float16"
 INFINITE_ROOT = "the root of infinity"
 # Before, the optimiser aborts the process on one that follows a sum.
 UNSHIFTED_NORM = "LayerNormalization without a shift"
-# By operator or feature. What is not listed runs wherever the model's opset does.
+# Operators have their first release in their records.
 FIRST_RELEASE = {
-    traits.STANDARD_ATTENTION: Release(1, 28),
     FULL_MULTI_HEAD: Release(1, 23),
-    traits.PROJECTING_ATTENTION: Release(1, 23),
-    traits.GROUP_QUERY: Release(1, 23),
-    traits.PACKED_MULTI_HEAD: Release(1, 28),
     WINDOW: Release(1, 24),  # In 1.23, a window gives other results.
     SHARED_CACHE: Release(1, 32),
     UNSHIFTED_NORM: Release(1, 19),
     HALF_EXTREMES: Release(1, 20),
     INFINITE_ROOT: Release(1, 21),
-    # Before, CUDA sums these in 16 bits, where they overflow.
-    **dict.fromkeys(traits.SKIP_NORMS, Release(1, 27)),
-    "RMSNormalization": Release(1, 23),
-    "TensorScatter": Release(1, 25),
 }
 _BY_OPSET = {
     22: Release(1, 21),
@@ -71,8 +48,8 @@ def newest_ir_version(release: Release) -> int:
 
 def needs(model: ir.Model, features: Iterable[str] = ()) -> dict[str, Release]:
     """The first release for each thing in `model`, and for each of `features`."""
-    names = dict.fromkeys((*map(kind, queries.all_nodes(model)), *features))
-    found = {name: FIRST_RELEASE[name] for name in names if name in FIRST_RELEASE}
+    found = {kind(node): record_of(node).first_release for node in queries.all_nodes(model)}
+    found |= {feature: FIRST_RELEASE[feature] for feature in features}
     for title, number, table in (
         ("opset", opset_of(model), _BY_OPSET),
         ("IR version", model.ir_version, _BY_IR_VERSION),

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
-from onnx_sdpa_fuse.check.dimensions import Wish
+from onnx_sdpa_fuse.check.dimensions import WantedSizes
+from onnx_sdpa_fuse.check.equivalents import needs_cuda
 from onnx_sdpa_fuse.check.generation import Generation
 from onnx_sdpa_fuse.check.inputs import InputMaker, Sample
 from onnx_sdpa_fuse.check.kernels import KernelRun, observe
@@ -25,11 +26,11 @@ from onnx_sdpa_fuse.check.sessions import (
     scratch_folder,
 )
 from onnx_sdpa_fuse.check.shared_cache import CacheLayout
-from onnx_sdpa_fuse.check.stand_ins import needs_cuda
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph.tensors import Array
-from onnx_sdpa_fuse.report import layout
+from onnx_sdpa_fuse.report import wrapping
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 logger = logging.getLogger(__name__)
 _NEW_LENGTHS = 5
@@ -79,17 +80,17 @@ class Benchmark:
                     "",
                 )
             )
-        lines = layout.paragraph(f"Latency on {provider_name(self.provider)} ({self.inputs}):")
-        lines += [f"  {line}" for line in layout.table(rows)]
+        lines = wrapping.paragraph(f"Latency on {provider_name(self.provider)} ({self.inputs}):")
+        lines += [f"  {line}" for line in wrapping.table(rows)]
         shares = ", ".join(f"{each.operator} {each.share:.0%}" for each in self.slowest_operators)
-        lines += layout.paragraph(f"Most of the time now goes to {shares}.") if shares else []
-        for first, *alike in layout.grouped(self.kernels, lambda run: (run.operator, run.kernel)):
+        lines += wrapping.paragraph(f"Most of the time now goes to {shares}.") if shares else []
+        for first, *alike in wrapping.grouped(self.kernels, lambda run: (run.operator, run.kernel)):
             blocks = f"'{first.block}'" + (f" and {len(alike)} more" if alike else "")
-            lines += layout.paragraph(
+            lines += wrapping.paragraph(
                 f"{first.operator} ran the {first.kernel} kernel for {blocks}."
             )
         if self.provider == CUDA:
-            lines += layout.paragraph(
+            lines += wrapping.paragraph(
                 f"Fell back to the CPU: {', '.join(self.on_cpu) or 'nothing'}."
             )
         return "\n".join(lines)
@@ -106,15 +107,18 @@ def benchmark(
     provider = best_provider()
     with scratch_folder() as scratch:
         paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
-        maker, model = (
-            InputMaker(loading.load(paths[0]), dims or {}, inputs or {}),
-            loading.load(paths[1]),
-        )
+        maker = InputMaker(analyses_of(loading.load(paths[0])), dims or {}, inputs or {})
+        model = loading.load(paths[1])
         if provider != CUDA and needs_cuda(model):
             raise FuseError("the result needs CUDA, so it cannot be timed here. Try --device cpu")
-        cache, wish = CacheLayout(model), Wish(8, 512) if provider == CUDA else Wish(1, 128)
-        wish = Wish(1, min(wish.length, cache.capacity // 2)) if cache.capacity else wish
-        sample, _ = maker.accepted(Session(paths[0], provider), wish, "unpadded")
+        cache, request = (
+            CacheLayout(model),
+            WantedSizes(8, 512) if provider == CUDA else WantedSizes(1, 128),
+        )
+        request = (
+            WantedSizes(1, min(request.length, cache.capacity // 2)) if cache.capacity else request
+        )
+        sample, _ = maker.accepted(Session(paths[0], provider), request, "unpadded")
         if cache.capacity:
             before, after = (
                 _generating(path, provider, sample, cache, path is paths[1]) for path in paths

@@ -8,8 +8,7 @@ from typing import Literal, TypeAlias
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
-from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Symbol
 
@@ -17,16 +16,10 @@ Role: TypeAlias = Literal["batch", "length", "past", "total", "other", "extent"]
 # Sides of images and lengths of audio that models commonly insist on.
 _EXTENTS = (32, 64, 224, 16, 128, 256, 384, 512, 518, 1024, 3000, 16000)
 _SHORTER_LENGTHS = (64, 16, 5, 1)
-_PAST_KEYS = {
-    traits.STANDARD_ATTENTION: 4,
-    traits.MULTI_HEAD: 6,
-    traits.GROUP_QUERY: 3,
-    traits.PROJECTING_ATTENTION: 4,
-}
 
 
 @dataclass(frozen=True)
-class Wish:
+class WantedSizes:
     """The sizes to try for, as far as the model leaves them open."""
 
     batch: int
@@ -46,8 +39,12 @@ class Sizing:
 
 
 class Dimensions:
-    def __init__(self, inputs: list[ir.Value], facts: Facts, pinned: Mapping[str, int]) -> None:
-        self._facts, self._inputs, self._pinned = facts, inputs, dict(pinned)
+    def __init__(
+        self, inputs: list[ir.Value], analyses: Analyses, pinned: Mapping[str, int]
+    ) -> None:
+        facts = self._facts = analyses.main_facts
+        self._inputs, self._pinned = inputs, dict(pinned)
+        self._interface = analyses.interface
         for value in inputs:
             if not facts.has_shape(value):
                 raise FuseError(f"the input '{value.name}' declares no shape; pass --inputs")
@@ -64,44 +61,42 @@ class Dimensions:
 
     def _assign_roles(self) -> None:
         # The tokens that a decoder is fed come first: theirs is the length that a cache grows by.
-        hints = ("decoder_input_ids", "input_ids", "embeds")
-        ordered = sorted(self._inputs, key=lambda v: [hint not in str(v.name) for hint in hints])
+        ordered = [value for value in self._interface.inputs if value in self._inputs]
+        self._tokens = ordered[0] if ordered else None
         self._pasts = {
             symbol
-            for value in ordered
-            for axis, symbol in self._symbols(value)
-            if symbol.lowest == 0 or _is_past_of_attention(value, axis - self._facts.rank(value))
+            for past in self._interface.pasts
+            for axis, symbol in self._symbols(past.value)
+            if axis == past.axis
         }
-        self._tokens = ordered[0] if ordered else None
-        # Packed attention appends to a vector of the batch's size, but that is no cache.
-        self._pasts -= {s for v in ordered[:1] for axis, s in self._symbols(v) if axis == 0}
         for value in ordered:
             for axis, symbol in self._symbols(value):
                 self._roles.setdefault(symbol, self._role(value, axis, symbol))
 
     def _role(self, value: ir.Value, axis: int, symbol: Symbol) -> Role:
-        words, rank = f"{value.name} {symbol.name}".lower(), len(self._facts.shape(value))
+
         if symbol in self._pasts:
             return "past"
         if "batch" in symbol.name.lower() or (axis == 0 and "seq" not in symbol.name):
             return "batch"
-        if self._pasts and "mask" in words and "encoder" not in words and axis == rank - 1:
+        is_last = axis == self._facts.rank(value) - 1
+        if self._pasts and value is self._interface.token_mask and is_last:
             return "total"
-        if _is_convolved(value):
+        if value in self._interface.signals:
             return "extent"
         return (
             "length" if value is self._tokens and "length" not in self._roles.values() else "other"
         )
 
-    def sizings(self, wish: Wish) -> Iterator[Sizing]:
-        """Sizes as close to `wish` as can be, then ever more modest ones."""
-        lengths = [wish.length, *(each for each in _SHORTER_LENGTHS if each < wish.length)]
-        extents = sorted(_EXTENTS, key=lambda each: each == wish.avoided_extent)
-        choices = itertools.product(dict.fromkeys((wish.batch, 1)), lengths, extents, (2, 0))
+    def sizings(self, request: WantedSizes) -> Iterator[Sizing]:
+        """Sizes as close to `request` as can be, then ever more modest ones."""
+        lengths = [request.length, *(each for each in _SHORTER_LENGTHS if each < request.length)]
+        extents = sorted(_EXTENTS, key=lambda each: each == request.avoided_extent)
+        choices = itertools.product(dict.fromkeys((request.batch, 1)), lengths, extents, (2, 0))
         seen: set[object] = set()
         for batch, length, extent, gap in choices:
             wanted: dict[Role, int] = {"batch": batch, "length": length, "other": length + gap}
-            sizing = self._sizing(wanted | {"past": wish.past, "extent": extent}, self._pinned)
+            sizing = self._sizing(wanted | {"past": request.past, "extent": extent}, self._pinned)
             if (key := tuple(sizing.shapes.values())) not in seen:
                 seen.add(key)
                 yield sizing
@@ -116,10 +111,6 @@ class Dimensions:
         changed = {symbol.name for symbol, each in self._roles.items() if each in (*same, "total")}
         pinned = {name: size for name, size in self._pinned.items() if name not in changed}
         return self._sizing(chosen | dict.fromkeys(same, chosen[role] - by), pinned)
-
-    def past_axes(self) -> dict[ir.Value, int]:
-        pairs = ((value, *each) for value in self._inputs for each in self._symbols(value))
-        return {value: axis for value, axis, symbol in pairs if symbol in self._pasts}
 
     def prompt(self, sizing: Sizing, length: int) -> Sizing:
         """`sizing` for `length` new tokens and no past."""
@@ -160,20 +151,3 @@ class Dimensions:
 
 def _number(size: sizes.Size) -> int:
     return size if isinstance(size, int) else 1
-
-
-def _is_past_of_attention(value: ir.Value, axis_from_end: int) -> bool:
-    """A fused node appends to its cache itself, so no Concat gives that away."""
-    is_past = any(_PAST_KEYS.get(queries.kind(node)) == index for node, index in value.uses())
-    return is_past and axis_from_end == -2
-
-
-def _is_convolved(value: ir.Value) -> bool:
-    """Whether a convolution reads the input, as it does images and audio."""
-    layer = [value]
-    for _ in range(6):
-        nodes = [node for each in layer for node in queries.readers(each)]
-        if any("Conv" in node.op_type for node in nodes):
-            return True
-        layer = [node.outputs[0] for node in nodes if node.op_type not in ("Gather", "MatMul")]
-    return False

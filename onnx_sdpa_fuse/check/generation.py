@@ -22,7 +22,8 @@ class Generation:
         self._caches = session.on_device(
             {
                 each.past: np.zeros(
-                    (self._batch, each.heads, each.capacity * is_shared, each.size), np.float32
+                    (self._batch, each.heads, each.capacity if is_shared else 0, each.size),
+                    np.float32,
                 )
                 for each in layout.buffers
             }

@@ -3,25 +3,23 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check import pasts
-from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, Wish
-from onnx_sdpa_fuse.check.mask_inputs import mask_inputs
+from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, WantedSizes
 from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner
 from onnx_sdpa_fuse.check.token_ids import LARGE_VOCABULARY, token_ids
-from onnx_sdpa_fuse.errors import FuseError, UnprovenError
+from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.facts.empty_axes import dimension
-from onnx_sdpa_fuse.facts.infer import infer
-from onnx_sdpa_fuse.graph import traits, validation
-from onnx_sdpa_fuse.graph.buffers import shared_buffers
-from onnx_sdpa_fuse.graph.queries import attribute, kind, operand
+from onnx_sdpa_fuse.graph.queries import attribute, kind, role_of
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
 Padding: TypeAlias = Literal["unpadded", "right-padded", "left-padded", "with an empty row"]
 _MOST_ATTEMPTS = 60
@@ -40,12 +38,11 @@ class Sample:
 
 class InputMaker:
     def __init__(
-        self, model: ir.Model, dims: Mapping[str, int], given: Mapping[str, Array]
+        self, analyses: Analyses, dims: Mapping[str, int], given: Mapping[str, Array]
     ) -> None:
-        validation.validate(model)
-        validation.sort(model.graph)
-        facts = infer(model)
-        self._facts, self._masks = facts[model.graph], mask_inputs(model, facts)
+        model, self._facts = analyses.model, analyses.main_facts
+        self.interface = analyses.interface
+        self._masks = self.interface.masks
         self._given = {name: np.asarray(array) for name, array in given.items()}
         names = [value.name for value in model.graph.inputs]
         for name in self._given.keys() - names:
@@ -54,19 +51,22 @@ class InputMaker:
         self._inputs = [value for value in open_inputs if value.name not in self._given]
         # Given tokens still tell how long a mask must be.
         sized = [v for v in open_inputs if v in self._inputs or self._facts.has_shape(v)]
-        self.dimensions = Dimensions(sized, self._facts, _sizes_of(sized, self._given) | dict(dims))
+        self.dimensions = Dimensions(sized, analyses, _sizes_of(sized, self._given) | dict(dims))
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
         self.has_vocabulary = any(self._id_limit(v) > LARGE_VOCABULARY for v in self._inputs)
-        self._switches = [value for value in self._inputs if self._is_switch(value)]
+        self._switches = [value for value in self.interface.switches if value in self._inputs]
         # Beyond its filled length, a shared cache holds anything.
-        self._buffers = {each.present for each in shared_buffers(model)}
-        self.loudness = 1.0  # The size of the noise in inputs such as images and hidden states.
+        shared = self.interface.shared_cache
+        self._buffers = {each.present for each in shared.buffers} if shared else set()
+        self.noise_scale = 1.0  # The size of the noise in inputs such as images and hidden states.
         self.rejected: dict[str, None] = {}  # The labels of samples that the model did not run.
 
-    def accepted(self, session: Runner, wish: Wish, padding: Padding) -> tuple[Sample, Feed]:
-        """The first sample near `wish` that `session` runs, and its outputs."""
+    def accepted(
+        self, session: Runner, request: WantedSizes, padding: Padding
+    ) -> tuple[Sample, Feed]:
+        """The first sample near `request` that `session` runs, and its outputs."""
         first_error = None
-        for _, sizing in zip(range(_MOST_ATTEMPTS), self.dimensions.sizings(wish), strict=False):
+        for _, sizing in zip(range(_MOST_ATTEMPTS), self.dimensions.sizings(request), strict=False):
             sample = self.sample(sizing, padding)
             with contextlib.suppress(RunError):  # Not every decoder takes a prompt.
                 sample.feed.update(self._real_pasts(session, sample))
@@ -80,7 +80,8 @@ class InputMaker:
         if self._inputs and self.dimensions.names:
             advice += f", or sizes with --dim NAME=SIZE for: {', '.join(self.dimensions.names)}"
         what = "given inputs" if self._given else "inputs that were made for it"
-        what += ", with the rest made up" * bool(self._given and self._inputs)
+        if self._given and self._inputs:
+            what += ", with the rest made up"
         raise RunError(
             f"the original model rejects the {what}. {advice}. It said: {str(first_error)[:300]}"
         )
@@ -92,21 +93,17 @@ class InputMaker:
         return {name: feed[name].astype(np.float16).astype(np.float32) for name in noise}
 
     def _real_pasts(self, session: Runner, sample: Sample) -> Feed:
-        axes = {
-            str(value.name): axis
-            for value, axis in self.dimensions.past_axes().items()
-            if value in self._inputs
-        }
+        made_up = [past for past in self.interface.pasts if past.value in self._inputs]
         length = min(sample.sizing.past, pasts.LONGEST_PROMPT)
         sizing = self.dimensions.prompt(sample.sizing, length)
-        if not (length and axes) or sizing.length != length:
+        if not (length and made_up) or sizing.length != length:
             return {}
         prompt = self.sample(sizing, "unpadded").feed
         for value, shape in sizing.shapes.items():
             if value in self._masks or value not in self._inputs:
                 start = sample.feed[str(value.name)][tuple(map(slice, shape))]
                 prompt |= {str(value.name): start} if start.shape == shape else {}
-        return pasts.from_prompt(sample.feed, axes, session.run(prompt), length)
+        return pasts.from_prompt(sample.feed, made_up, session.run(prompt), length)
 
     def sample(self, sizing: Sizing, padding: Padding) -> Sample:
         random = np.random.default_rng(0)
@@ -118,8 +115,12 @@ class InputMaker:
         }
         words = [f"{name}={size}" for name, size in sizing.named.items() if "+" not in name]
         words += [f"{value.name}={feed[str(value.name)].all()}" for value in self._switches]
-        words += [f"noise of size {self.loudness:g}"] * (self.loudness != 1)
-        words += [padding] * self.has_mask + ["given inputs"] * bool(self._given)
+        if self.noise_scale != 1:
+            words.append(f"noise of size {self.noise_scale:g}")
+        if self.has_mask:
+            words.append(padding)
+        if self._given:
+            words.append("given inputs")
         feed |= self._given
         return Sample(", ".join(words) or "fixed sizes", feed, sizing, self._real_tokens(feed))
 
@@ -144,7 +145,7 @@ class InputMaker:
         content: object
         if value in self._masks and shape:
             real, padded = self._masks[value]
-            is_ids = any(map(_looks_up, _uses_through_layout(value)))  # Masked by the padding id.
+            is_ids = value in self.interface.table_rows  # Masked by the padding id.
             ids = 2 + token_ids(shape, self._id_limit(value) - 2, random) if is_ids else real
             content = np.where(_visible(shape, padding), ids, padded)
         elif dtype == ir.DataType.BOOL:
@@ -152,10 +153,10 @@ class InputMaker:
             content = sizing.past > 0 if "cache" in name else is_on
         elif dtype.is_floating_point():
             is_setting = np.prod(shape) <= 4  # Such as a speed, a scale or a time step.
-            noise = random.standard_normal(shape) * self.loudness
+            noise = random.standard_normal(shape) * self.noise_scale
             content = random.uniform(0.5, 1, shape) if is_setting else noise
             content = content / math.sqrt(_fan_in(value, shape))
-        elif "position" in name and shape:
+        elif value in self.interface.positions:
             content = sizing.past + np.arange(shape[-1])
         elif re.search("len", name):
             content = sizing.length
@@ -165,42 +166,19 @@ class InputMaker:
             content = token_ids(shape, self._id_limit(value), random)
         return np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
 
-    def _is_switch(self, value: ir.Value) -> bool:
-        """Both of its settings are tried, so that both branches run."""
-        is_tested = any(kind(node) == "If" for node, _ in _uses_through_layout(value))
-        return is_tested and self._facts.dtype(value) == ir.DataType.BOOL
-
     def _id_limit(self, value: ir.Value) -> int:
-        """The rows of the smallest table that is indexed with `value`."""
-        limits = []
-        for node, _ in filter(_looks_up, _uses_through_layout(value)):
-            with contextlib.suppress(UnprovenError):
-                limits.append(self._facts.shape(operand(node))[self._facts.axis(node)])
         default = 1 if "type" in str(value.name) else _FEW_IDS
-        return min((each for each in limits if isinstance(each, int)), default=default)
-
-
-def _looks_up(use: tuple[ir.Node, int]) -> bool:
-    return use[0].op_type.startswith("Gather") and use[1] == 1
+        return self.interface.table_rows.get(value, default)
 
 
 def _fan_in(value: ir.Value, shape: tuple[int, ...]) -> int:
-    """How many terms a layer sums, if `value` is its weights."""
-    for node, index in value.uses():
-        if index == 1 and kind(node) == "Conv":
+    """Return how many terms a layer sums, if `value` is its weights."""
+    for node in (node for node, index in value.uses() if role_of(node, index) == "weights"):
+        if kind(node) in operators.CONVOLUTIONS:
             return math.prod(shape[1:])
-        if index == 1 and kind(node) in ("MatMul", "Gemm") and len(shape) == 2:
-            return shape[attribute(node, "transB", 0)]
+        if kind(node) in operators.PRODUCTS and len(shape) == 2:
+            return int(shape[attribute(node, "transB", 0)])
     return 1
-
-
-def _uses_through_layout(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    pending = [value]
-    for current in pending:
-        for node, index in current.uses():
-            yield node, index
-            if index == 0 and kind(node) in traits.REARRANGING | traits.CASTS:
-                pending.append(node.outputs[0])
 
 
 def _sizes_of(inputs: list[ir.Value], given: Feed) -> dict[str, int]:

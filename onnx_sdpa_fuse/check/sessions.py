@@ -16,12 +16,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.releases import Release
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import protos, saving
-from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.operators.records import Release
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 Feed: TypeAlias = dict[str, Array]
@@ -228,7 +229,7 @@ class Session:
 
 def seed_random_nodes(model: ir.Model) -> bool:
     """Make every copy of `model` draw the same random numbers. Returns whether there are any."""
-    nodes = [n for n in queries.all_nodes(model) if queries.kind(n) in traits.RANDOM]
+    nodes = [n for n in queries.all_nodes(model) if queries.kind(n) in operators.RANDOM]
     for serial, node in enumerate(nodes, 1):
         node.attributes.add(ir.AttrFloat32("seed", serial))
     return bool(nodes)

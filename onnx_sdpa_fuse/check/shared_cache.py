@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.check.sessions import Feed
-from onnx_sdpa_fuse.graph.buffers import mask_input, shared_buffers
+from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 
 Run: TypeAlias = Callable[[Feed], Feed]
 
@@ -16,9 +16,10 @@ class CacheLayout:
     """For a model without a shared cache, this changes nothing."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.buffers = shared_buffers(model)
-        self.capacity = self.buffers[0].capacity if self.buffers else None
-        self.mask = mask_input(model) if self.buffers else ""
+        shared = find_shared_cache(model)
+        self.buffers = shared.buffers if shared else []
+        self.capacity = shared.capacity if shared else None
+        self.mask = str(shared.fill_inputs[0].name) if shared else ""
 
     @property
     def aliases(self) -> dict[str, str]:

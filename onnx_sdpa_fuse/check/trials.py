@@ -7,33 +7,33 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnx_sdpa_fuse.check.comparison import TOLERANCES, Comparison
-from onnx_sdpa_fuse.check.dimensions import Wish
+from onnx_sdpa_fuse.check.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner, Session
 from onnx_sdpa_fuse.errors import FuseError
 
 logger = logging.getLogger(__name__)
 # A prompt, several tokens onto a past and one token, each on both sides of any guard.
-USUAL: tuple[tuple[Wish, Padding], ...] = (
-    (Wish(2, 11), "unpadded"),
-    (Wish(3, 13), "right-padded"),
-    (Wish(2, 37), "left-padded"),
-    (Wish(2, 7, past=5), "unpadded"),
-    (Wish(3, 4, past=9), "left-padded"),
-    (Wish(1, 1, past=6), "unpadded"),
-    (Wish(2, 1, past=7), "left-padded"),
+USUAL: tuple[tuple[WantedSizes, Padding], ...] = (
+    (WantedSizes(2, 11), "unpadded"),
+    (WantedSizes(3, 13), "right-padded"),
+    (WantedSizes(2, 37), "left-padded"),
+    (WantedSizes(2, 7, past=5), "unpadded"),
+    (WantedSizes(3, 4, past=9), "left-padded"),
+    (WantedSizes(1, 1, past=6), "unpadded"),
+    (WantedSizes(2, 1, past=7), "left-padded"),
 )
-# Room for all the telling tokens of a large vocabulary.
-_MANY_TOKENS: tuple[Wish, Padding] = Wish(4, 80), "unpadded"
+# Room for all the special tokens of a large vocabulary.
+_MANY_TOKENS: tuple[WantedSizes, Padding] = WantedSizes(4, 80), "unpadded"
 # For the routes that those do not reach, such as the ones for keys beyond a window.
-RARE: tuple[tuple[Wish, Padding], ...] = (
-    (Wish(2, 9), "with an empty row"),
-    (Wish(1, 1, past=4200), "unpadded"),
-    (Wish(2, 2, past=4200), "unpadded"),
-    (Wish(1, 1100), "unpadded"),
-    (Wish(1, 1100), "right-padded"),
+RARE: tuple[tuple[WantedSizes, Padding], ...] = (
+    (WantedSizes(2, 9), "with an empty row"),
+    (WantedSizes(1, 1, past=4200), "unpadded"),
+    (WantedSizes(2, 2, past=4200), "unpadded"),
+    (WantedSizes(1, 1100), "unpadded"),
+    (WantedSizes(1, 1100), "right-padded"),
 )
-_LOUDNESSES = (1, 1 / 4, 1 / 16)
+_NOISE_SCALES = (1, 1 / 4, 1 / 16)
 _STEADY, _MUCH_STEADIER = TOLERANCES["float16"] / 10, 30
 
 
@@ -55,8 +55,8 @@ def steady_the_noise(session: Runner, maker: InputMaker) -> None:
     T5's decoder expects an encoder's states to be small, and is chaotic on noise of size 1.
     """
     errors = []
-    for loudness in _LOUDNESSES:
-        maker.loudness = loudness
+    for noise_scale in _NOISE_SCALES:
+        maker.noise_scale = noise_scale
         sample, expected = maker.accepted(session, *USUAL[0])
         if not (rounded := maker.rounded(sample.feed)):
             break
@@ -64,24 +64,24 @@ def steady_the_noise(session: Runner, maker: InputMaker) -> None:
         errors.append(max(each.error for each in found.values()))
         if errors[-1] <= _STEADY or errors[-1] < errors[0] / _MUCH_STEADIER:
             return
-    maker.loudness = 1
+    maker.noise_scale = 1
 
 
 def run_trials(
     session: Runner,
     maker: InputMaker,
-    wishes: Sequence[tuple[Wish, Padding]] = USUAL,
+    requests: Sequence[tuple[WantedSizes, Padding]] = USUAL,
     earlier: Sequence[Trial] = (),
 ) -> list[Trial]:
-    """Each wish that the model takes in some form, once. Every other one has another image size."""
+    """Run each request that the model takes in some form. Every other one has a new image size."""
     trials = list(earlier)
-    wishes = (*wishes, _MANY_TOKENS) if maker.has_vocabulary and not earlier else wishes
-    for serial, (wish, padding) in enumerate(wishes):
+    requests = (*requests, _MANY_TOKENS) if maker.has_vocabulary and not earlier else requests
+    for serial, (request, padding) in enumerate(requests):
         logger.info("Running the original model (%d)", len(trials) + 1)
         if trials and serial % 2:
-            wish = dataclasses.replace(wish, avoided_extent=trials[0].sample.sizing.extent)
+            request = dataclasses.replace(request, avoided_extent=trials[0].sample.sizing.extent)
         try:
-            trial = Trial(*maker.accepted(session, wish, padding))
+            trial = Trial(*maker.accepted(session, request, padding))
         except RunError:
             if not trials:
                 raise

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from onnx_sdpa_fuse.check.sessions import provider_name
-from onnx_sdpa_fuse.report import layout
+from onnx_sdpa_fuse.report import wrapping
 
 _MOST_LISTED = 4
 
@@ -31,8 +31,8 @@ class Verification:
     missed_routes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        lines = layout.paragraph(self._summary())
-        lines += [line for each in self.inputs for line in layout.paragraph(each, 2)]
+        lines = wrapping.paragraph(self._summary())
+        lines += [line for each in self.inputs for line in wrapping.paragraph(each, 2)]
         lines += [f"  {line}" for line in self._table()]
         for title, items in (
             ("The original rejected", self.rejected_inputs),
@@ -40,7 +40,7 @@ class Verification:
         ):
             more = f"; and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
             listed = "; ".join(items[:_MOST_LISTED]) + more
-            lines += layout.paragraph(f"{title}: {listed}.") if items else []
+            lines += wrapping.paragraph(f"{title}: {listed}.") if items else []
         return "\n".join(lines)
 
     def _summary(self) -> str:
@@ -51,17 +51,17 @@ class Verification:
         if self.judged_by_blocks:
             what = "the model is random or amplifies rounding, but every block's output agrees"
         return (
-            f"Verified on {where}: {what} on {layout.count(len(self.inputs), 'set')} of inputs"
+            f"Verified on {where}: {what} on {wrapping.count(len(self.inputs), 'set')} of inputs"
             f" (largest error {self.largest_error:.1e}, limit {self.tolerance:.0e})."
         )
 
     def _table(self) -> list[str]:
         """Outputs that differ only in a layer's number share a row, which shows the worst."""
         rows = [("output", "error", "cosine")]
-        for group in layout.grouped(
+        for group in wrapping.grouped(
             self.outputs, lambda each: re.sub(r"(?<=\D)\d+", "*", each.name)
         ):
             name = group[0].name + f" and {len(group) - 1} alike" * (len(group) > 1)
             error, cosine = max(each.error for each in group), min(each.cosine for each in group)
             rows.append((name, f"{error:.1e}", f"{cosine:.6f}"))
-        return layout.table(rows) if self.outputs else []
+        return wrapping.table(rows) if self.outputs else []

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check import trials as trial_runs
+from onnx_sdpa_fuse.check.blocks import BlockComparison, layout_between
 from onnx_sdpa_fuse.check.comparison import NOTHING_COMPARED, TOLERANCES, Agreement, Comparison
-from onnx_sdpa_fuse.check.dimensions import Wish
+from onnx_sdpa_fuse.check.dimensions import WantedSizes
+from onnx_sdpa_fuse.check.equivalents import needs_cuda, replace_cuda_operators
 from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
-from onnx_sdpa_fuse.check.overflow import TrueFloat16
-from onnx_sdpa_fuse.check.probes import Probes, layout_between
 from onnx_sdpa_fuse.check.sessions import (
     CUDA,
     Feed,
@@ -25,16 +26,17 @@ from onnx_sdpa_fuse.check.sessions import (
     best_provider,
     scratch_folder,
 )
-from onnx_sdpa_fuse.check.stand_ins import needs_cuda, replace_cuda_operators
 from onnx_sdpa_fuse.check.trials import Trial
+from onnx_sdpa_fuse.check.true_float16 import TrueFloat16
 from onnx_sdpa_fuse.check.verification import OutputAgreement, Verification
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
-from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import PREFIX, all_nodes, attribute, kind, label, name_of
 from onnx_sdpa_fuse.graph.tensors import Array
-from onnx_sdpa_fuse.passes.attention.tokens import order
-from onnx_sdpa_fuse.report import layout
+from onnx_sdpa_fuse.report import wrapping
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
+from onnx_sdpa_fuse.tokens import order
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +76,7 @@ def _guarded_routes(model: ir.Model) -> dict[str, str]:
         for graph, depth in queries.all_graphs(model.graph)
         if depth and str(graph.name).startswith(PREFIX)
         for node in graph
-        if kind(node) in traits.ATTENTIONS
+        if kind(node) in operators.ATTENTIONS
     }
 
 
@@ -94,7 +96,7 @@ class _Judge:
     ) -> None:
         self._scratch, self._provider = scratch, best_provider()
         original, self._fused = map(loading.load, paths)
-        self._maker = InputMaker(original, dims, inputs)
+        self._maker = InputMaker(analyses_of(original), dims, inputs)
         self._precision = _precision(original, self._fused)
         # A conversion rounds every layer, and fusing then rounds attention in another way.
         self._is_converted = _precision(original) != _precision(self._fused)
@@ -105,9 +107,9 @@ class _Judge:
         self._largest = 0.0
         self._layout = layout_between(original, self._fused)
         self._missed = _guarded_routes(self._fused)
-        marks = {node.doc_string for node in all_nodes(self._fused)}
-        self._skips_padding = order.DROPS in marks or self._layout.capacity is not None
-        self._stood_in = self._provider != CUDA and needs_cuda(self._fused)
+        moves = set(map(order.move_of, all_nodes(self._fused)))
+        self._skips_padding = order.DROPS in moves or self._layout.capacity is not None
+        self._uses_equivalents = self._provider != CUDA and needs_cuda(self._fused)
         self._paths = (
             self._runnable(original, paths[0], "original-stand-in"),
             self._runnable(self._fused, paths[1], "fused-stand-in"),
@@ -137,7 +139,7 @@ class _Judge:
         return self._verdict(failure)
 
     def _verdict(self, failure: _Failure | None) -> Verification:
-        missed = layout.grouped(self._missed.items(), lambda item: item[1])
+        missed = wrapping.grouped(self._missed.items(), lambda item: item[1])
         return Verification(
             passed=failure is None,
             provider=self._provider,
@@ -150,18 +152,19 @@ class _Judge:
             outputs=tuple(OutputAgreement(n, a.error, a.cosine) for n, a in self._outputs.items()),
             rejected_inputs=tuple(self._maker.rejected),
             missed_routes=tuple(
-                f"the route '{each[0][1]}' of {layout.count(len(each), 'block')}" for each in missed
+                f"the route '{each[0][1]}' of {wrapping.count(len(each), 'block')}"
+                for each in missed
             )
             + ("PackedMultiHeadAttention, which needs CUDA; an equivalent stood in",)
-            * self._stood_in,
+            * self._uses_equivalents,
         )
 
-    def _reference_runs(self, wishes: Sequence[tuple[Wish, Padding]]) -> list[Trial]:
+    def _reference_runs(self, requests: Sequence[tuple[WantedSizes, Padding]]) -> list[Trial]:
         """One session at a time, so that a model that fills the device can be verified."""
         session = trial_runs.reference_session(self._paths[0], self._provider)
         if self._is_converted and not self._trials:
             trial_runs.steady_the_noise(session, self._maker)
-        trials = trial_runs.run_trials(session, self._maker, wishes, earlier=self._trials)
+        trials = trial_runs.run_trials(session, self._maker, requests, earlier=self._trials)
         fitting = [each for each in trials if self._layout.fits(each.sample.feed)]
         if not (fitting or self._trials):
             raise FuseError(
@@ -199,7 +202,7 @@ class _Judge:
         if _precision(self._fused) != "float16":
             return
         logger.info("Looking for overflow")
-        model = TrueFloat16(self._fused, self._provider, self._scratch)
+        model = TrueFloat16.of(self._fused, self._provider, self._scratch)
         for sample, expected in trials:
             actual = self._layout.around(model.run)(sample.feed)
             # With a shared cache, attention leaves the rows of padding undefined.
@@ -220,15 +223,15 @@ class _Judge:
 
     def _compare_blocks(self) -> None:
         logger.info("Outputs differ; comparing block by block")
-        probes = Probes(*self._paths, self._provider, self._scratch)
-        blocks = {cut.output: cut.block for cut in probes.cuts}
+        comparison = BlockComparison(*self._paths, self._provider, self._scratch)
+        blocks = {cut.output: cut.block for cut in comparison.cuts}
         for sample, _ in self._differing:
-            found = self._agreements(sample, *probes.run(sample.feed))
+            found = self._agreements(sample, *comparison.run(sample.feed))
             for name in (*blocks, *found):
                 self._largest = max(self._largest, found[name].error)
                 if found[name].error > self._tolerance:
                     raise self._mismatch(name, blocks.get(name), found[name].error, sample)
-        if not blocks and not probes.is_random:
+        if not blocks and not comparison.is_random:
             first = self._differing[0].sample.label
             raise _Failure(f"outputs differ once onnxruntime optimises them, on {first}.")
 

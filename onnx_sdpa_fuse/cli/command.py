@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.cli import terminal
 from onnx_sdpa_fuse.cli.jobs import Job
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files.staging import is_stream, real, staging
-from onnx_sdpa_fuse.report import layout, text
+from onnx_sdpa_fuse.report import text, wrapping
 from onnx_sdpa_fuse.report.report import REPORT_VERSION
 
 DONE, CHECK_FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _complain(message: str) -> None:
-    terminal.show(layout.printable(f"{flags.PROGRAM}: {message}"), sys.stderr)
+    terminal.show(wrapping.printable(f"{flags.PROGRAM}: {message}"), sys.stderr)
 
 
 def _run(given: argparse.Namespace) -> int:
@@ -84,12 +84,12 @@ def _as_text(job: Job, given: argparse.Namespace) -> str:
     sections: list[object] = []
     shown: set[str] = set()
     for outcome in job.outcomes:
-        sections += [f"== {layout.printable(outcome.name)}"] * job.is_folder
+        sections += [f"== {wrapping.printable(outcome.name)}"] * job.is_folder
         if outcome.report is not None:
             sections.append(text.render(outcome.report, explain=given.explain, shown=shown))
             shown.update(outcome.report.notes)
         sections += [outcome.verification, outcome.benchmark]
-    sections.append("\n".join(map(layout.printable, dict.fromkeys(job.notices))))
+    sections.append("\n".join(map(wrapping.printable, dict.fromkeys(job.notices))))
     if given.output and not job.failures:
-        sections.append(f"Wrote {layout.printable(str(given.output))}.")
+        sections.append(f"Wrote {wrapping.printable(str(given.output))}.")
     return "\n\n".join(str(section) for section in sections if section)

@@ -11,9 +11,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
-from onnx_sdpa_fuse.backends.releases import Release
 from onnx_sdpa_fuse.check import loads
 from onnx_sdpa_fuse.check.benchmark import Benchmark, benchmark
+from onnx_sdpa_fuse.check.equivalents import needs_cuda
 from onnx_sdpa_fuse.check.sessions import (
     CUDA,
     best_provider,
@@ -22,15 +22,15 @@ from onnx_sdpa_fuse.check.sessions import (
     is_installed,
     scratch_folder,
 )
-from onnx_sdpa_fuse.check.stand_ins import needs_cuda
 from onnx_sdpa_fuse.check.verification import Verification
 from onnx_sdpa_fuse.check.verify import verify
 from onnx_sdpa_fuse.errors import ConversionError, FuseError, UnprovenError
 from onnx_sdpa_fuse.files import folders, genai, loading
 from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
-from onnx_sdpa_fuse.graph.buffers import shared_buffers
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.interface.buffers import find_shared_cache
+from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.report.report import REPORT_VERSION, Report
 
@@ -177,7 +177,7 @@ class Job:
         is_judged = (checks.require_all or checks.expect) and loads.is_checked(size)
         if is_kept or is_judged or checks.verify or checks.benchmark:
             result = stage.add_model(model, source, data_files, destination)
-            if self.is_folder and shared_buffers(model):
+            if self.is_folder and find_shared_cache(model):
                 self._configure_genai(model, relative, stage, written[0])
             elif self.is_folder and genai.is_for_a_shared_cache(destination):
                 self.notices.append(

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Iterator
 from typing import TextIO
 
-from onnx_sdpa_fuse.report import layout
+from onnx_sdpa_fuse.report import wrapping
 
 _CLEAR_LINE = "\r\x1b[K"
 
 
 class _StatusLine(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        status = layout.printable(record.getMessage())[: shutil.get_terminal_size().columns - 1]
+        status = wrapping.printable(record.getMessage())[: shutil.get_terminal_size().columns - 1]
         print(_CLEAR_LINE + status, end="", file=sys.stderr, flush=True)
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from onnx_sdpa_fuse.facts.bias import HIDING, Band, Reach
+from onnx_sdpa_fuse.facts.bias import HIDING, Band, TwoSidedWindow
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.cases import Case, Cases, Leaf
 from onnx_sdpa_fuse.symbolic.indices import mentions
@@ -32,7 +32,7 @@ def hides(leaf: Leaf) -> bool:
     return isinstance(leaf, int | float) and leaf <= HIDING
 
 
-def find_band(found: Cases, index: Shape, shape: Shape) -> Band | Reach | None:
+def find_band(found: Cases, index: Shape, shape: Shape) -> Band | TwoSidedWindow | None:
     """The band that `found` equals. Each row has a visible key unless the offset is negative."""
     queries, keys = shape[2:]
     bounds = functools.cache(functools.partial(_bounds, index))  # Cases share their questions.
@@ -49,13 +49,13 @@ def find_band(found: Cases, index: Shape, shape: Shape) -> Band | Reach | None:
     return _reach(regions) if queries == keys else None
 
 
-def _reach(regions: list[_Region]) -> Reach | None:
+def _reach(regions: list[_Region]) -> TwoSidedWindow | None:
     visible = [each for each in regions if each.leaf == 0]
     befores = {-low for each in visible for low in each.lower if isinstance(low, int) and low <= 0}
     afters = {high for each in visible for high in each.upper if isinstance(high, int) and high > 0}
     for before, after in itertools.product(sorted(befores), sorted(afters)):
         if all(_agrees(each, Band(after, before + after + 1)) for each in regions):
-            return Reach(before, after)
+            return TwoSidedWindow(before, after)
     return None
 
 

@@ -26,7 +26,7 @@ class Add:
     term: Tensor
     sign: int = 1
     # A position bias that is learned, or computed from the tokens. It hides no key.
-    is_soft: bool = False
+    is_position_bias: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Band:
 
 
 @dataclass(frozen=True)
-class Reach:
+class TwoSidedWindow:
     """Of as many keys as queries, query i sees those from i - before to i + after."""
 
     before: int
@@ -97,7 +97,7 @@ class Mask:
 
     # All that the bias does while every token mask is visible throughout.
     band: Band | None = None
-    reach: Reach | None = None
+    reach: TwoSidedWindow | None = None
     token_masks: tuple[TokenMask, ...] = ()
     # Set if it also hides exactly the padding of this [batch, 1, 1, keys] token mask, provided
     # that each pair of sizes is equal. Exporters often give the mask dimensions of its own.

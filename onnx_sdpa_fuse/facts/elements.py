@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.facts.stored_masks import StoredMask, read_mask
 from onnx_sdpa_fuse.facts.value_rules import fill_of
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
     axis_in,
@@ -330,7 +330,7 @@ def _triangle(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("Identity", "Cast", "CastLike", "Expand"), _first),
-    **dict.fromkeys(traits.RESHAPES, _reshape),
+    **dict.fromkeys(operators.RESHAPES, _reshape),
     "Abs": lambda elements, node, index: cases.bind(_absolute, _first(elements, node, index)),
     "Add": _elementwise(operator.add),
     "And": _elementwise(operator.mul),

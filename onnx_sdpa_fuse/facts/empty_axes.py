@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import attribute, kind, operands
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
@@ -19,9 +19,7 @@ from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
 Dimension: TypeAlias = str | tuple[ir.Value, int]
 
 _ANONYMOUS = (None, "", "?", "None", "-1", "unk", "unknown")
-_READERS = (
-    traits.CONTRACTIONS | traits.NORMS | {"Conv", "MatMulInteger", "com.microsoft.MatMulNBits"}
-)
+_NEEDING_TOKENS = operators.MIXING | operators.NORMS
 
 
 def dimension(value: ir.Value, axis: int) -> Dimension:
@@ -31,14 +29,14 @@ def dimension(value: ir.Value, axis: int) -> Dimension:
 
 
 def guessed(graph: ir.Graph) -> set[Dimension]:
-    """The axes along which a Concat appends to an input."""
-    axes = (
-        (value, attribute(node, "axis") % len(value.shape))
-        for value in graph.inputs
-        for node, index in value.uses()
-        if kind(node) == "Concat" and index < len(node.inputs) - 1 and value.shape
-    )
-    return {dimension(value, axis) for value, axis in axes if _is_dynamic(value, axis)}
+    """Return the axes along which a Concat appends to an input, or to a copy of it."""
+    found = set()
+    for value in (each for each in graph.inputs if each.shape):
+        for node, index in value.uses():
+            if kind(node) == "Concat" and index < len(node.inputs) - 1:
+                axis = attribute(node, "axis") % len(value.shape or ())
+                found.update([dimension(value, axis)] if _is_dynamic(value, axis) else [])
+    return found
 
 
 def _is_dynamic(value: ir.Value, axis: int) -> bool:
@@ -48,7 +46,9 @@ def _is_dynamic(value: ir.Value, axis: int) -> bool:
 
 def found(graph: ir.Graph, facts: dict[ir.Graph, Facts]) -> set[Dimension]:
     nodes = [(node, known) for each, known in facts.items() for node in each if known.is_live(node)]
-    needed = {symbol for pair in nodes if kind(pair[0]) in _READERS for symbol in _factors(*pair)}
+    needed = {
+        symbol for pair in nodes if kind(pair[0]) in _NEEDING_TOKENS for symbol in _factors(*pair)
+    }
     concats = (_joined_lengths(*pair) for pair in nodes if kind(pair[0]) == "Concat")
     return {
         dimension(symbol.source, symbol.position)

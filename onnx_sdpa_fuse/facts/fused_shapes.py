@@ -4,11 +4,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.shape_rules import Partial, Rule, same_shape
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import attribute, axis_in, label, operand, optional_input
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    axis_in,
+    input_with_role,
+    label,
+    operand,
+    optional_input,
+)
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
@@ -30,17 +37,17 @@ def _by_head(node: ir.Node, position: int, count: str, facts: Facts) -> _Heads:
     raise UnprovenError(f"the heads of {label(node)} are not laid out in a known way")
 
 
-def _past_length(node: ir.Node, position: int, facts: Facts) -> Size:
-    past = optional_input(node, position)
+def _past_length(node: ir.Node, facts: Facts) -> Size:
+    past = input_with_role(node, "past_key")
     return 0 if past is None else facts.shape(past)[axis_in(facts.rank(past), 2, node)]
 
 
-def _attend(query_count: str, key_count: str, past_input: int) -> Rule:
+def _attend(query_count: str, key_count: str) -> Rule:
     def rule(node: ir.Node, facts: Facts) -> list[Partial]:
         query = _by_head(node, 0, query_count, facts)
         key, value = (_by_head(node, position, key_count, facts) for position in (1, 2))
         facts.equalities.equate(key.length, value.length)
-        total = _past_length(node, past_input, facts) + key.length
+        total = _past_length(node, facts) + key.length
         output: Partial = (query.batch, query.length, query.heads * value.size)
         if facts.rank(operand(node)) == 4:
             output = query._replace(size=value.size)
@@ -55,7 +62,7 @@ def _group_query(node: ir.Node, facts: Facts) -> list[Partial]:
     size = query.size
     if optional_input(node, 1) is None:  # Query, key and value are packed into the first input.
         size = sizes.derive("quotient", query.heads * size, query.heads + 2 * kv_heads)
-    total = sizes.derive("max", _past_length(node, 3, facts), facts.size(operand(node, 6)))
+    total = sizes.derive("max", _past_length(node, facts), facts.size(operand(node, 6)))
     present = (query.batch, kv_heads, total, size)
     return [(query.batch, query.length, query.heads * size), present, present]
 
@@ -86,12 +93,12 @@ def _skip_norm(node: ir.Node, facts: Facts) -> list[Partial]:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(traits.SKIP_NORMS, _skip_norm),
-    **dict.fromkeys(("RotaryEmbedding", traits.ROTARY, "com.microsoft.GroupNorm"), same_shape),
-    traits.STANDARD_ATTENTION: _attend("q_num_heads", "kv_num_heads", 4),
-    traits.MULTI_HEAD: _attend("num_heads", "num_heads", 6),
-    traits.GROUP_QUERY: _group_query,
-    traits.PROJECTING_ATTENTION: _projecting_attention,
+    **dict.fromkeys(operators.SKIP_NORMS, _skip_norm),
+    **dict.fromkeys(("RotaryEmbedding", operators.ROTARY, "com.microsoft.GroupNorm"), same_shape),
+    operators.STANDARD_ATTENTION: _attend("q_num_heads", "kv_num_heads"),
+    operators.MULTI_HEAD: _attend("num_heads", "num_heads"),
+    operators.GROUP_QUERY: _group_query,
+    operators.PROJECTING_ATTENTION: _projecting_attention,
     "com.microsoft.DynamicQuantizeMatMul": _quantised_projection,
     "com.microsoft.MatMulNBits": _quantised_projection,
 }

@@ -1,80 +1,130 @@
-"""One pass over a model that fills in `Facts`, changing nothing.
+"""One pass over a model that fills in `Facts`, and changes nothing.
 
 Only the shapes of the model's inputs are taken on trust. Exporters mislabel the other values, so
 their declarations count only after an operator that nothing is known about.
+
+Facts outlive an edit: a node whose inputs have the same facts as before keeps its own.
 """
 
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable, Iterator, MutableMapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts import empty_axes, fused_shapes, shape_rules, store, value_rules
 from onnx_sdpa_fuse.facts.empty_axes import Dimension, dimension
-from onnx_sdpa_fuse.facts.onnx_inference import Guess, infer_with_onnx
+from onnx_sdpa_fuse.facts.onnx_inference import TypeAndShape, infer_with_onnx
 from onnx_sdpa_fuse.facts.shape_rules import Partial
 from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT, Fact, Facts
-from onnx_sdpa_fuse.graph import queries, traits
-from onnx_sdpa_fuse.graph.queries import kind, operand, operands, opset_of
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.placement import is_computed_at_load
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands, opset_of, record_of
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, stored_array, stored_tensor
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size, Symbol
 
 # Each nested Loop doubles the work of proving that its state keeps its shape.
 _MOST_PROVEN_LOOPS = 3
-# These may keep nothing of a tensor that is not empty.
-_SELECTING = {"NonZero", "Compress", "NonMaxSuppression", "Slice", "TopK", "Range", "Loop"}
 _TYPES = {int(each): each for each in ir.DataType if each}
 
 Computations = MutableMapping[Hashable, tuple[ir.Value, ...]]
 
 
-def infer(model: ir.Model) -> dict[ir.Graph, Facts]:
-    """Facts for the main graph and each graph within it."""
+class _Inferred(NamedTuple):
+    """The facts about a node's results, and all that they were inferred from."""
+
+    settings: tuple[object, ...]
+    inputs: tuple[Fact | None, ...]
+    outputs: tuple[Fact, ...]
+
+
+class ModelFacts(dict[ir.Graph, Facts]):
+    """The facts of each graph, with what a later inference on the edited model can reuse."""
+
+    def __init__(self, model: ir.Model, maybe_empty: set[Dimension]) -> None:
+        super().__init__()
+        self.signature = _signature(model.graph)
+        self.maybe_empty = maybe_empty
+        self.dimensions: dict[Dimension, Size] = {}
+        self.inputs: dict[ir.Value, Fact] = {}
+        self.nodes: dict[ir.Node, _Inferred] = {}
+        self.stored: dict[ir.Value, tuple[object, Fact]] = {}
+
+
+def infer(model: ir.Model, earlier: ModelFacts | None = None) -> ModelFacts:
+    """Return the facts of the main graph and of each graph within it.
+
+    `earlier` are those of the same model before an edit that kept the meaning of its inputs.
+    """
+    if earlier is not None and earlier.signature == _signature(model.graph):
+        return _Inference(model, earlier.maybe_empty, earlier).of_model()
     guess = empty_axes.guessed(model.graph)
-    results = _Inference(model).of_model(guess)
+    results = _Inference(model, guess).of_model()
     found = empty_axes.found(model.graph, results)
-    return results if found == guess else _Inference(model).of_model(found)
+    return results if found == guess else _Inference(model, found).of_model()
+
+
+def _signature(graph: ir.Graph) -> list[object]:
+    return [(value, str(value.shape)) for value in graph.inputs]
 
 
 class _Inference:
-    def __init__(self, model: ir.Model) -> None:
-        self.results: dict[ir.Graph, Facts] = {}
+    def __init__(
+        self, model: ir.Model, maybe_empty: set[Dimension], earlier: ModelFacts | None = None
+    ) -> None:
+        self.results = ModelFacts(model, maybe_empty)
+        self._earlier = earlier or ModelFacts(model, maybe_empty)
         self._graph = model.graph
         self._opsets = {**model.opset_imports, "": opset_of(model)}
         # A node that no output needs may never run, so its demands on sizes prove nothing.
         self._live = queries.ancestors(model.graph.outputs)
         self._loops = 0
 
-    def of_model(self, maybe_empty: set[Dimension]) -> dict[ir.Graph, Facts]:
+    def of_model(self) -> ModelFacts:
         facts = Facts(self._opsets[""])
-        self._read_inputs(facts, maybe_empty)
+        self.results.dimensions = dict(self._earlier.dimensions)
+        self._read_inputs(facts)
+        if self._graph in self._earlier:
+            # Reused nodes teach nothing anew. All other symbols are made again.
+            facts.equalities = self._earlier[self._graph].equalities.about(self._input_symbols())
         with np.errstate(all="ignore"):
             self.run(self._graph, facts, ChainMap())
         return self.results
 
-    def _read_inputs(self, facts: Facts, maybe_empty: set[Dimension]) -> None:
-        known: dict[Dimension, Size] = {}
+    def _input_symbols(self) -> set[Symbol]:
+        return {symbol for fact in self.results.inputs.values() for symbol in _symbols_in(fact)}
 
-        def size_of(value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> Size:
+    def _read_inputs(self, facts: Facts) -> None:
+        for value in self._graph.inputs:
+            fact = self._earlier.inputs.get(value)
+            if fact is None or fact.dtype != _declared_type(value):
+                fact = Fact(_declared_type(value), self._input_shape(value))
+                fact = _with_elements(value, fact, None)
+            facts.record(value, fact)
+            self.results.inputs[value] = fact
+            if value.is_initializer():
+                facts.constants.add(value)
+
+    def _input_shape(self, value: ir.Value) -> Shape | None:
+        if value.shape is None or not isinstance(value.type, ir.TensorType):
+            return None
+        shape: list[Size] = []
+        for axis, dim in enumerate(value.shape):
             if isinstance(dim, int) and dim > 0:
-                return dim
+                shape.append(dim)
+                continue
             key = dimension(value, axis)
             name = key if isinstance(key, str) else "?"
-            symbol = Symbol(name, int(key not in maybe_empty), source=value, position=axis)
-            return known.setdefault(key, sizes.of(symbol))
-
-        for value in self._graph.inputs:
-            shape = None
-            if value.shape is not None and isinstance(value.type, ir.TensorType):
-                shape = tuple(size_of(value, *each) for each in enumerate(value.shape))
-            facts.record(value, _with_elements(value, Fact(_declared_type(value), shape), None))
-            if value.is_initializer():
-                facts.fixed.add(value)
+            lowest = 0 if key in self.results.maybe_empty else 1
+            symbol = Symbol(name, lowest, source=value, position=axis)
+            shape.append(self.results.dimensions.setdefault(key, sizes.of(symbol)))
+        return tuple(shape)
 
     def run(
         self, graph: ir.Graph, facts: Facts, seen: ChainMap[Hashable, tuple[ir.Value, ...]]
@@ -82,30 +132,58 @@ class _Inference:
         self.results[graph] = facts
         for value in graph.initializers.values():
             if not value.is_graph_input():
-                _record_stored(value, facts)
+                self._record_stored(value, facts)
         for node in graph:
             if node not in self._live:
                 continue
             if kind(node) == "Constant":
-                _record_stored(node.outputs[0], facts)
+                self._record_stored(node.outputs[0], facts)
             elif queries.subgraphs(node):
                 _record(node, self._control_flow(node, facts, seen), facts)
             else:
                 self._plain_node(node, facts, seen)
 
+    def _record_stored(self, value: ir.Value, facts: Facts) -> None:
+        tensor = stored_tensor(value)
+        earlier_tensor, fact = self._earlier.stored.get(value, (None, None))
+        if fact is None or tensor is None or tensor is not earlier_tensor:
+            fact = _stored_fact(value)
+        self.results.stored[value] = tensor, fact
+        facts.record(value, fact)
+        facts.constants.add(value)
+
     def _plain_node(self, node: ir.Node, facts: Facts, seen: Computations) -> None:
         key = _computation(node, facts)
         if key is not None and key in seen:
-            for value, twin in zip(node.outputs, seen[key], strict=True):
-                facts.record(value, facts.raw(twin), twin)
+            for value, original in zip(node.outputs, seen[key], strict=True):
+                facts.record(value, facts.raw(original), original)
         else:
-            _record(node, self._guess(node, facts), facts)
+            self._infer_or_reuse(node, facts)
             if key is not None:
                 seen[key] = tuple(node.outputs)
-        if key is not None and all(value in facts.fixed for value in operands(node)):
-            facts.fixed.update(node.outputs)
+        if is_computed_at_load(node, facts.constants.__contains__):
+            facts.constants.update(node.outputs)
 
-    def _guess(self, node: ir.Node, facts: Facts) -> list[Guess]:
+    def _infer_or_reuse(self, node: ir.Node, facts: Facts) -> None:
+        settings = (node.op_type, len(node.outputs), *node.attributes.values())
+        inputs = tuple(None if value is None else facts.raw(value) for value in node.inputs)
+        earlier = self._earlier.nodes.get(node)
+        if earlier and earlier.settings == settings and _are_same(earlier.inputs, inputs, facts):
+            for value, fact in zip(node.outputs, earlier.outputs, strict=True):
+                facts.record(value, fact)
+            self.results.nodes[node] = earlier._replace(inputs=inputs)
+            return
+        _record(node, self._guess(node, facts), facts)
+        outputs = tuple(map(facts.raw, node.outputs))
+        if node.graph is self._graph and all(map(self._is_lasting, outputs)):
+            self.results.nodes[node] = _Inferred(settings, inputs, outputs)
+
+    def _is_lasting(self, fact: Fact) -> bool:
+        """Whether `fact` names only sizes of the model's inputs, which no edit removes."""
+        sources = (symbol.source for symbol in _symbols_in(fact))
+        return fact.shape is not None and all(each in self.results.inputs for each in sources)
+
+    def _guess(self, node: ir.Node, facts: Facts) -> list[TypeAndShape]:
         rule = shape_rules.RULES.get(kind(node)) or fused_shapes.RULES.get(kind(node))
         if rule is not None:
             with contextlib.suppress(UnprovenError):
@@ -116,8 +194,8 @@ class _Inference:
 
     def _control_flow(
         self, node: ir.Node, facts: Facts, seen: ChainMap[Hashable, tuple[ir.Value, ...]]
-    ) -> list[Guess]:
-        def run_body(body: ir.Graph, inputs: list[Guess]) -> list[Guess]:
+    ) -> list[TypeAndShape]:
+        def run_body(body: ir.Graph, inputs: list[TypeAndShape]) -> list[TypeAndShape]:
             inner = Facts(facts.opset, facts)
             for index, value in enumerate(body.inputs):
                 guess = inputs[index] if index < len(inputs) else _declared(value)
@@ -151,23 +229,37 @@ class _Inference:
         return [_agreed(*pair) for pair in zip(*results.values(), strict=False)]
 
 
+def _symbols_in(fact: Fact) -> Iterator[Symbol]:
+    has_sizes = fact.data is not None and fact.data.dtype == object
+    elements = list(fact.data.flat) if fact.data is not None and has_sizes else []
+    for size in (*(fact.shape or ()), *elements):
+        yield from sizes.symbols(size)
+
+
+def _are_same(before: Sequence[Fact | None], now: Sequence[Fact | None], facts: Facts) -> bool:
+    return len(before) == len(now) and all(
+        one is other or (one is not None and other is not None and facts.is_same(one, other))
+        for one, other in zip(before, now, strict=True)
+    )
+
+
 def _declared_type(value: ir.Value) -> ir.DataType | None:
     is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
     return value.dtype if is_tensor else None
 
 
-def _declared(value: ir.Value) -> Guess:
+def _declared(value: ir.Value) -> TypeAndShape:
     if value.shape is None or not isinstance(value.type, ir.TensorType):
         return _declared_type(value), None
     shape = [dim if isinstance(dim, int) and dim > 0 else None for dim in value.shape]
     return _declared_type(value), shape
 
 
-def _known(value: ir.Value, facts: Facts) -> Guess:
+def _known(value: ir.Value, facts: Facts) -> TypeAndShape:
     return facts.dtype(value), list(facts.shape(value)) if facts.has_shape(value) else None
 
 
-def _seen_from_outside(guess: Guess, branch: ir.Graph) -> Guess:
+def _seen_from_outside(guess: TypeAndShape, branch: ir.Graph) -> TypeAndShape:
     inner = {graph for graph, _ in queries.all_graphs(branch)}
 
     def is_visible(size: Size | None) -> bool:
@@ -178,7 +270,7 @@ def _seen_from_outside(guess: Guess, branch: ir.Graph) -> Guess:
     return dtype, None if shape is None else [each if is_visible(each) else None for each in shape]
 
 
-def _agreed(first: Guess, second: Guess) -> Guess:
+def _agreed(first: TypeAndShape, second: TypeAndShape) -> TypeAndShape:
     (dtype, one), (other_type, other) = first, second
     if one is None or other is None or len(one) != len(other):
         return dtype or other_type, None
@@ -186,16 +278,14 @@ def _agreed(first: Guess, second: Guess) -> Guess:
 
 
 def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
+    if (dtype := record_of(node).result_type) is not None:
+        return dtype
     match kind(node):
         case "Cast":
             return _TYPES.get(queries.attribute(node, "to"))
-        case "Shape":
-            return ir.DataType.INT64
         case "ConstantOfShape":
             fill = queries.attribute(node, "value")
             return ir.DataType.FLOAT if fill is None else ir.DataType(fill.dtype)
-        case name if name in (*traits.COMPARISONS, "IsNaN"):
-            return ir.DataType.BOOL
         case "Where" | "CastLike":
             alike = operands(node)[1:]
         case "Add" | "Sub" | "Mul" | "Div" | "MatMul" | "Concat":
@@ -205,18 +295,16 @@ def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
     return next(filter(None, map(facts.dtype, alike)), None)
 
 
-def _record_stored(value: ir.Value, facts: Facts) -> None:
-    facts.fixed.add(value)
+def _stored_fact(value: ir.Value) -> Fact:
     tensor, data = stored_tensor(value), stored_array(value, EVALUATION_LIMIT)
     if tensor is None:
-        facts.record(value, _complete(value, _declared(value), 1))
-    elif data is None:
-        facts.record(value, Fact(tensor.dtype, tuple(tensor.shape.numpy())))
-    else:
-        facts.record(value, store.constant_fact(tensor.dtype, data))
+        return _complete(value, _declared(value), 1)
+    if data is None:
+        return Fact(tensor.dtype, tuple(tensor.shape.numpy()))
+    return store.constant_fact(tensor.dtype, data)
 
 
-def _complete(value: ir.Value, guess: Guess, lowest: int) -> Fact:
+def _complete(value: ir.Value, guess: TypeAndShape, lowest: int) -> Fact:
     dtype, shape = guess
     if shape is None:
         return Fact(dtype)
@@ -226,7 +314,7 @@ def _complete(value: ir.Value, guess: Guess, lowest: int) -> Fact:
     return Fact(dtype, tuple(found))
 
 
-def _record(node: ir.Node, guesses: list[Guess], facts: Facts) -> None:
+def _record(node: ir.Node, guesses: list[TypeAndShape], facts: Facts) -> None:
     for index, value in enumerate(node.outputs):
         dtype, shape = guesses[index] if index < len(guesses) else (None, None)
         declared_type, declared_shape = _declared(value)
@@ -239,7 +327,7 @@ def _record(node: ir.Node, guesses: list[Guess], facts: Facts) -> None:
         lowest = 1
         if shape is not None and any(size is None for size in shape):
             inherits = any(_may_be_empty(each, facts) for each in queries.needs(node))
-            lowest = int(not inherits and kind(node) not in _SELECTING)
+            lowest = int(not inherits and not record_of(node).may_keep_nothing)
         fact = _complete(value, (dtype or declared_type, shape), lowest)
         facts.record(value, _with_elements(value, _evaluated(node, fact, facts), node))
 
@@ -291,7 +379,7 @@ def _with_elements(value: ir.Value, fact: Fact, node: ir.Node | None) -> Fact:
 
 def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
     """A key that is equal for nodes that are sure to give equal results."""
-    if node.domain or node.op_type in traits.RANDOM or node.op_type == "Dropout":
+    if node.domain or node.op_type in operators.RANDOM or node.op_type == "Dropout":
         return None
     if node.op_type == "Concat" and len(facts.raw(operand(node)).shape or ()) == 4:
         return None  # A cache's Concat moves into one fused node, so no other block may share it.
@@ -299,8 +387,7 @@ def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
     def identity(value: ir.Value | None) -> Hashable:
         if value is None or facts.raw(value).data is None:
             return value and facts.original(value)
-        data = facts.data(value)
-        return facts.dtype(value), data.shape, tuple(data.flat)
+        return facts.spelling(value)
 
     def setting(each: ir.Attr) -> Hashable:
         if each.type == ir.AttributeType.TENSOR:

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges, split_lengths
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import (
     axis_in,
     kind,
@@ -18,7 +18,7 @@ from onnx_sdpa_fuse.graph.queries import (
     produced_by,
 )
 from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
-from onnx_sdpa_fuse.graph.traits import CUTS, REARRANGING
+from onnx_sdpa_fuse.operators import CUTS, REARRANGING
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import Copy, Factor, View
@@ -169,7 +169,9 @@ class Reduction(NamedTuple):
 def reduction_behind(value: ir.Value, facts: Facts) -> Reduction:
     """The reduction that gives `value`, laid out to broadcast back along the axes it reduced."""
     view = trace(value, facts).view
-    node = produced_by(view.base, *traits.REDUCTIONS) if isinstance(view.base, ir.Value) else None
+    node = (
+        produced_by(view.base, *operators.REDUCTIONS) if isinstance(view.base, ir.Value) else None
+    )
     if node is None or not facts.axes(node):
         raise UnprovenError(f"'{value.name}' is no reduction along given axes")
     shape = facts.shape(operand(node))

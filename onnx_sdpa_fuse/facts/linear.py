@@ -3,14 +3,24 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import attribute, is_private, label, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    input_with_role,
+    is_private,
+    kind,
+    label,
+    operands,
+    produced_by,
+)
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import Copy, Part, View, base_value
@@ -62,11 +72,41 @@ class Linear:
         return builder.op("Add", product, builder.view(self.bias)) if self.bias else product
 
 
+class Biased(NamedTuple):
+    """`after` is `before` plus `bias`, which has one stored number for each channel."""
+
+    before: ir.Value
+    after: ir.Value
+    bias: View
+
+
+def added_bias(value: ir.Value, facts: Facts) -> Biased | None:
+    """Read `value` as a run-time tensor plus a stored vector along its last axis."""
+    node = produced_by(value, "Add")
+    if node is None or not all(map(facts.has_shape, operands(node))):
+        return None
+    before, bias = sorted(operands(node), key=facts.constants.__contains__)
+    shape = facts.shape(value)
+    if before in facts.constants or not shape or facts.shape(before) != shape:
+        return None
+    if not _is_vector(bias, shape[-1], facts):
+        return None
+    return Biased(before, value, vector_of(bias, shape[-1], facts))
+
+
+def is_linear_result(value: ir.Value, facts: Facts) -> bool:
+    """Whether a product with stored weights gives `value`, perhaps with a bias after it."""
+    biased = added_bias(value, facts)
+    node = (biased.before if biased else value).producer()
+    weights = input_with_role(node, "weights") if node else None
+    return kind(node) in operators.PRODUCTS and weights in facts.constants
+
+
 def linear_behind(value: ir.Value, facts: Facts) -> Linear:
     """The layer whose result `value` is."""
     product, biases = value, []
     if addition := produced_by(value, "Add"):
-        product, *biases = sorted(operands(addition), key=facts.fixed.__contains__)
+        product, *biases = sorted(operands(addition), key=facts.constants.__contains__)
     node = produced_by(product, "MatMul", "Gemm")
     if (
         node is None
@@ -78,13 +118,15 @@ def linear_behind(value: ir.Value, facts: Facts) -> Linear:
     biases += own_biases
     factors = ("alpha", "beta") if own_biases else ("alpha",)
     is_plain = len(biases) < 2 and all(attribute(node, name, 1) == 1 for name in factors)
-    if not (is_plain and facts.rank(weights) == 2 and facts.fixed.issuperset((weights, *biases))):
+    if not (
+        is_plain and facts.rank(weights) == 2 and facts.constants.issuperset((weights, *biases))
+    ):
         raise UnprovenError(f"{label(node)} is scaled, or has no stored matrix and bias")
     if any(produced_by(each, "DequantizeLinear") for each in (source, weights)):
         raise UnprovenError(f"{label(node)} is quantised")
     matrix = facts.view(weights).transpose((1, 0) if attribute(node, "transB") else (0, 1))
     bias = vector_of(biases[0], matrix.shape[1], facts) if biases else None
-    if facts.shape(value) != facts.shape(product) or source in facts.fixed:
+    if facts.shape(value) != facts.shape(product) or source in facts.constants:
         raise UnprovenError(f"{label(node)} is broadcast, or has no run-time input")
     rows = trace(source, facts).view
     rows = rows if rows.is_plain else facts.view(source)
@@ -116,9 +158,13 @@ def joined(builder: Builder, layers: Sequence[Linear], dtype: ir.DataType) -> Li
     return Linear(layers[0].source, side_by_side([each.weights for each in layers]), bias, ())
 
 
-def vector_of(value: ir.Value, width: Size, facts: Facts) -> View:
-    """A stored tensor that has one element for each channel."""
+def _is_vector(value: ir.Value, width: Size, facts: Facts) -> bool:
     *leading, last = facts.shape(value) or (None,)
-    if value not in facts.fixed or last != width or set(leading) - {1}:
+    return value in facts.constants and last == width and set(leading) <= {1}
+
+
+def vector_of(value: ir.Value, width: Size, facts: Facts) -> View:
+    """Return a stored tensor that has one element for each channel, as a vector."""
+    if not _is_vector(value, width, facts):
         raise UnprovenError(f"'{value.name}' is not one stored number for each channel")
     return facts.view(value).reshape((width,))

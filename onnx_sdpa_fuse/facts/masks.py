@@ -19,11 +19,11 @@ from onnx_sdpa_fuse.facts.bias import (
     Floor,
     HideFuture,
     Mask,
-    Reach,
     Scale,
     Select,
     Tensor,
     TokenMask,
+    TwoSidedWindow,
 )
 from onnx_sdpa_fuse.facts.elements import Elements, arithmetic, divide, on_numbers, rounded
 from onnx_sdpa_fuse.facts.store import Facts
@@ -71,12 +71,14 @@ class Masks:
                 token_masks = tuple(self._token_mask(*each) for each in visible.items())
                 mask = Mask(token_masks=token_masks, levels=levels, resembles=resembles)
                 mask = self._with_padding(mask, found, visible, shape)
-                if isinstance(band, Reach):
+                if isinstance(band, TwoSidedWindow):
                     return dataclasses.replace(mask, reach=band)
                 return dataclasses.replace(mask, band=band)
         return Mask(levels=levels, resembles=resembles)
 
-    def _prove(self, found: Cases, shape: Shape) -> tuple[Band | Reach, dict[ir.Value, int]] | None:
+    def _prove(
+        self, found: Cases, shape: Shape
+    ) -> tuple[Band | TwoSidedWindow, dict[ir.Value, int]] | None:
         """A band, and the values that token masks must hold throughout for it to be the bias."""
         index = self.index(shape)
         if band := find_band(found, index, shape):
@@ -112,10 +114,12 @@ class Masks:
         axes = [axis for axis, size in enumerate(self._facts.shape(value)) if size != 1]
         own = [self._facts.shape(value)[axis] for axis in axes]
         own = [1] * (2 - len(own)) + own
-        differing = {a: b for a, b in zip(own, shape[::3], strict=False) if a != b}
+        batch, _, _, keys = shape
+        differing = {a: b for a, b in zip(own, (batch, keys), strict=False) if a != b}
         if len(own) != 2 or any(isinstance(size, int) for size in differing):
             return mask
-        wanted = [at for at, size in zip(self.index(shape)[::3], own, strict=True) if size != 1]
+        row, _, _, key = self.index(shape)
+        wanted = [at for at, size in zip((row, key), own, strict=True) if size != 1]
         reads = (each.index for each in reads_of(found) if each.value is value)
         if any([sizes.assuming(at[axis], differing) for axis in axes] != wanted for at in reads):
             return mask
@@ -136,7 +140,7 @@ class Masks:
         questions = {question for case in found for question in case.answers}
         asked = [(each,) if isinstance(each, Polynomial) else each.index for each in questions]
         if not any(mentions(each, index[2]) for each in asked):
-            is_fixed = all(read.value in self._facts.fixed for read in reads_of(found))
+            is_fixed = all(read.value in self._facts.constants for read in reads_of(found))
             return None if is_fixed else "padding"
         is_triangle = any(
             isinstance(each, Polynomial) and all(mentions((each,), at) for at in index[2:])

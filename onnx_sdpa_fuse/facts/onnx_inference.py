@@ -13,10 +13,10 @@ from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import label
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
-Guess = tuple[ir.DataType | None, Partial | None]
+TypeAndShape = tuple[ir.DataType | None, Partial | None]
 
 
-def infer_with_onnx(node: ir.Node, facts: Facts, opsets: Mapping[str, int]) -> list[Guess]:
+def infer_with_onnx(node: ir.Node, facts: Facts, opsets: Mapping[str, int]) -> list[TypeAndShape]:
     """Sizes travel as named dimensions; onnx keeps a name only where the size is the same."""
     names: dict[Size, str] = {}
     try:
@@ -61,7 +61,7 @@ def _data_of(value: ir.Value, facts: Facts) -> onnx.TensorProto | None:
     return onnx.numpy_helper.from_array(np.asarray(data, dtype.numpy()))
 
 
-def _read(found: onnx.TypeProto, by_name: dict[str, Size]) -> Guess:
+def _read(found: onnx.TypeProto, by_name: dict[str, Size]) -> TypeAndShape:
     tensor = found.tensor_type
     dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
     if not tensor.HasField("shape"):

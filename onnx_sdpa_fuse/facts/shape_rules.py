@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.contraction import contraction
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
     axis_in,
@@ -262,15 +262,15 @@ def shape_slice(node: ir.Node, facts: Facts) -> Shape:
     return facts.shape(operand(node))[attribute(node, "start", 0) : attribute(node, "end")]
 
 
-_SAME_SHAPE = (traits.POINTWISE | traits.NORMS | traits.SOFTMAXES) | {
+_SAME_SHAPE = (operators.POINTWISE | operators.NORMS | operators.SOFTMAXES) | {
     *("Trilu", "CumSum", "Dropout", "ScatterND", "TensorScatter", "GroupNormalization")
 }
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SAME_SHAPE, same_shape),
-    **dict.fromkeys(traits.BROADCASTING, _elementwise),
-    **dict.fromkeys(traits.CONTRACTIONS, _contract),
-    **dict.fromkeys(traits.REDUCTIONS, _reduce),
+    **dict.fromkeys(operators.BROADCASTING, _elementwise),
+    **dict.fromkeys(operators.CONTRACTIONS, _contract),
+    **dict.fromkeys(operators.REDUCTIONS, _reduce),
     "Concat": _concat,
     "ConstantOfShape": lambda node, facts: [facts.sizes(operand(node))],
     "Conv": _convolve,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,9 @@ def constant_fact(dtype: ir.DataType, data: Array) -> Fact:
     return Fact(dtype, data.shape, data.astype(dtype.numpy()))
 
 
+_NOTHING_KNOWN = Fact()
+
+
 class Facts:
     """Facts about the values that one graph can see. `infer` fills it in."""
 
@@ -45,23 +49,23 @@ class Facts:
         self.opset = opset
         self.equalities: Equalities = Equalities(outer.equalities if outer else None)
         self._facts: dict[ir.Value, Fact] = outer._facts if outer else {}
-        self._twins: dict[ir.Value, ir.Value] = outer._twins if outer else {}
+        self._originals: dict[ir.Value, ir.Value] = outer._originals if outer else {}
         # Values that do not change with the model's inputs.
-        self.fixed: set[ir.Value] = outer.fixed if outer else set()
+        self.constants: set[ir.Value] = outer.constants if outer else set()
 
-    def record(self, value: ir.Value, fact: Fact, twin: ir.Value | None = None) -> None:
+    def record(self, value: ir.Value, fact: Fact, original: ir.Value | None = None) -> None:
         self._facts[value] = fact
-        self._twins[value] = twin or value
+        self._originals[value] = original or value
 
     def is_live(self, node: ir.Node) -> bool:
         return any(value in self._facts for value in node.outputs)
 
     def raw(self, value: ir.Value) -> Fact:
-        return self._facts.get(value, Fact())
+        return self._facts.get(value, _NOTHING_KNOWN)
 
     def original(self, value: ir.Value) -> ir.Value:
         """The first value in scope that is computed in the same way, as masks are in each layer."""
-        return self._twins.get(value, value)
+        return self._originals.get(value, value)
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return self.raw(value).dtype
@@ -70,10 +74,13 @@ class Facts:
         return self.raw(value).shape is not None
 
     def shape(self, value: ir.Value) -> Shape:
-        shape = self.raw(value).shape
-        if shape is None:
+        fact, answers = self.raw(value), self.equalities.answers
+        if fact.shape is None:
             raise UnprovenError(f"the rank of '{value.name}' is unknown")
-        return tuple(map(self.equalities.resolve, shape))
+        if fact not in answers:
+            answers[fact] = tuple(map(self.equalities.resolve, fact.shape))
+        shape: Shape = answers[fact]
+        return shape
 
     def rank(self, value: ir.Value) -> int:
         shape = self.raw(value).shape
@@ -88,12 +95,54 @@ class Facts:
         return View.of(self.original(value), self.shape(value))
 
     def data(self, value: ir.Value) -> Array:
-        data = self.raw(value).data
-        if data is None:
+        fact, answers = self.raw(value), self.equalities.answers
+        if fact.data is None:
             raise UnprovenError(f"'{value.name}' is known only at run time")
-        if data.dtype != object:
-            return data
-        return object_array([self.equalities.resolve(each) for each in data.flat], data.shape)
+        if fact.data.dtype != object:
+            return fact.data
+        if (fact, "data") not in answers:
+            elements = [self.equalities.resolve(each) for each in fact.data.flat]
+            answers[fact, "data"] = object_array(elements, fact.data.shape)
+        data: Array = answers[fact, "data"]
+        return data
+
+    def is_size(self, value: ir.Value) -> bool:
+        """Whether every element of `value` is known, as a number or in terms of shapes."""
+        data = self.raw(value).data
+        if data is None or data.dtype != object:
+            return data is not None
+        symbols = (symbol for size in self.sizes(value) for symbol in sizes.symbols(size))
+        return not any(symbol.is_element for symbol in symbols)
+
+    def is_same(self, first: Fact, second: Fact) -> bool:
+        """Whether two facts say the same."""
+        return first is second or self._spelled(first) == self._spelled(second)
+
+    def _spelled(self, fact: Fact) -> tuple[object, ...]:
+        resolve, data = self.equalities.resolve, fact.data
+        shape = None if fact.shape is None else tuple(map(resolve, fact.shape))
+        if data is None:
+            return fact.dtype, shape
+        elements = tuple(map(resolve, data.flat)) if data.dtype == object else data.tobytes()
+        return fact.dtype, shape, elements
+
+    def spelling(self, value: ir.Value) -> Hashable:
+        """Return a key that is equal for small tensors of equal type, shape and elements."""
+        fact, answers = self.raw(value), self.equalities.answers
+        if (fact, "spelling") not in answers:
+            answers[fact, "spelling"] = self._spelled(fact)
+        key: Hashable = answers[fact, "spelling"]
+        return key
+
+    def for_copy(self, copies: Mapping[ir.Value, ir.Value]) -> Facts:
+        """Return these facts for a copy of the model. Sizes still name the original's values."""
+        facts = Facts(self.opset)
+        facts.equalities = self.equalities
+        for value, copy in copies.items():
+            if value in self._facts:
+                facts.record(copy, self._facts[value], copies.get(self.original(value)))
+        facts.constants = {copies[value] for value in self.constants if value in copies}
+        return facts
 
     def sizes(self, value: ir.Value) -> list[Size]:
         if self.dtype(value) not in INDEX_TYPES:

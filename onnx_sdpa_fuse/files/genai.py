@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError, UnprovenError
-from onnx_sdpa_fuse.facts.infer import infer
-from onnx_sdpa_fuse.graph.buffers import Buffer, mask_input, shared_buffers, sharing_nodes
-from onnx_sdpa_fuse.graph.queries import attribute
+from onnx_sdpa_fuse.interface.buffers import SharedCache
+from onnx_sdpa_fuse.interface.description import Interface
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 NAME = "genai_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -18,9 +18,11 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def configuration(model: ir.Model, source: Path) -> str:
     """For the converted `model`. Raises `UnprovenError` if onnxruntime-genai cannot describe it."""
-    buffers, first = shared_buffers(model), sharing_nodes(model)[0]
-    logits, heads = model.graph.outputs[0], attribute(first, "num_heads")
-    vocabulary = (infer(model)[model.graph].raw(logits).shape or (None,))[-1]
+    analyses = analyses_of(model)
+    shared = analyses.interface.shared_cache
+    assert shared is not None
+    buffers, heads, logits = shared.buffers, shared.query_heads, model.graph.outputs[0]
+    vocabulary = (analyses.main_facts.raw(logits).shape or (None,))[-1]
     if len({each[2:] for each in buffers}) > 1 or not isinstance(vocabulary, int):
         raise UnprovenError("its layers differ in shape, or its first output is no logits")
     decoder = {
@@ -31,7 +33,7 @@ def configuration(model: ir.Model, source: Path) -> str:
         "num_key_value_heads": buffers[0].heads,
         "head_size": buffers[0].size,
         "hidden_size": heads * buffers[0].size,
-        "inputs": _token_inputs(model, buffers)
+        "inputs": _token_inputs(analyses.interface, shared)
         | _patterns("past", [each.past for each in buffers]),
         "outputs": {"logits": logits.name}
         | _patterns("present", [each.present for each in buffers]),
@@ -51,17 +53,17 @@ def is_for_a_shared_cache(model: Path) -> bool:
     return all(mark.encode() in text for mark in marks)
 
 
-def _token_inputs(model: ir.Model, buffers: list[Buffer]) -> dict[str, str]:
-    mask, pasts = mask_input(model), {each.past for each in buffers}
-    names = [
-        str(v.name)
-        for v in model.graph.inputs
-        if not v.is_initializer() and v.name not in (mask, *pasts)
-    ]
-    found = {"position_ids" if "position" in name else "input_ids": name for name in names}
-    if len(found) < len(names) or "input_ids" not in found:
-        raise UnprovenError(f"it does not know how to fill the inputs {', '.join(names)}")
-    return found | {"attention_mask": mask}
+def _token_inputs(interface: Interface, shared: SharedCache) -> dict[str, str]:
+    mask, pasts = shared.fill_inputs[0], {each.past for each in shared.buffers}
+    others = [each for each in interface.inputs if each is not mask and each.name not in pasts]
+    found = {
+        "position_ids" if each in interface.positions else "input_ids": str(each.name)
+        for each in others
+    }
+    if len(found) < len(others) or "input_ids" not in found:
+        names = ", ".join(str(each.name) for each in others)
+        raise UnprovenError(f"it does not know how to fill the inputs {names}")
+    return found | {"attention_mask": str(mask.name)}
 
 
 def _patterns(side: str, names: list[str]) -> dict[str, str]:

@@ -10,7 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import opsets
+from onnx_sdpa_fuse.graph.queries import PREFIX, record_of
 from onnx_sdpa_fuse.graph.tensors import INT64
+from onnx_sdpa_fuse.operators.records import UNKNOWN
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Derived, Shape, Size, Symbol
 from onnx_sdpa_fuse.symbolic.views import Base, Copy, Part, View
@@ -44,10 +46,14 @@ class Builder:
         if key not in self._made:
             name = self.names(op_type)
             wanted = (True,) * outputs if isinstance(outputs, int) else outputs
-            values = [ir.Value(name=f"{name}_{at}" * each) for at, each in enumerate(wanted)]
+            values = [
+                ir.Value(name=f"{name}_{index}" if is_wanted else "")
+                for index, is_wanted in enumerate(wanted)
+            ]
             self.nodes.append(
                 ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
             )
+            assert domain == PREFIX or record_of(self.nodes[-1]) is not UNKNOWN, op_type
             self._made[key] = values
         return self._made[key]
 
@@ -55,9 +61,14 @@ class Builder:
         return self.node(op_type, *inputs, **attributes)[0]
 
     def call(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        """`op` for a name as `queries.kind` spells it."""
+        """Return the first result of an operator that is named with its domain."""
+        return self.results(operator, *inputs, **attributes)[0]
+
+    def results(
+        self, operator: str, *inputs: ir.Value | None, **attributes: Any
+    ) -> Sequence[ir.Value]:
         domain, _, op_type = operator.rpartition(".")
-        return self.op(op_type, *inputs, domain=domain, **attributes)
+        return self.node(op_type, *inputs, domain=domain, **attributes)
 
     def constant(self, content: Any, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
         array = np.array(content).astype(dtype.numpy())
@@ -124,7 +135,8 @@ class Builder:
         terms = []
         for monomial, count in size.terms.items():
             factors = [self._atom(atom) for atom in monomial]
-            factors += [self.shape((count,))] if count != 1 or not factors else []
+            if count != 1 or not factors:
+                factors.append(self.shape((count,)))
             terms.append(functools.reduce(functools.partial(self.op, "Mul"), factors))
         return functools.reduce(functools.partial(self.op, "Add"), terms)
 

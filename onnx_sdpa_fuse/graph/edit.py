@@ -21,7 +21,7 @@ class Edit:
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._inputs: list[tuple[ir.Node, int, ir.Value]] = []
         self._steps: list[Callable[[ir.Model], object]] = []
-        self._interposed: dict[ir.Value, ir.Value] = {}
+        self._inserted: dict[ir.Value, ir.Value] = {}
 
     def builder(self, graph: ir.Graph) -> Builder:
         if graph not in self._builders:
@@ -39,11 +39,11 @@ class Edit:
     def replace_input(self, node: ir.Node, index: int, new: ir.Value) -> None:
         self._inputs.append((node, index, new))
 
-    def interpose(self, old: ir.Value, new: ir.Value, users: Iterable[ir.Node]) -> None:
+    def insert_after(self, old: ir.Value, new: ir.Value, users: Iterable[ir.Node]) -> None:
         """`new`, which is computed from `old`, takes its name and place for `users` and outputs."""
         for node in users:
             self._inputs += [(node, at, new) for at, each in enumerate(node.inputs) if each is old]
-        self._interposed[old] = new
+        self._inserted[old] = new
 
     def afterwards(self, step: Callable[[ir.Model], object]) -> None:
         """Run `step` once the new nodes are in place."""
@@ -58,7 +58,7 @@ class Edit:
         released = [operand(node, index) for node, index, _ in self._inputs]
         for node, index, new in self._inputs:
             node.replace_input_with(index, new)
-        for old, new in self._interposed.items():
+        for old, new in self._inserted.items():
             outputs = graph_of(old).outputs
             outputs[:] = [new if each is old else each for each in outputs]
             self._hand_over(old, new)
@@ -123,7 +123,7 @@ def _namer(model: ir.Model) -> Callable[[str], str]:
 
 def remove_unused(values: Iterable[ir.Value]) -> None:
     """Remove what computes `values`, and so on upwards, as far as nothing else needs it."""
-    pending = list(values)
+    pending = list(values)  # A value comes up again whenever one of its readers goes.
     unused: dict[ir.Graph | ir.Function, set[ir.Node]] = defaultdict(set)
     while pending:
         value = pending.pop()

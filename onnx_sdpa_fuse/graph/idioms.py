@@ -10,8 +10,8 @@ from onnxscript.rewriter import pattern
 
 from onnx_sdpa_fuse.graph.queries import graph_of
 
-# The argument `op` of a drawing, and the values that it passes around.
-Drawing: TypeAlias = Any
+# The argument `op` of a spelling, and the values that it passes around.
+Pattern: TypeAlias = Any
 Bindings: TypeAlias = dict[str, ir.Value]
 
 # onnxscript's matchers keep their state between calls.
@@ -19,18 +19,18 @@ _MATCHING = threading.Lock()
 
 
 class Idiom:
-    """Each drawing is a function of `op` and named values that spells the idiom in one way.
+    """Each spelling is a function of `op` and named values that spells the idiom in one way.
 
-    A drawing holds no numbers: its user checks the bound values on facts, with a tolerance that
+    A spelling holds no numbers: its user checks the bound values on facts, with a tolerance that
     suits their type.
     """
 
-    def __init__(self, *drawings: Callable[..., Drawing]) -> None:
-        self._drawings = drawings
+    def __init__(self, *spellings: Callable[..., Pattern]) -> None:
+        self._spellings = spellings
 
     @functools.cached_property
     def _patterns(self) -> list[pattern.Pattern]:
-        rules = (pattern.RewriteRule(each, lambda op, **values: None) for each in self._drawings)
+        rules = (pattern.RewriteRule(each, lambda op, **values: None) for each in self._spellings)
         return [commuted for rule in rules for commuted in rule.commute()]
 
     def matches(self, model: ir.Model, value: ir.Value) -> Iterator[Bindings]:

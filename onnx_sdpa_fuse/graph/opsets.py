@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import attribute, is_used, operand, opset_of, optional_input
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
@@ -20,7 +21,7 @@ Shapes: TypeAlias = Callable[[ir.Value], Shape | None]
 _IR_VERSIONS = {17: 8, 20: 9, 23: 11, 24: 12}
 # Operators whose attribute became their second input, and the opset in which it did.
 _MOVED_ATTRIBUTES = {
-    **dict.fromkeys(traits.REDUCTIONS, ("axes", 18)),
+    **dict.fromkeys(operators.REDUCTIONS, ("axes", 18)),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), ("axes", 13)),
     "Split": ("split", 13),
 }

@@ -1,17 +1,20 @@
 """Small questions about onnx-ir graphs that several passes ask."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.operators.records import Operator
 
 MICROSOFT = "com.microsoft"
 # Every node and value that this tool adds is named with this prefix.
 PREFIX = "sdpa_fuse_"
-# The standard operators that hold graphs.
-_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+# Marks the name of a value or node that is copied into a further branch of a guard.
+COPY_MARK = "/variant_"
 
 
 def kind(node: ir.Node | None) -> str:
@@ -21,13 +24,41 @@ def kind(node: ir.Node | None) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
+def record_of(node: ir.Node | None) -> Operator:
+    return operators.record(kind(node))
+
+
+def role_of(node: ir.Node, index: int) -> str:
+    """Return the role of one input of `node`; empty if its operator has no record."""
+    return record_of(node).input_role(index)
+
+
+def inputs_with_role(node: ir.Node, *roles: str) -> list[ir.Value]:
+    record = record_of(node)
+    return [
+        value
+        for index, value in enumerate(node.inputs)
+        if value is not None and record.input_role(index) in roles
+    ]
+
+
+def input_with_role(node: ir.Node, role: str) -> ir.Value | None:
+    return next(iter(inputs_with_role(node, role)), None)
+
+
+def outputs_with_role(node: ir.Node, *roles: str) -> list[ir.Value]:
+    record = record_of(node)
+    return [value for index, value in enumerate(node.outputs) if record.output_role(index) in roles]
+
+
 def opset_of(model: ir.Model) -> int:
-    """The standard domain has two names."""
+    """Return the version of the standard domain, under either of its two names."""
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1))
 
 
-def is_ours(node: ir.Node) -> bool:
-    return PREFIX in (node.name or "")
+def is_emitted(node: ir.Node | None) -> bool:
+    """Whether this tool added `node`, in this run or in an earlier one."""
+    return node is not None and PREFIX in (node.name or "")
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -101,8 +132,10 @@ def label(node: ir.Node) -> str:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    if not node.domain and node.op_type not in operators.CONTROL_FLOW:
+        return []
     found: list[ir.Graph] = []
-    for each in node.attributes.values() if node.op_type in _CONTROL_FLOW or node.domain else ():
+    for each in node.attributes.values():
         if each.type == ir.AttributeType.GRAPH and not each.is_ref():
             found.append(each.as_graph())
         elif each.type == ir.AttributeType.GRAPHS and not each.is_ref():
@@ -111,11 +144,13 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def all_graphs(graph: ir.Graph) -> Iterator[tuple[ir.Graph, int]]:
-    """`graph` and every graph within it, outer ones first, each with its depth."""
-    pending = [(graph, 0)]
-    for current, depth in pending:
-        yield current, depth
-        pending += [(inner, depth + 1) for node in current for inner in subgraphs(node)]
+    """Yield `graph` and every graph within it, outer ones first, each with its depth."""
+
+    def inner_graphs(item: tuple[ir.Graph, int]) -> list[tuple[ir.Graph, int]]:
+        outer, depth = item
+        return [(inner, depth + 1) for node in outer for inner in subgraphs(node)]
+
+    return walk([(graph, 0)], inner_graphs)
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -129,20 +164,37 @@ def needs(node: ir.Node) -> list[ir.Value]:
     return operands(node) + [value for graph in subgraphs(node) for value in graph.outputs]
 
 
+def producers(values: Iterable[ir.Value]) -> list[ir.Node]:
+    return [node for value in values if (node := value.producer()) is not None]
+
+
 def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
-    """The nodes that `values` are computed from, also across subgraphs."""
-    found: set[ir.Node] = set()
-    pending = list(values)
-    while pending:
-        node = pending.pop().producer()
-        if node is not None and node not in found:
-            found.add(node)
-            pending += needs(node)
-    return found
+    """Return the nodes that `values` are computed from, also across subgraphs."""
+    return set(walk(producers(values), lambda node: producers(needs(node))))
+
+
+def data_sources(value: ir.Value, through: Container[str]) -> list[ir.Value]:
+    """Return the data inputs of the node that gives `value`, if that is one of `through`."""
+    node = value.producer()
+    return inputs_with_role(node, "data") if node and kind(node) in through else []
+
+
+def data_results(value: ir.Value, through: Container[str]) -> list[ir.Value]:
+    """Return the results of the nodes of the kinds `through` that read `value` as their data."""
+    nodes = (node for node, index in value.uses() if role_of(node, index) == "data")
+    return [result for node in nodes if kind(node) in through for result in node.outputs]
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """The inputs of `node`, and what the nodes of its subgraphs read from outside."""
-    inner = {graph for body in subgraphs(node) for graph, _ in all_graphs(body)}
-    values = (value for graph in inner for each in graph for value in operands(each))
+    inner = [graph for body in subgraphs(node) for graph, _ in all_graphs(body)]
+    if not inner:
+        return operands(node)
+    values = [value for graph in inner for each in graph for value in operands(each)]
+    values += [value for graph in inner for value in graph.outputs]
     return operands(node) + [value for value in values if value.graph not in inner]
+
+
+def element_inputs(node: ir.Node) -> list[ir.Value]:
+    """Return the values whose elements `node` reads, also from within its subgraphs."""
+    return [value for value in reads(node) if not only_describes(node, value)]

@@ -1,1 +1,1 @@
-"""One file or folder for each rewrite. `base.py` says what a pass is."""
+"""One file or folder for each rewrite. No pass imports from another."""

@@ -1,36 +1,34 @@
 """Bring hidden attention into the open: inline functions, and spell out onnxscript's SDPA nodes."""
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.functions import SDPA_DOMAIN, inline
 from onnx_sdpa_fuse.graph.queries import (
-    MICROSOFT,
     attribute,
     graph_of,
     kind,
     operand,
     optional_input,
 )
-from onnx_sdpa_fuse.passes.base import Proposal, Survey
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
-_SDPA_DOMAIN = "ai.onnxruntime._fusion"
 
-
-def inline_functions(survey: Survey, *, always: bool = False) -> Proposal:
+def inline_functions(analyses: Analyses, *, always: bool = False) -> Proposal:
     """Parts of a block may lie in other functions, and shapes must be followed through them."""
-    if not any(always or _holds_attention(each) for each in survey.model.functions.values()):
+    if not any(always or _holds_attention(each) for each in analyses.model.functions.values()):
         return Proposal()
-    inline = InlinePass(lambda function: function.domain not in (MICROSOFT, _SDPA_DOMAIN))
+
     return Proposal(emit=lambda edit: edit.afterwards(inline), only_prepares=True)
 
 
-def spell_out_sdpa(survey: Survey) -> Proposal:
+def spell_out_sdpa(analyses: Analyses) -> Proposal:
     """No runtime runs these nodes, so they are replaced even where nothing is fused."""
-    nodes = [node for node in queries.all_nodes(survey.model) if _is_sdpa(node)]
+    nodes = [node for node in queries.all_nodes(analyses.model) if _is_sdpa(node)]
 
     def emit(edit: Edit) -> None:
         for node in nodes:
@@ -41,14 +39,14 @@ def spell_out_sdpa(survey: Survey) -> Proposal:
 
 
 def _forget_sdpa_domain(model: ir.Model) -> None:
-    if not any(node.domain == _SDPA_DOMAIN for node in queries.all_nodes(model)):
-        model.opset_imports.pop(_SDPA_DOMAIN, None)
-        for identifier in [each for each in model.functions if each[0] == _SDPA_DOMAIN]:
+    if not any(node.domain == SDPA_DOMAIN for node in queries.all_nodes(model)):
+        model.opset_imports.pop(SDPA_DOMAIN, None)
+        for identifier in [each for each in model.functions if each[0] == SDPA_DOMAIN]:
             del model.functions[identifier]
 
 
 def _is_sdpa(node: ir.Node) -> bool:
-    return kind(node) == f"{_SDPA_DOMAIN}.SDPA"
+    return kind(node) == f"{SDPA_DOMAIN}.SDPA"
 
 
 def _holds_attention(function: ir.Function) -> bool:

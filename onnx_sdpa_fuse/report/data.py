@@ -69,6 +69,11 @@ class Declined:
 
 
 @dataclass(frozen=True)
+class NearMiss(Declined):
+    """A rule that nearly matched. Only `--explain` prints these."""
+
+
+@dataclass(frozen=True)
 class KeptWide:
     name: str
     reason: str
@@ -108,3 +113,4 @@ class ReportData:
     cuda_graph_blocker: str | None = None  # None if a capture is expected to be accepted.
     tool_version: str = __version__
     options: dict[str, object] = field(default_factory=dict)
+    near_misses: tuple[Declined, ...] = ()

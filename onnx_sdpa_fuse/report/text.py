@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.report.data import (
     RouteReport,
     Unfused,
 )
-from onnx_sdpa_fuse.report.layout import count, grouped, paragraph, table
+from onnx_sdpa_fuse.report.wrapping import count, grouped, paragraph, table
 
 
 def render(report: ReportData, *, explain: bool = False, shown: Container[str] = ()) -> str:
@@ -24,6 +24,7 @@ def render(report: ReportData, *, explain: bool = False, shown: Container[str] =
         _left("Left alone:", report.unfused),
         _left("One node already:", report.kept),
         _declined(report.declined),
+        _declined(report.near_misses) if explain else [],
         [
             line
             for note in (_needs(report), _capture(report, explain), *notes)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from typing import Any
+
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Derived, Size, Symbol
 
@@ -15,16 +18,31 @@ class Equalities:
         self._learned: dict[Atom, Size] = dict(outer._learned) if outer else {}
         self._not_negative: list[Size] = list(outer._not_negative) if outer else []
         self._resolved: dict[Atom, Size] = {}
+        # Answers that rest on `resolve`, for its callers. It is emptied when more is learned.
+        self.answers: dict[Hashable, Any] = {}
+
+    def about(self, symbols: set[Symbol]) -> Equalities:
+        """Return what is known here about `symbols` alone."""
+        known = Equalities()
+        known._learned = {
+            atom: size
+            for atom, size in self._learned.items()
+            if sizes.symbols(sizes.of(atom)) | sizes.symbols(size) <= symbols
+        }
+        known._not_negative = [e for e in self._not_negative if sizes.symbols(e) <= symbols]
+        return known
 
     def resolve(self, size: Size, depth: int = 0) -> Size:
         if isinstance(size, int) or not self._learned:
             return size
         if depth > _MOST_NESTING:
             return size
-        found = {atom: self._resolve_atom(atom, depth + 1) for atom in sizes.atoms(size)}
-        if all(new == sizes.of(atom) for atom, new in found.items()):
-            return size
-        return sizes.substitute(size, found.__getitem__)
+        if size not in self.answers:
+            found = {atom: self._resolve_atom(atom, depth + 1) for atom in sizes.atoms(size)}
+            is_same = all(new == sizes.of(atom) for atom, new in found.items())
+            self.answers[size] = size if is_same else sizes.substitute(size, found.__getitem__)
+        resolved: Size = self.answers[size]
+        return resolved
 
     def _resolve_atom(self, atom: Atom, depth: int) -> Size:
         if atom not in self._resolved:
@@ -99,6 +117,7 @@ class Equalities:
     def _learn(self, atom: Atom, size: Size) -> None:
         self._learned[atom] = size
         self._resolved.clear()
+        self.answers.clear()
         if isinstance(atom, Derived) and atom.operation == "broadcast":
             # A broadcast shrinks no part, so a part that is no smaller than it is equal to it.
             for part in map(self.resolve, atom.arguments):

@@ -6,13 +6,14 @@ unequal may still be equal at run time, so `!=` never proves anything.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import onnx_ir as ir
 
@@ -61,6 +62,10 @@ class Derived(Atom):
     arguments: tuple[Size, Size]
     depth: int = 1
 
+    @functools.cached_property
+    def symbols(self) -> set[Symbol]:
+        return symbols(self.arguments[0]) | symbols(self.arguments[1])
+
 
 Monomial: TypeAlias = tuple[Atom, ...]
 
@@ -68,11 +73,18 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Polynomial:
     """A sum of products of atoms, never a bare constant."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_atoms", "_hash", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self._hash: int | None = None
+        self._atoms: Monomial | None = None
+
+    @property
+    def atoms(self) -> Monomial:
+        if self._atoms is None:
+            self._atoms = _ordered({atom for monomial in self.terms for atom in monomial})
+        return self._atoms
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -145,21 +157,17 @@ def of(atom: Atom) -> Polynomial:
     return Polynomial({(atom,): 1})
 
 
-def atoms(size: Size) -> list[Atom]:
-    """The atoms that `size` mentions directly, oldest first."""
-    return list(_ordered({atom for monomial in terms(size) for atom in monomial}))
+def atoms(size: Size) -> Monomial:
+    """Return the atoms that `size` mentions directly, oldest first."""
+    return () if isinstance(size, int) else size.atoms
 
 
 def symbols(size: Size) -> set[Symbol]:
-    """The free unknowns that `size` depends on."""
-    seen: set[Atom] = set()
-    pending = atoms(size)
-    while pending:
-        atom = pending.pop()
-        if atom not in seen and isinstance(atom, Derived):
-            pending += [inner for argument in atom.arguments for inner in atoms(argument)]
-        seen.add(atom)
-    return {atom for atom in seen if isinstance(atom, Symbol)}
+    """Return the free unknowns that `size` depends on."""
+    found: set[Symbol] = set()
+    for atom in atoms(size):
+        found.update(atom.symbols if isinstance(atom, Derived) else [cast(Symbol, atom)])
+    return found
 
 
 def as_atom(size: Size) -> Atom | None:
@@ -241,6 +249,8 @@ def _without(monomial: Monomial, part: Monomial) -> Monomial | None:
 def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
     if divisor == 1:
         return dividend
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor if divisor and not dividend % divisor else None
     quotient, rest = divide_with_rest(dividend, divisor)
     return quotient if rest == 0 and divisor != 0 else None
 
@@ -256,7 +266,21 @@ def common_factor(size: Size) -> Size:
 
 def at_most(small: Size, large: Size) -> bool:
     """Whether `small <= large` can be proven."""
-    return _not_negative(large - small, _PROOF_DEPTH)
+    difference = large - small
+    if isinstance(difference, int):
+        return difference >= 0
+    return _is_proven_not_negative(difference)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_proven_not_negative(size: Polynomial) -> bool:
+    """Every layer of a model asks the same questions."""
+    return _not_negative(size, _PROOF_DEPTH)
+
+
+def forget_proofs() -> None:
+    """Empty the cache of proofs, whose symbols would keep their model in memory."""
+    _is_proven_not_negative.cache_clear()
 
 
 def _not_negative(size: Size, depth: int) -> bool:

@@ -4,9 +4,9 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa
-from onnx_sdpa_fuse.backends.releases import Release
 from onnx_sdpa_fuse.check import sessions
 from onnx_sdpa_fuse.cli import main
+from onnx_sdpa_fuse.operators.records import Release
 from tests.backends.cases import EXAMPLES, of_example
 from tests.passes.attention.test_sorting import encoder
 from tests.rule_book import feeds_for

@@ -5,10 +5,11 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa, verify
-from onnx_sdpa_fuse.check.dimensions import Wish
+from onnx_sdpa_fuse.check.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.inputs import InputMaker
 from onnx_sdpa_fuse.check.sessions import CPU, Session
 from onnx_sdpa_fuse.check.trials import steady_the_noise
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from tests.passes.float16.models import WIDTH, between_layers, build
 from tests.passes.float16.support import converted, kept
 from tests.support import example
@@ -16,14 +17,14 @@ from tests.support import example
 
 def prepared(model, **given):
     content = model.SerializeToString()
-    return Session(content, CPU), InputMaker(ir.from_proto(model), {}, given)
+    return Session(content, CPU), InputMaker(analyses_of(ir.from_proto(model)), {}, given)
 
 
 @pytest.mark.parametrize("padding", ["unpadded", "left-padded"])
 def test_a_past_is_what_the_model_wrote_for_a_prompt(padding):
     session, maker = prepared(example("decoder"))
-    sample, _ = maker.accepted(session, Wish(2, 3, past=6), padding)
-    prompt, _ = maker.accepted(session, Wish(2, 6), "unpadded")
+    sample, _ = maker.accepted(session, WantedSizes(2, 3, past=6), padding)
+    prompt, _ = maker.accepted(session, WantedSizes(2, 6), "unpadded")
     written = session.run(prompt.feed | {"attention_mask": sample.feed["attention_mask"][:, :6]})
     for name in ("0.key", "1.value"):
         past = sample.feed[f"past_key_values.{name}"]
@@ -32,14 +33,16 @@ def test_a_past_is_what_the_model_wrote_for_a_prompt(padding):
 
 def test_a_long_past_has_the_first_token_only_once():
     session, maker = prepared(example("decoder"))
-    past = maker.accepted(session, Wish(1, 1, past=99), "unpadded")[0].feed["past_key_values.0.key"]
+    past = maker.accepted(session, WantedSizes(1, 1, past=99), "unpadded")[0].feed[
+        "past_key_values.0.key"
+    ]
     repeats = (past[0, 0, :, None] == past[0, 0]).all(axis=-1).sum(axis=-1)
     assert repeats[0] == 1 < repeats[1:].min()
 
 
 def test_given_tokens_get_a_mask_and_a_past_to_match():
     session, maker = prepared(example("decoder"), input_ids=np.ones((4, 9), np.int64))
-    sample, _ = maker.accepted(session, Wish(2, 3, past=6), "unpadded")
+    sample, _ = maker.accepted(session, WantedSizes(2, 3, past=6), "unpadded")
     assert sample.feed["attention_mask"].shape == (4, 15)
 
 
@@ -52,17 +55,17 @@ def test_the_cache_of_a_fused_node_is_found():
 
 
 @pytest.mark.parametrize(
-    ("body", "k", "loudness"),
+    ("body", "k", "noise_scale"),
     [
         ("z = Mul(h, k)", 9.0, 1),
         ("a = Mul(h, k) z = Sin(a)", 20.0, 1 / 4),
         ("a = Mul(h, k) z = Sin(a)", 1e7, 1),  # Nothing helps, so the test stays sharp.
     ],
 )
-def test_noise_is_turned_down_only_where_that_steadies_the_model(body, k, loudness):
+def test_noise_is_turned_down_only_where_that_steadies_the_model(body, k, noise_scale):
     session, maker = prepared(between_layers(body, k=k, w_in=np.eye(WIDTH)))
     steady_the_noise(session, maker)
-    assert maker.loudness == loudness
+    assert maker.noise_scale == noise_scale
 
 
 @pytest.mark.parametrize("marker", [1, 5, 102, 127, 29_913, 29_999])

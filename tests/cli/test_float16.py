@@ -87,6 +87,7 @@ def test_caches_are_alike_in_all_files_of_a_folder(is_attended, tmp_path, capsys
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.sweep
 def test_a_large_weight_is_converted_as_it_is_streamed(tmp_path):
     rows = 2**22
     model = build("int64[B,S] ids", f"{ROWS} y", "y = Gather(table, ids)")

@@ -4,18 +4,19 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check.dimensions import Wish
+from onnx_sdpa_fuse.check.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.inputs import InputMaker
 from onnx_sdpa_fuse.check.sessions import CPU, Session
 from onnx_sdpa_fuse.facts.infer import infer
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from tests.support import OPTION_SETS, evaluate, example, parse, to_float16
 
 
 @pytest.mark.parametrize("name", ["encoder", "vision", "decoder"])
-@pytest.mark.parametrize("wish", [Wish(3, 5, 2), Wish(1, 1, 0)])
+@pytest.mark.parametrize("wish", [WantedSizes(3, 5, 2), WantedSizes(1, 1, 0)])
 def test_inferred_shapes_are_the_real_ones(name, wish):
     model = ir.from_proto(example(name))
-    facts, maker = infer(model)[model.graph], InputMaker(model, {}, {})
+    facts, maker = infer(model)[model.graph], InputMaker(analyses_of(model), {}, {})
     values = [value for node in model.graph for value in node.outputs]
     model.graph.outputs.extend(value for value in values if not value.is_graph_output())
     sample, outputs = maker.accepted(
@@ -76,3 +77,26 @@ def test_facts_survive_fusing(name, options):
     before = output_shapes(model)
     assert output_shapes(fuse_sdpa(model, **options)) == before
     assert name != "decoder" or before[1] == "(batch, 2, past+length, 16)"
+
+
+def test_facts_outlive_an_edit_and_follow_what_it_changed():
+    model = ir.from_proto(
+        parse("""<ir_version: 9, opset_import: ["": 18]>
+        g (float[B,4] x, float[B,6] z) => (float[?,?] y, float[?,?] kept)
+        { a = Relu(x) y = Neg(a) kept = Abs(z) }""")
+    )
+    (relu, neg, absolute), before = model.graph, infer(model)
+    relu.replace_input_with(0, model.graph.inputs[1])
+    after = infer(model, before)[model.graph]
+    assert after.raw(absolute.outputs[0]) is before[model.graph].raw(absolute.outputs[0])
+    assert after.shape(neg.outputs[0]) == after.shape(model.graph.inputs[1])
+
+
+def test_facts_start_anew_once_an_input_has_another_shape():
+    model = ir.from_proto(
+        parse("""<ir_version: 9, opset_import: ["": 18]>
+        g (float[B,4] x) => (float[?,?] y) { y = Relu(x) }""")
+    )
+    before = infer(model)
+    model.graph.inputs[0].shape = ir.Shape([3, 4])
+    assert infer(model, before)[model.graph].shape(model.graph.outputs[0]) == (3, 4)

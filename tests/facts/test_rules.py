@@ -5,9 +5,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts import fused_shapes, shape_rules, value_rules
 from onnx_sdpa_fuse.facts.infer import infer
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.symbolic import sizes
 from tests.support import evaluate, session
 
@@ -253,21 +253,21 @@ def projection(c, kind):
 
 FILL = onnx.numpy_helper.from_array(np.array([7]))
 MAKERS = {
-    **dict.fromkeys(traits.POINTWISE | traits.SOFTMAXES | {"Dropout"}, unary()),
-    **dict.fromkeys(traits.BROADCASTING, broadcasting()),
+    **dict.fromkeys(operators.POINTWISE | operators.SOFTMAXES | {"Dropout"}, unary()),
+    **dict.fromkeys(operators.BROADCASTING, broadcasting()),
     **dict.fromkeys(("Identity", "Neg", "Abs"), unary(None)),
     **dict.fromkeys(("And", "Or", "Xor"), broadcasting(bool, bool)),
-    **dict.fromkeys(traits.REDUCTIONS, reduce),
-    **dict.fromkeys(traits.CONTRACTIONS, product),
-    **dict.fromkeys((*traits.NORMS, "com.microsoft.BiasGelu"), per_channel(1)),
-    **dict.fromkeys(traits.SKIP_NORMS, per_channel(1, outputs=4, has_skip=True)),
-    **dict.fromkeys((traits.STANDARD_ATTENTION, traits.MULTI_HEAD), attention),
-    **dict.fromkeys(("RotaryEmbedding", traits.ROTARY), rotary),
+    **dict.fromkeys(operators.REDUCTIONS, reduce),
+    **dict.fromkeys(operators.CONTRACTIONS, product),
+    **dict.fromkeys((*operators.NORMS, "com.microsoft.BiasGelu"), per_channel(1)),
+    **dict.fromkeys(operators.SKIP_NORMS, per_channel(1, outputs=4, has_skip=True)),
+    **dict.fromkeys((operators.STANDARD_ATTENTION, operators.MULTI_HEAD), attention),
+    **dict.fromkeys(("RotaryEmbedding", operators.ROTARY), rotary),
     **dict.fromkeys(
         (f"com.microsoft.{name}" for name in ("Attention", "MatMulNBits", "DynamicQuantizeMatMul")),
         projection,
     ),
-    traits.GROUP_QUERY: group_query,
+    operators.GROUP_QUERY: group_query,
     "Cast": lambda c, kind: unary(c.pick(None, np.float32), to=c.pick(1, 6, 7, 9, 10))(c, kind),
     "CastLike": lambda c, kind: c.op(kind, c.tensor(c.shape()), c.constant(0, np.float32)),
     "Concat": concat,

@@ -184,6 +184,7 @@ def test_one_bad_model_leaves_a_folder_unwritten(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.sweep
 def test_large_model_is_streamed(tmp_path):
     rows, model = 5 * 2**23, rule("textbook")
     model.graph.node.append(onnx.helper.make_node("Gather", ["table", "ids"], ["looked_up"]))

@@ -4,8 +4,7 @@ import onnx
 import pytest
 from onnxruntime.capi import _pybind_state as runtime
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
-from onnx_sdpa_fuse.backends.backend import KERNELS_LOST
+from onnx_sdpa_fuse import analyze, fuse_sdpa, operators
 from tests.support import assert_same_outputs, feed_for, rule
 
 SIZES = {"B": 2, "S": 4, "T": 5}
@@ -110,4 +109,4 @@ def test_every_cpu_kernel_that_ends_is_known():
             newest[kernel.op_name] = newest.get(kernel.op_name, False) or reaches
     lost = {name for name, reaches in newest.items() if not reaches and onnx.defs.has(name)}
     live = {name for name in lost if not onnx.defs.get_schema(name, 24).deprecated}
-    assert live <= set(KERNELS_LOST)
+    assert all(operators.record(name).lost_at_opset_22 for name in live)

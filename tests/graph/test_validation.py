@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa
+from onnx_sdpa_fuse.attention.match import score_rules
 from onnx_sdpa_fuse.facts import shape_rules, value_rules
-from onnx_sdpa_fuse.passes.attention.match import score_rules
 from tests.rule_book import FORMS
 from tests.support import rule
 

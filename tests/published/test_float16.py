@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_sdpa_fuse.check.overflow import TrueFloat16
+from onnx_sdpa_fuse.check.true_float16 import TrueFloat16
 from onnx_sdpa_fuse.cli import main
 from onnx_sdpa_fuse.files import loading
 from tests.support import PROVIDER, session
@@ -27,7 +27,7 @@ def test_minilm_embeddings_keep_their_direction(tmp_path):
     assert output.stat().st_size < 0.51 * onnx.load(source).ByteSize()
     tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     feed = dict(tokenizer(TEXTS, padding=True, return_token_type_ids=True, return_tensors="np"))
-    half = TrueFloat16(loading.load(output), PROVIDER, tmp_path)
+    half = TrueFloat16.of(loading.load(output), PROVIDER, tmp_path)
     states = session(source).run(None, feed)[0], half.run(feed)["last_hidden_state"]
     assert half.overflowing() is None
     first, second = ((each * feed["attention_mask"][..., None]).sum(axis=1) for each in states)

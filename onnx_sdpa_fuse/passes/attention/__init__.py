@@ -1,1 +1,1 @@
-"""Attention, from the nodes around a Softmax to a fused node."""
+"""The attention pass: choose the routes of each block, and emit them behind their guards."""

@@ -8,23 +8,23 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.facts.bias import Add, Select
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import graph_of, operands
-from onnx_sdpa_fuse.passes.attention.block import Block
-from onnx_sdpa_fuse.passes.base import Survey
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Symbol
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 
 
-def warnings(survey: Survey, blocks: Iterable[Block]) -> Iterator[str]:
+def warnings(analyses: Analyses, blocks: Iterable[Block]) -> Iterator[str]:
     origins: dict[ir.Value, ir.Value] = {}
     for block in blocks:
         symbol = sizes.as_atom(block.queries)
         if not isinstance(symbol, Symbol) or symbol.name == "?":
             continue
-        facts = survey.facts[graph_of(block.anchor)]
+        facts = analyses.facts[graph_of(block.node)]
         others = [block.key.view] if block.key.view.shape[2] == block.queries else []
         if block.cache:
             others += [block.cache.past[0], *_bias_views(block)]
@@ -49,7 +49,7 @@ def _origin(value: ir.Value, facts: Facts, known: dict[ir.Value, ir.Value]) -> i
     """The input from which `value` has its rows: follow each node's first run-time operand."""
     chain = [value]
     while chain[-1] not in known and (node := chain[-1].producer()):
-        data = (v for v in operands(node) if v not in facts.fixed and facts.raw(v).data is None)
+        data = (v for v in operands(node) if v not in facts.constants and facts.raw(v).data is None)
         if (source := next(data, None)) is None:
             break
         chain.append(source)

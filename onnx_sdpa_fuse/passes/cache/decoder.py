@@ -11,36 +11,35 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import operand
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
-from onnx_sdpa_fuse.passes.attention.block import Block
-from onnx_sdpa_fuse.passes.attention.emit import guards
-from onnx_sdpa_fuse.passes.attention.emit.plans import replacements
-from onnx_sdpa_fuse.passes.attention.emit.route import RouteEmitter
-from onnx_sdpa_fuse.passes.attention.routes import Plan
-from onnx_sdpa_fuse.passes.attention.targets.base import Counts
-from onnx_sdpa_fuse.passes.attention.tokens import order
-from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack
-from onnx_sdpa_fuse.passes.base import Survey, release
 from onnx_sdpa_fuse.passes.cache.positions import Positions
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
+from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
+from onnx_sdpa_fuse.routes.plan import Plan
+from onnx_sdpa_fuse.routes.targets.base import Counts
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import base_value
+from onnx_sdpa_fuse.tokens import order
+from onnx_sdpa_fuse.tokens.region import TokenRegion
 
 
 @dataclass(frozen=True)
 class Decoder:
     capacity: int
     plans: Sequence[Plan]
-    stack: TokenStack
+    region: TokenRegion
     buffers: Mapping[ir.Value, ir.Value]  # Each past, and its present.
     positions: Positions
 
     @property
     def has_many_rows(self) -> bool:
         """Only a batch needs its new tokens counted by row, which rules out the fastest kernel."""
-        return self.stack.tokens.batch != 1
+        return self.region.tokens.batch != 1
 
     @property
     def window(self) -> int | None:
@@ -49,22 +48,22 @@ class Decoder:
         return min((each for each in windows if each < self.capacity), default=None)
 
 
-def emit_decoder(decoder: Decoder, survey: Survey, edit: Edit) -> None:
-    stack, builder = decoder.stack, edit.builder(decoder.stack.graph)
+def emit_decoder(decoder: Decoder, analyses: Analyses, edit: Edit) -> None:
+    region, builder = decoder.region, edit.builder(decoder.region.graph)
     mask = _Mask(builder, decoder)
     counts = mask.counts()
     for value, position in decoder.positions.values.items():
         edit.replace(value, position(builder, mask.columns))
     for node, index in decoder.positions.sizes:
-        data = stack.facts.data(operand(node, index))
+        data = region.facts.data(operand(node, index))
         edit.replace_input(
             node, index, builder.reshape(builder.shape(tuple(data.flat)), (data.size,), data.shape)
         )
     for plan in decoder.plans:
-        release(edit, survey, plan.block.bypassed)
-    real_first = order.real_first(builder, builder.cast(mask.new, INT64), stack.tokens)
+        fold_shape_readers(edit, analyses, plan.block.bypassed)
+    real_first = order.real_first(builder, builder.cast(mask.new, INT64), region.tokens)
     for plan in decoder.plans:
-        served = _with_moved_positions(builder, plan.block, stack, real_first)
+        served = _with_moved_positions(builder, plan.block, region, real_first)
         emitted = RouteEmitter(builder, served, plan.routes[0]).emit(counts, plan.context)
         outputs = (
             (decoder.buffers[base_value(each)] for each in plan.block.cache.past)
@@ -78,10 +77,10 @@ def emit_decoder(decoder: Decoder, survey: Survey, edit: Edit) -> None:
             edit.replace(old, new)
 
     def finish(original: ir.Value, rows: ir.Value) -> ir.Value:
-        return mask.finished(rows, stack.facts.dtype(original) or FLOAT)
+        return mask.finished(rows, region.facts.dtype(original) or FLOAT)
 
-    order.reorder(edit, stack, real_first, finish=finish)
-    for block in stack.blocks:
+    order.reorder(edit, region, real_first, finish=finish)
+    for block in region.blocks:
         for past in map(base_value, block.cache.past if block.cache else ()):
             assert isinstance(block.head_size, int)
             batch = (past.shape or [None])[0]
@@ -90,13 +89,13 @@ def emit_decoder(decoder: Decoder, survey: Survey, edit: Edit) -> None:
 
 
 def _with_moved_positions(
-    builder: Builder, block: Block, stack: TokenStack, real_first: order.Order
+    builder: Builder, block: Block, region: TokenRegion, real_first: order.Order
 ) -> Block:
-    """An operator that rotates reads the positions past the node at which they enter the stack."""
-    entry = stack.entries.get((block.rotary.node, 1)) if block.rotary else None
+    """An operator that rotates reads the positions past the node at which they enter the region."""
+    entry = region.entries.get((block.rotary.node, 1)) if block.rotary else None
     if block.rotary is None or entry is None:
         return block
-    positions = order.moved(builder, entry, stack.tokens, real_first)
+    positions = order.moved(builder, entry, region.tokens, real_first)
     return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=positions))
 
 
@@ -105,13 +104,12 @@ class _Mask:
 
     def __init__(self, builder: Builder, decoder: Decoder) -> None:
         self._builder, self._decoder = builder, decoder
-        padding, tokens = decoder.stack.blocks[0].mask.padding, decoder.stack.tokens
+        padding, tokens = decoder.region.blocks[0].mask.padding, decoder.region.tokens
         assert padding is not None
         self._width = padding.tensor.view.shape[3]
-        flags = builder.cast(guards.holds(builder, padding, padding.visible), FLOAT)
-        self.real = builder.reshape(
-            flags, padding.tensor.view.shape, padding.tensor.view.shape[::3]
-        )
+        flags = builder.cast(order.holds(builder, padding, padding.visible), FLOAT)
+        batch = padding.tensor.view.shape[0]
+        self.real = builder.reshape(flags, padding.tensor.view.shape, (batch, self._width))
         self._end = self._filled_columns()
         steps = builder.op("Range", *map(builder.scalar, (-tokens.length, 0, 1)))
         self.columns = builder.op("Add", steps, builder.cast(self._end, INT64))
@@ -123,7 +121,7 @@ class _Mask:
         if decoder.has_many_rows:
             return Counts(keys, new, decoder.capacity)
         # Padding counts as keys: it stands after the real ones, and the next run overwrites it.
-        length = builder.cast(builder.on_device(decoder.stack.tokens.length), FLOAT)
+        length = builder.cast(builder.on_device(decoder.region.tokens.length), FLOAT)
         keys = builder.op("Add", builder.op("Sub", keys, new), length)
         return Counts(keys, None, decoder.capacity)
 
@@ -133,7 +131,7 @@ class _Mask:
 
     def _filled_columns(self) -> ir.Value:
         """All of a narrower mask. One as wide as the cache is filled up to its last real token."""
-        builder, width, length = self._builder, self._width, self._decoder.stack.tokens.length
+        builder, width, length = self._builder, self._width, self._decoder.region.tokens.length
         excess = sizes.derive("max", width - self._decoder.capacity + 1, 0)
         if not self._decoder.has_many_rows:
             # The operator would take a prompt of the whole capacity to have no holes.

@@ -1,25 +1,36 @@
 """What a decoder computes from the length of its past, which a shared buffer no longer shows."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.elements import Elements
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
-from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import attribute, kind, label, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    kind,
+    label,
+    operand,
+    operands,
+    produced_by,
+    producers,
+)
+from onnx_sdpa_fuse.graph.refusals import Refusal, blaming
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, INT64
-from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack, Use, blaming, operand_values
-from onnx_sdpa_fuse.passes.base import Refusal
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.indices import mentions
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.tokens.region import TokenRegion, Use, operand_values
 
 # From the column of the mask at which each new token stands, to a value that replaces another.
 Position: TypeAlias = Callable[[Builder, ir.Value], ir.Value]
@@ -32,77 +43,73 @@ class Positions:
     sizes: list[Use] = field(default_factory=list)
 
 
-def find_positions(stack: TokenStack, buffers: Container[ir.Value]) -> Positions:
+def find_positions(region: TokenRegion, buffers: Container[ir.Value]) -> Positions:
     """Raises a `Refusal` for any other use of the past, or of its length."""
-    return _Finder(stack, buffers).find()
+    return _Finder(region, buffers).find()
 
 
 class _Finder:
-    def __init__(self, stack: TokenStack, buffers: Container[ir.Value]) -> None:
-        self._stack, self._facts, self._buffers = stack, stack.facts, buffers
-        padding = stack.blocks[0].mask.padding
+    def __init__(self, region: TokenRegion, buffers: Container[ir.Value]) -> None:
+        self._region, self._facts, self._buffers = region, region.facts, buffers
+        padding = region.blocks[0].mask.padding
         assert padding is not None
         self._mask = self._source(base_value(padding.tensor.view))
-        self._past = stack.blocks[0].past
+        self._past = region.blocks[0].past
         lengths = (
             self._past,
             padding.tensor.view.shape[3],
-            *(block.past for block in stack.blocks),
+            *(block.past for block in region.blocks),
         )
-        own = sizes.symbols(stack.tokens.count)
+        own = sizes.symbols(region.tokens.count)
         self._stale = {symbol for each in lengths for symbol in sizes.symbols(each)} - own
 
     def find(self) -> Positions:
-        stack, found = self._stack, Positions()
+        region, found = self._region, Positions()
         if not self._mask.is_graph_input() or self._facts.rank(self._mask) != 2 or not self._stale:
             raise Refusal(
-                stack.blocks[0].anchor,
+                region.blocks[0].node,
                 "Its mask is no input of batch by tokens, or its past cannot grow.",
             )
-        made = {each.value: block for block in stack.blocks for each in block.results}
-        presents = {v for block in stack.blocks if block.cache for v in block.cache.present}
-        pending = [
-            v for v in stack.graph.outputs if base_value(trace(v, self._facts).view) not in presents
-        ]
-        seen: set[ir.Node | None] = {None}
-        for value in pending:
-            if value in made:
-                pending += operand_values(made[value]) if value.producer() not in seen else ()
-                seen.add(value.producer())
-            elif (node := value.producer()) not in seen and node is not None:
-                seen.add(node)
-                with blaming(node):
-                    pending += self._visit(node, found)
+        made = {each.value: block for block in region.blocks for each in block.results}
+        presents = {v for block in region.blocks if block.cache for v in block.cache.present}
+        outputs = region.graph.outputs
+        starts = [v for v in outputs if base_value(trace(v, self._facts).view) not in presents]
+
+        def needed(item: ir.Node | Block) -> list[ir.Node | Block]:
+            if isinstance(item, Block):
+                return makers(operand_values(item))
+            with blaming(item):
+                return makers(self._visit(item, found))
+
+        def makers(values: Iterable[ir.Value]) -> list[ir.Node | Block]:
+            return [each for value in values if (each := made.get(value) or value.producer())]
+
+        list(walk(makers(starts), needed))
         return found
 
     def _is_stale(self, value: ir.Value) -> bool:
         facts = self._facts
         found = list(facts.shape(value)) if facts.has_shape(value) else []
         found += (
-            facts.sizes(value) if self._is_size(value) and facts.dtype(value) in INDEX_TYPES else []
+            facts.sizes(value)
+            if self._facts.is_size(value) and facts.dtype(value) in INDEX_TYPES
+            else []
         )
         return value in self._buffers or any(sizes.symbols(each) & self._stale for each in found)
-
-    def _is_size(self, value: ir.Value) -> bool:
-        data = self._facts.raw(value).data
-        return data is not None and not any(
-            symbol.is_element
-            for each in data.flat
-            if data.dtype == object
-            for symbol in sizes.symbols(each)
-        )
 
     def _visit(self, node: ir.Node, found: Positions) -> list[ir.Value]:
         """Returns the inputs that `node` still needs."""
         inputs = queries.reads(node)
         if not any(map(self._is_stale, inputs)):
             uses = [
-                (node, at) for at, each in enumerate(node.inputs) if each and self._is_size(each)
+                (node, at)
+                for at, each in enumerate(node.inputs)
+                if each and self._facts.is_size(each)
             ]
             found.sizes += [use for use in uses if self._is_read_off_the_past(operand(*use))]
-            return [each for each in inputs if not self._is_size(each)]
+            return [each for each in inputs if not self._facts.is_size(each)]
         if self._is_stale(node.outputs[0]) or (
-            node in self._stack.nodes and kind(node) != "Gather"
+            node in self._region.nodes and kind(node) != "Gather"
         ):
             raise UnprovenError(f"{label(node)} depends on the length of the past")
         if kind(node) == "Gather" and self._is_a_prefix(operand(node), self._facts.axis(node)):
@@ -115,17 +122,16 @@ class _Finder:
         return self._facts.dtype(size) == INT64 and any(map(self._is_stale, shapes))
 
     def _size_nodes(self, size: ir.Value) -> Iterator[ir.Node]:
-        pending = {size: None}
-        while pending:
-            if node := pending.popitem()[0].producer():
-                yield node
-                pending |= dict.fromkeys(() if kind(node) == "Shape" else operands(node))
+        def earlier(node: ir.Node) -> list[ir.Node]:
+            return [] if kind(node) == "Shape" else producers(operands(node))
+
+        return walk(producers([size]), earlier)
 
     def _source(self, value: ir.Value) -> ir.Value:
         """The tensor that `value` is an elementwise function of, or a running sum."""
         if node := produced_by(value, "Reshape"):
             return self._source(operand(node)) if self._is_idle(node) else value
-        if node := produced_by(value, *traits.POINTWISE, *traits.BROADCASTING, "CumSum"):
+        if node := produced_by(value, *operators.POINTWISE, *operators.BROADCASTING, "CumSum"):
             varying = {
                 self._source(each) for each in operands(node) if self._facts.number(each) is None
             }
@@ -139,16 +145,16 @@ class _Finder:
         if not (facts.has_shape(source) and facts.has_shape(reshape.outputs[0])):
             return False
         before, after = facts.shape(source), facts.shape(reshape.outputs[0])
-        by_row = len(before) == len(after) == 2 and after[0] == self._stack.tokens.batch
+        by_row = len(before) == len(after) == 2 and after[0] == self._region.tokens.batch
         return before == after or (by_row and source.is_graph_input())
 
     def _is_a_prefix(self, value: ir.Value, axis: int) -> bool:
         """Whether `value` starts as it did along `axis`, however long the mask and the buffer."""
         source = self._source(value)
-        if source is self._mask or source in self._facts.fixed:
+        if source is self._mask or source in self._facts.constants:
             return axis == 1 or source is not self._mask
         cut = produced_by(source, "Slice")
-        if cut is None or operand(cut) not in self._facts.fixed:
+        if cut is None or operand(cut) not in self._facts.constants:
             return False
         return all(
             (start, step) == (0, 1) for start, _, step in slice_ranges(cut, self._facts).values()
@@ -156,7 +162,7 @@ class _Finder:
 
     def _offset(self, first: Size | None) -> Size:
         """How far `first` is ahead of the first new token's column."""
-        first = first and sizes.assuming(first, dict(self._stack.blocks[0].mask.padding_sizes))
+        first = first and sizes.assuming(first, dict(self._region.blocks[0].mask.padding_sizes))
         if first is None or sizes.symbols(first - self._past) & self._stale:
             raise UnprovenError("it does not start at the first new token")
         return first - self._past
@@ -167,7 +173,7 @@ class _Finder:
         if len(ranges) != 1 or not self._is_a_prefix(operand(node), axis := next(iter(ranges))):
             return None
         offset, (_, _, step) = self._offset(ranges[axis].start), ranges[axis]
-        if step != 1 or self._facts.shape(node.outputs[0])[axis] != self._stack.tokens.length:
+        if step != 1 or self._facts.shape(node.outputs[0])[axis] != self._region.tokens.length:
             return None
         return lambda builder, columns: builder.op(
             "Gather", operand(node), _shifted(builder, columns, offset), axis=axis
@@ -175,7 +181,7 @@ class _Finder:
 
     def _counted(self, node: ir.Node) -> Position:
         """The new tokens' positions, counted on from the past."""
-        value, length = node.outputs[0], self._stack.tokens.length
+        value, length = node.outputs[0], self._region.tokens.length
         shape, dtype = self._facts.shape(value), self._facts.dtype(value)
         elements = Elements(self._facts)
         index = elements.anywhere(value)

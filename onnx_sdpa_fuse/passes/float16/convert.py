@@ -1,4 +1,4 @@
-"""The float16 pass: measure, choose, and propose the first choice that holds up in a trial."""
+"""The float16 pass: measure, choose, and propose the first precisions that holds up in a trial."""
 
 import logging
 from collections import Counter
@@ -7,38 +7,44 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import ConversionError
+from onnx_sdpa_fuse.facts.ranges import LARGEST, SMALLEST, Calibration, Magnitudes
+from onnx_sdpa_fuse.graph import validation
 from onnx_sdpa_fuse.graph.copies import Copier, copy_of
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES, stored_tensor
-from onnx_sdpa_fuse.passes.base import Proposal, Survey, commit
-from onnx_sdpa_fuse.passes.float16.choice import Choice, Chooser
-from onnx_sdpa_fuse.passes.float16.meanings import LAYERS, is_lookup
-from onnx_sdpa_fuse.passes.float16.ranges import LARGEST, SMALLEST, Calibration, Magnitudes
+from onnx_sdpa_fuse.passes.float16.meanings import HEAVY, is_lookup
+from onnx_sdpa_fuse.passes.float16.precisions import PrecisionChooser, Precisions
 from onnx_sdpa_fuse.passes.float16.retyping import retype
-from onnx_sdpa_fuse.passes.layers import idle, norms, products
-from onnx_sdpa_fuse.passes.rules import Match, Rule, Site, merged_rules, rule_pass
 from onnx_sdpa_fuse.report.data import Conversion, Finding
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
 logger = logging.getLogger(__name__)
 _FAILURE = "no safe conversion to float16 was found"
 
 
-def convert_to_float16(survey: Survey, calibrate: Callable[[Survey], Calibration]) -> Proposal:
-    if notice := _nothing_to_convert(survey):
+def convert_to_float16(
+    analyses: Analyses, calibrate: Callable[[Analyses], Calibration]
+) -> Proposal:
+    if notice := _nothing_to_convert(analyses):
         return Proposal([notice])
-    calibration = calibrate(survey)
+    calibration = calibrate(analyses)
     magnitudes = Magnitudes(calibration.extremes)
-    choice = _safe_choice(survey, calibration, magnitudes)
-    findings: list[Finding] = [_conversion(survey, choice, calibration, magnitudes)]
-    findings += survey.backend.float16_advice
-    return Proposal(findings, _emitter(survey, choice, magnitudes))
+    precisions = _safe_precisions(analyses, calibration, magnitudes)
+    findings: list[Finding] = [_conversion(analyses, precisions, calibration, magnitudes)]
+    findings += analyses.backend.float16_advice
+    return Proposal(findings, _emitter(analyses, precisions, magnitudes))
 
 
-def _nothing_to_convert(survey: Survey) -> str | None:
-    facts, weights = survey.facts[survey.model.graph], Counter[ir.DataType | None]()
-    for node in survey.model.graph.all_nodes():
-        if kind(node) in LAYERS or is_lookup(node, facts):
+def has_layers_to_convert(analyses: Analyses) -> bool:
+    return _nothing_to_convert(analyses) is None
+
+
+def _nothing_to_convert(analyses: Analyses) -> str | None:
+    facts, weights = analyses.main_facts, Counter[ir.DataType | None]()
+    for node in analyses.model.graph.all_nodes():
+        if kind(node) in HEAVY or is_lookup(node, facts):
             stored = filter(None, map(stored_tensor, operands(node)))
             weights[facts.dtype(node.outputs[0])] += 1 + sum(tensor.size for tensor in stored)
     if sum(weights[each] for each in HALF_TYPES) >= max(weights[FLOAT], 1):
@@ -48,76 +54,66 @@ def _nothing_to_convert(survey: Survey) -> str | None:
     )
 
 
-def _emitter(survey: Survey, choice: Choice, magnitudes: Magnitudes) -> Callable[[Edit], None]:
-    facts = survey.facts[survey.model.graph]
+def _emitter(
+    analyses: Analyses, precisions: Precisions, magnitudes: Magnitudes
+) -> Callable[[Edit], None]:
+    facts = analyses.main_facts
     return lambda edit: edit.afterwards(
-        lambda model: retype(model, edit, choice, facts, magnitudes)
+        lambda model: retype(model, edit, precisions, facts, magnitudes)
     )
 
 
-def _safe_choice(survey: Survey, calibration: Calibration, magnitudes: Magnitudes) -> Choice:
+def _safe_precisions(
+    analyses: Analyses, calibration: Calibration, magnitudes: Magnitudes
+) -> Precisions:
     """The first that stays close to the original; or else, the first that is usable."""
-    chooser, tried = Chooser(survey, magnitudes), []
+    chooser, tried = PrecisionChooser(analyses, magnitudes), []
     for spreads in (True, False):
-        choice = chooser.choose(spreads=spreads)
-        if not any(kind(node) in LAYERS | {"Gather"} for node in choice.half_nodes):
-            reasons = dict.fromkeys(each.reason for each in choice.kept.values())
+        precisions = chooser.choose(spreads=spreads)
+        if not any(kind(node) in HEAVY | {"Gather"} for node in precisions.half_nodes):
+            reasons = dict.fromkeys(each.reason for each in precisions.kept.values())
             raise ConversionError(f"{_FAILURE}: every layer needs float32, {' or '.join(reasons)}")
         logger.info("Trying the conversion")
-        fit = calibration.fit(_converted_copy(survey, choice, calibration))
+        fit = calibration.trial(*_converted_copy(analyses, precisions, calibration))
         if fit.is_close:
-            return choice
-        tried.append((choice, fit.problem))
-    for choice, problem in tried:
+            return precisions
+        tried.append((precisions, fit.problem))
+    for precisions, problem in tried:
         if problem is None:
-            return choice
+            return precisions
     raise ConversionError(f"{_FAILURE}: {tried[-1][1]}")
 
 
-def _converted_copy(survey: Survey, choice: Choice, calibration: Calibration) -> ir.Model:
+def _converted_copy(
+    analyses: Analyses, precisions: Precisions, calibration: Calibration
+) -> tuple[ir.Model, set[ir.Value]]:
+    """Return a converted copy of the model, and its computed float16 values."""
     copier = Copier()
-    trial = Survey(copy_of(survey.model, copier), survey.options)
-    nodes = dict(zip(survey.model.graph.all_nodes(), trial.model.graph.all_nodes(), strict=True))
+    model = copy_of(analyses.model, copier)
+    nodes = dict(zip(analyses.model.graph.all_nodes(), model.graph.all_nodes(), strict=True))
+    facts = analyses.main_facts.for_copy(copier.copies)
     magnitudes = Magnitudes({copier[value]: each for value, each in calibration.extremes.items()})
-    emit = _emitter(trial, choice.carried_to(nodes, copier), magnitudes)
-    return commit(trial, Proposal(emit=emit)).model
+    edit = Edit(model, analyses.opset)
+    halves = retype(model, edit, precisions.carried_to(nodes, copier), facts, magnitudes)
+    validation.sort(model.graph)
+    return model, halves - facts.constants
 
 
 def _conversion(
-    survey: Survey, choice: Choice, calibration: Calibration, magnitudes: Magnitudes
+    analyses: Analyses, precisions: Precisions, calibration: Calibration, magnitudes: Magnitudes
 ) -> Conversion:
-    graph = survey.model.graph
+    graph = analyses.model.graph
     values = (value for node in graph.all_nodes() for value in node.outputs)
     # Masked scores are measured with their float32 fills, and become smaller.
-    fitting = [v for v in values if v in choice.half_values and not magnitudes.is_too_large(v)]
+    fitting = [v for v in values if v in precisions.half_values and not magnitudes.is_too_large(v)]
     largest = max(fitting, key=lambda value: magnitudes.of(value) or 0)
-    caches = [value for value in graph.inputs if value in choice.half_values]
-    caches += [value for value in graph.outputs if value in choice.half_outputs]
+    caches = [value for value in graph.inputs if value in precisions.half_values]
+    caches += [value for value in graph.outputs if value in precisions.half_outputs]
     return Conversion(
-        kept_in_float32=tuple(choice.kept.values()),
+        kept_in_float32=tuple(precisions.kept.values()),
         smallest_headroom=LARGEST / max(magnitudes.of(largest) or 0, SMALLEST),
         smallest_headroom_at=str(largest.name),
         caches=tuple(str(value.name) for value in caches),
         inputs=calibration.inputs,
-        has_given_inputs=bool(survey.options.inputs),
+        has_given_inputs=bool(analyses.options.inputs),
     )
-
-
-def prepare_for_float16(survey: Survey) -> Proposal:
-    """Drop idle Casts, and what would crash onnxruntime or fail to load in float16.
-
-    It fuses a written-out LayerNorm itself, and with Casts nearby, to a node of mixed types.
-    """
-    if _nothing_to_convert(survey):
-        return Proposal()
-    layer_norms = {name: list(map(_only_layer_norms, each)) for name, each in norms.RULES.items()}
-    rules = merged_rules(layer_norms, idle.CASTS, products.TRANSPOSED)
-    return rule_pass(rules, only_prepares=True)(survey)
-
-
-def _only_layer_norms(rule: Rule) -> Rule:
-    def narrowed(site: Site) -> Match | None:
-        match = rule(site)
-        return match if match and match.operator == "LayerNormalization" else None
-
-    return narrowed

@@ -4,11 +4,20 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.ranges import Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import MICROSOFT, kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import (
+    MICROSOFT,
+    inputs_with_role,
+    kind,
+    operand,
+    operands,
+    produced_by,
+    producers,
+)
 from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.passes.float16.ranges import Magnitudes
+from onnx_sdpa_fuse.graph.walk import walk
 
 _ANGLES = "for positions and angles"
 _SIZES = "for sizes and indices"
@@ -16,23 +25,19 @@ NORMS_REASON = "inside norms and sums"
 _EPSILON = "for a tiny constant"
 _QUANTISED = "beside quantised values"
 
-_SUMS = (traits.REDUCTIONS | {"CumSum"}) - {"ReduceMax", "ReduceMin"}
-# For operators that turn numbers into sizes or places: the inputs that hold those.
-_PLACES = {
-    **dict.fromkeys(("Floor", "Ceil", "Round", "Range", "OneHot", "NonZero"), slice(None)),
-    "Resize": slice(1, None),
-    "GridSample": slice(1, 2),
-    "RoiAlign": slice(1, 2),
-}
-LAYERS = (
-    traits.CONTRACTIONS | traits.ATTENTIONS | {"Conv", "ConvTranspose", f"{MICROSOFT}.MatMulNBits"}
+_SUMS = (operators.REDUCTIONS | {"CumSum"}) - {"ReduceMax", "ReduceMin"}
+# The operators that gain most from 16 bits, from which float16 spreads.
+HEAVY = (
+    operators.CONTRACTIONS
+    | operators.ATTENTIONS
+    | {"Conv", "ConvTranspose", f"{MICROSOFT}.MatMulNBits"}
 )
 
 
 def is_lookup(node: ir.Node, facts: Facts) -> bool:
     """An embedding."""
     table = operand(node) if kind(node) == "Gather" else None
-    return table is not None and table in facts.fixed and len(facts.raw(table).shape or ()) > 1
+    return table is not None and table in facts.constants and len(facts.raw(table).shape or ()) > 1
 
 
 def needing_float32(
@@ -48,34 +53,27 @@ def needing_float32(
 
 def _places(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Value]:
     for node in nodes:
-        yield from filter(None, node.inputs[_PLACES.get(kind(node), slice(0))])
+        yield from inputs_with_role(node, "coordinates", "size")
         dtype = facts.dtype(node.outputs[0])
-        if kind(node) in traits.CASTS and dtype is not None and dtype.is_integer():
+        if kind(node) in operators.CASTS and dtype is not None and dtype.is_integer():
             yield operand(node)
 
 
-def _leading_up_to(values: Iterable[ir.Value], facts: Facts) -> dict[ir.Node, None]:
-    """The float32 nodes before `values`, as far back as a learned layer."""
-    found: dict[ir.Node, None] = {}
-    pending = list(values)
-    while pending:
-        node = (value := pending.pop()).producer()
-        if (
-            node
-            and node not in found
-            and facts.dtype(value) == FLOAT
-            and not _is_learned(node, facts)
-        ):
-            found[node] = None
-            pending += operands(node)
-    return found
+def _leading_up_to(values: Iterable[ir.Value], facts: Facts) -> Iterator[ir.Node]:
+    """Yield the float32 nodes before `values`, as far back as a learned layer."""
+
+    def sources(wanted: Iterable[ir.Value]) -> list[ir.Node]:
+        nodes = producers(value for value in wanted if facts.dtype(value) == FLOAT)
+        return [node for node in nodes if not _is_learned(node, facts)]
+
+    return walk(sources(values), lambda node: sources(operands(node)))
 
 
 def _is_learned(node: ir.Node, facts: Facts) -> bool:
     """Unlike the product of positions and frequencies, it has a whole matrix of weights."""
-    if kind(node) not in LAYERS and not is_lookup(node, facts):
+    if kind(node) not in HEAVY and not is_lookup(node, facts):
         return False
-    shapes = (facts.raw(value).shape or () for value in operands(node) if value in facts.fixed)
+    shapes = (facts.raw(value).shape or () for value in operands(node) if value in facts.constants)
     return any(sum(size != 1 for size in shape) > 1 for shape in shapes)
 
 
@@ -87,7 +85,7 @@ def _around_statistics(
     statistics: dict[ir.Value, str] = {}
     for node in nodes:
         floats = [value for value in operands(node) if facts.dtype(value) == FLOAT]
-        varying = [value for value in floats if value not in facts.fixed]
+        varying = [value for value in floats if value not in facts.constants]
         reasons = [statistics[value] for value in varying if value in statistics]
         has_epsilon = any(map(magnitudes.is_too_small, set(floats) - set(varying)))
         if kind(node) in _SUMS and floats:
@@ -95,7 +93,7 @@ def _around_statistics(
             found |= dict.fromkeys(
                 filter(None, [produced_by(floats[0], "Pow", "Mul")]), NORMS_REASON
             )
-        elif reasons and kind(node) not in LAYERS:
+        elif reasons and kind(node) not in HEAVY:
             found[node] = reasons[0]
             statistics |= dict.fromkeys(
                 node.outputs if len(reasons) == len(varying) else (), reasons[0]
@@ -108,5 +106,5 @@ def _around_statistics(
 def _beside_quantised(nodes: list[ir.Node]) -> Iterator[ir.Node]:
     """A Cast between such a layer and its weights would keep it off the integer kernels."""
     for node in nodes:
-        if kind(node) in LAYERS and any(produced_by(v, "DequantizeLinear") for v in operands(node)):
+        if kind(node) in HEAVY and any(produced_by(v, "DequantizeLinear") for v in operands(node)):
             yield node

@@ -1,4 +1,4 @@
-"""Carry a `Choice` out: change the types of values, and put a Cast wherever two types meet."""
+"""Carry a `Precisions` out: change the types of values, and put a Cast wherever two types meet."""
 
 import math
 from collections import defaultdict
@@ -8,17 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.idle import cast_source
+from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import queries, traits
+from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
-from onnx_sdpa_fuse.graph.queries import graph_of, kind, operand, produced_by
+from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, operand
 from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, ConvertedTensor, stored_tensor
-from onnx_sdpa_fuse.passes.float16.choice import INDIFFERENT, Choice, convertible_inputs
-from onnx_sdpa_fuse.passes.float16.ranges import FILL, LARGEST, Magnitudes
+from onnx_sdpa_fuse.passes.float16.precisions import INDIFFERENT, Precisions, convertible_inputs
 
 
-class _Wish(NamedTuple):
+class _TypedUse(NamedTuple):
     """The type in which a node wants one of its inputs."""
 
     node: ir.Node
@@ -27,37 +29,51 @@ class _Wish(NamedTuple):
 
 
 def retype(
-    model: ir.Model, edit: Edit, choice: Choice, facts: Facts, magnitudes: Magnitudes
-) -> None:
-    _Retyper(edit, choice, facts, magnitudes).run(model.graph)
+    model: ir.Model, edit: Edit, precisions: Precisions, facts: Facts, magnitudes: Magnitudes
+) -> set[ir.Value]:
+    """Convert `model` in place, and return the computed values that are float16 afterwards."""
+    return _Retyper(edit, precisions, facts, magnitudes).run(model.graph)
 
 
 class _Retyper:
-    def __init__(self, edit: Edit, choice: Choice, facts: Facts, magnitudes: Magnitudes) -> None:
-        self._edit, self._choice, self._facts, self._magnitudes = edit, choice, facts, magnitudes
-        self._half = set(choice.half_values)
+    def __init__(
+        self, edit: Edit, precisions: Precisions, facts: Facts, magnitudes: Magnitudes
+    ) -> None:
+        self._edit, self._precisions, self._facts, self._magnitudes = (
+            edit,
+            precisions,
+            facts,
+            magnitudes,
+        )
+        self._half = set(precisions.half_values)
         self._builders: dict[ir.Graph, Builder] = defaultdict(edit.new_builder)
 
-    def run(self, graph: ir.Graph) -> None:
+    def run(self, graph: ir.Graph) -> set[ir.Value]:
         nodes = list(graph.all_nodes())
-        outputs = [(graph, [value in self._choice.half_outputs for value in graph.outputs])]
+        outputs = [(graph, [value in self._precisions.half_outputs for value in graph.outputs])]
         outputs += [pair for node in nodes for pair in self._body_outputs(node)]
-        casts = [node for node in nodes if kind(node) in traits.CASTS]
-        wishes = [wish for node in nodes for wish in self._wishes(node)]
-        replaced = [operand(node, position) for node, position, _ in wishes]
-        self._narrow_at_the_source(wishes)
-        for node, position, dtype in wishes:
+        casts = [node for node in nodes if kind(node) in operators.CASTS]
+        uses = [use for node in nodes for use in self._typed_uses(node)]
+        replaced = [operand(node, position) for node, position, _ in uses]
+        self._narrow_at_the_source(uses)
+        for node, position, dtype in uses:
             node.replace_input_with(position, self._for_input(node, position, dtype))
         for node in casts:
             self._bypass_if_idle(node)
         for value in self._half:
-            if value.type is not None or kind(value.producer()) == traits.PACKED_MULTI_HEAD:
+            if value.type is not None or kind(value.producer()) == operators.PACKED_MULTI_HEAD:
                 value.type = ir.TensorType(FLOAT16)
         for each, are_half in outputs:
             self._cast_outputs(each, are_half)
         for each, builder in self._builders.items():
             each.extend(builder.nodes)
         remove_unused([*replaced, *(node.outputs[0] for node in casts)])
+        return {
+            value
+            for node in graph.all_nodes()
+            for value in node.outputs
+            if self._dtype(value) == FLOAT16 or attribute(node, "to") == FLOAT16
+        }
 
     def _dtype(self, value: ir.Value) -> ir.DataType | None:
         return FLOAT16 if value in self._half else self._facts.dtype(value)
@@ -66,7 +82,8 @@ class _Retyper:
         """For each graph in `node`, which of its outputs must be float16."""
         are_half = [value in self._half for value in node.outputs]
         for body in queries.subgraphs(node):
-            yield body, [False] * (len(body.outputs) - len(are_half)) + are_half
+            condition = [False] if len(body.outputs) > len(are_half) else []  # That of a Loop.
+            yield body, condition + are_half
 
     def _bypass_if_idle(self, cast: ir.Node) -> None:
         """The model's own Cast to float16, of what is float16 now."""
@@ -74,25 +91,25 @@ class _Retyper:
             for user, position in list(cast.outputs[0].uses()):
                 user.replace_input_with(position, operand(cast))
 
-    def _wishes(self, node: ir.Node) -> Iterator[_Wish]:
+    def _typed_uses(self, node: ir.Node) -> Iterator[_TypedUse]:
         half = dict(
-            convertible_inputs(node, self._facts) if node in self._choice.half_nodes else ()
+            convertible_inputs(node, self._facts) if node in self._precisions.half_nodes else ()
         )
         if kind(node) == "Loop":
             carried = enumerate(queries.subgraphs(node)[0].inputs)
             half = {position: value for position, value in carried if value in self._half}
         for position, value in enumerate(() if kind(node) in INDIFFERENT else node.inputs):
             if value is not None and self._facts.dtype(value) == FLOAT:
-                yield _Wish(node, position, FLOAT16 if position in half else FLOAT)
+                yield _TypedUse(node, position, FLOAT16 if position in half else FLOAT)
 
-    def _narrow_at_the_source(self, wishes: list[_Wish]) -> None:
+    def _narrow_at_the_source(self, uses: list[_TypedUse]) -> None:
         """Store or cast in float16 what nothing reads in float32."""
         readers: dict[ir.Value, list[bool]] = defaultdict(list)
-        for node, position, dtype in wishes:
-            is_plain = dtype == FLOAT16 and (node, position) not in self._choice.masks
+        for node, position, dtype in uses:
+            is_plain = dtype == FLOAT16 and (node, position) not in self._precisions.masks
             readers[operand(node, position)].append(is_plain)
         for value, are_half in readers.items():
-            is_cast = any(kind(node) in traits.CASTS for node in value.consumers())
+            is_cast = any(kind(node) in operators.CASTS for node in value.consumers())
             if all(are_half) and not (is_cast or value.is_graph_output() or value in self._half):
                 self._half.update([value] if self._narrowed(value) else ())
 
@@ -112,10 +129,10 @@ class _Retyper:
 
     def _for_input(self, node: ir.Node, position: int, dtype: ir.DataType) -> ir.Value:
         value, builder = operand(node, position), self._builders[graph_of(node)]
-        fill = self._choice.masks.get((node, position))
+        fill = self._precisions.masks.get((node, position))
         if fill is not None and dtype == FLOAT16 and value not in self._half:
             return self._as_mask(value, fill, builder)
-        if (node, position) in self._choice.rounded:
+        if (node, position) in self._precisions.rounded:
             is_term = kind(node) == "Add"
             half = (
                 self._as_mask(value, FILL, builder)
@@ -139,12 +156,9 @@ class _Retyper:
         return builder.cast(value, FLOAT16)
 
     def _cast(self, value: ir.Value, dtype: ir.DataType, builder: Builder) -> ir.Value:
-        if self._dtype(value) == dtype:
-            return value
-        widening = produced_by(value, "Cast")
-        if widening is not None and self._dtype(operand(widening)) == dtype == FLOAT16:
-            return operand(widening)
-        if (data := self._facts.raw(value).data) is not None and value in self._facts.fixed:
+        if (existing := cast_source(value, dtype, self._dtype)) is not None:
+            return existing
+        if (data := self._facts.raw(value).data) is not None and value in self._facts.constants:
             return builder.constant(data, dtype)
         return builder.cast(value, dtype)
 

@@ -10,8 +10,8 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, kind, operand, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
-from onnx_sdpa_fuse.passes.layers.formulas import Call, Expansion, Formula, expansions
-from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+from onnx_sdpa_fuse.passes.layers.formulas import Call, Expansion, Formula, expansions, left_over
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 
 _GELU, _WITH_BIAS, _TANH, _QUICK = (
     f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
@@ -36,7 +36,7 @@ def _written_out_gelu(site: Site) -> Match | None:
 
 
 def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
-    if site.survey.backend.is_onnxruntime:
+    if site.analyses.backend.is_onnxruntime:
         operator = _TANH if is_tanh else _GELU
         return found.replaced("GELU", operator, lambda builder, x, _: builder.call(operator, x))
     form = "tanh" if is_tanh else None
@@ -52,7 +52,7 @@ def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
 
 def _written_out_silu(site: Site) -> Match | None:
     """`x * sigmoid(alpha * x)`. onnxruntime joins the node with the Mul of a gate as it loads."""
-    if not site.survey.backend.is_onnxruntime:
+    if not site.analyses.backend.is_onnxruntime:
         return None
     for found in expansions(site.result, ("Sigmoid",), site.facts):
         for gate in found.formula.calls("Sigmoid"):
@@ -73,8 +73,9 @@ def _with_bias(site: Site) -> Match | None:
     """Even a bias of zeros pays: on CUDA, BiasGelu takes half the time of Gelu."""
     facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result)
     is_tanh = kind(site.node) == _TANH or attribute(site.node, "approximate") == "tanh"
-    (width,), biased = facts.shape(x)[-1:] or (None,), bias_before(x, facts)
-    is_open = len(operands(site.node)) == 1 and site.survey.backend.is_onnxruntime
+    width = facts.shape(x)[-1] if facts.rank(x) else None
+    biased = bias_before(x, facts)
+    is_open = len(operands(site.node)) == 1 and site.analyses.backend.is_onnxruntime
     if not (is_open and dtype in (FLOAT, *HALF_TYPES) and isinstance(width, int)):
         return None
     if biased is None and is_tanh:
@@ -90,7 +91,10 @@ def _with_bias(site: Site) -> Match | None:
     return Match("GELU with its bias", operator, values, emit)
 
 
-WRITTEN_OUT: dict[str, list[Rule]] = {
-    name: [_written_out_gelu, _written_out_silu] for name in ("Mul", "Add", "Div", "Cast")
-}
-WITH_BIAS: dict[str, list[Rule]] = {name: [_with_bias] for name in ("Gelu", _GELU, _TANH)}
+_ENDS = ("Mul", "Add", "Div", "Cast")
+WRITTEN_OUT = [
+    Rule("GELU", _ENDS, _written_out_gelu),
+    Rule("SiLU", _ENDS, _written_out_silu),
+    Rule("GELU", ("Erf",), left_over("GELU")),
+]
+WITH_BIAS = [Rule("GELU with its bias", ("Gelu", _GELU, _TANH), _with_bias)]

@@ -1,59 +1,36 @@
 """The bias of a linear layer, which a later node can add on its way."""
 
-import contextlib
-from typing import NamedTuple
-
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.linear import vector_of
-from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.axes import axis_map
+from onnx_sdpa_fuse.facts.linear import Biased, added_bias
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
-from onnx_sdpa_fuse.graph.queries import is_private, kind, operand, operands, permutation
-from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.graph.queries import is_private, kind, operand
 
 _MOST_STEPS = 16
 
 
-class Biased(NamedTuple):
-    """`after` is `before` plus `bias`."""
-
-    before: ir.Value
-    after: ir.Value
-    bias: View
-
-
 def bias_before(value: ir.Value, facts: Facts) -> Biased | None:
-    """A bias that reaches `value`, and nothing else, through steps that only move whole tokens."""
+    """Find a bias that reaches `value`, and nothing else, through steps that move whole tokens."""
     for _ in range(_MOST_STEPS):
         node = value.producer()
         if node is None or not is_private(value) or not facts.rank(value):
             return None
-        if kind(node) == "Add":
-            before, bias = sorted(operands(node), key=facts.fixed.__contains__)
-            with contextlib.suppress(UnprovenError):
-                vector = vector_of(bias, facts.shape(value)[-1], facts)
-                is_whole = before not in facts.fixed and facts.shape(before) == facts.shape(value)
-                return Biased(before, value, vector) if is_whole else None
-        if not _keeps_channels(node, facts):
+        if biased := added_bias(value, facts):
+            return biased
+        if not _only_moves_tokens(node, facts):
             return None
         value = operand(node)
     return None
 
 
-def _keeps_channels(node: ir.Node, facts: Facts) -> bool:
+def _only_moves_tokens(node: ir.Node, facts: Facts) -> bool:
     source, result = operand(node), node.outputs[0]
-    if kind(node) not in traits.REARRANGING | {"Gather", "Slice"} or not facts.has_shape(source):
+    if kind(node) not in operators.REARRANGING | {"Gather", "Slice"} or not facts.has_shape(source):
         return False
-    last = facts.rank(source) - 1
     if facts.shape(source)[-1:] != facts.shape(result)[-1:]:
         return False
-    match kind(node):
-        case "Transpose":
-            return permutation(node, last + 1)[-1] == last
-        case "Gather":
-            return facts.axis(node) != last
-        case "Slice":
-            return last not in slice_ranges(node, facts)
-    return True
+    if kind(node) in operators.RESHAPES:
+        return True
+    return axis_map(node, 0, facts).get(facts.rank(source) - 1) == facts.rank(result) - 1

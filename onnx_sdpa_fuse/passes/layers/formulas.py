@@ -12,14 +12,23 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import reduction_behind, trace
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands, produced_by, readers
+from onnx_sdpa_fuse.graph.queries import (
+    kind,
+    label,
+    operand,
+    operands,
+    produced_by,
+    producers,
+    readers,
+)
 from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, HALF_TYPES
-from onnx_sdpa_fuse.passes.rules import Match
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.rewriting.rules import Match, Site
 from onnx_sdpa_fuse.symbolic import sizes
 
 _MOST_NODES = 40
@@ -27,8 +36,8 @@ _MOST_NODES_TO_MARK = 16
 _MOST_TERMS = 24
 _FUNCTIONS = ("Erf", "Tanh", "Sigmoid", "Sqrt")
 _STEPS = (
-    traits.CASTS
-    | traits.RESHAPES
+    operators.CASTS
+    | operators.RESHAPES
     | {*_FUNCTIONS, "Identity", "Expand", "Neg", "Reciprocal", "ReduceMean", "ReduceSum"}
     | {"Add", "Sub", "Mul", "Div", "Pow", "Max"}
 )
@@ -156,7 +165,11 @@ class Expansion:
         # A Cast of the source may be shared with another formula.
         inner = [value for value, each in self._known.items() if each.atoms - {self.source}]
         return Match(
-            title, operator, [self._result], emit, [v for v in inner if v not in self._facts.fixed]
+            title,
+            operator,
+            [self._result],
+            emit,
+            [v for v in inner if v not in self._facts.constants],
         )
 
     def _expand(self, value: ir.Value) -> Formula:
@@ -171,7 +184,7 @@ class Expansion:
         facts, node = self._facts, value.producer()
         if (number := facts.number(value)) is not None:
             return Formula.of(number)
-        if value in facts.fixed:
+        if value in facts.constants:
             return Formula.of(value)
         if (
             node is None
@@ -179,16 +192,16 @@ class Expansion:
             or facts.dtype(value) not in (FLOAT, *self._types)
         ):
             raise UnprovenError(f"'{value.name}' is no function of the input alone")
-        if kind(node) in traits.REDUCTIONS | traits.RESHAPES | {"Expand"}:
+        if kind(node) in operators.REDUCTIONS | operators.RESHAPES | {"Expand"}:
             return self._of_reduction(value)
         first, *others = map(
-            self._expand, operands(node)[: 1 if kind(node) in traits.POINTWISE else None]
+            self._expand, operands(node)[: 1 if kind(node) in operators.POINTWISE else None]
         )
         return _applied(node, first, others)
 
     def _of_reduction(self, value: ir.Value) -> Formula:
         traced = trace(value, self._facts)
-        if not produced_by(traced.passed[0], *traits.REDUCTIONS):
+        if not produced_by(traced.passed[0], *operators.REDUCTIONS):
             return self._of_broadcast(value)
         node, axes = reduction_behind(value, self._facts)
         shape = self._facts.shape(operand(node))
@@ -268,25 +281,57 @@ def _inverse(formula: Formula) -> Formula:
     raise UnprovenError("the divisor is no number or root")
 
 
-def upstream(value: ir.Value, facts: Facts) -> list[ir.Value]:
-    """The run-time values that `value` is computed from by a formula, the nearest first."""
-    found = [value]
-    for each in itertools.islice(found, _MOST_NODES):
-        node = produced_by(each, *_STEPS)
-        inputs = (v for v in (operands(node) if node else ()) if v not in facts.fixed)
-        found += [v for v in dict.fromkeys(inputs) if v not in found and facts.raw(v).data is None]
-    return found
+def _formula_inputs(value: ir.Value, facts: Facts) -> list[ir.Value]:
+    """Return the run-time inputs of the step of a formula that gives `value`."""
+    node = value.producer()
+    inputs = operands(node) if node and kind(node) in _STEPS else []
+    return [each for each in inputs if each not in facts.constants and facts.raw(each).data is None]
+
+
+def upstream(value: ir.Value, facts: Facts, most: int = _MOST_NODES) -> list[ir.Value]:
+    """Return the run-time values that `value` is computed from by a formula, the nearest first."""
+    return list(itertools.islice(walk([value], lambda each: _formula_inputs(each, facts)), most))
+
+
+def _depends_only_on(result: ir.Value, source: ir.Value, facts: Facts) -> bool:
+    """Whether every way back from `result` ends at `source`. This is cheaper than multiplying."""
+    source = facts.original(source)
+
+    def earlier(value: ir.Value) -> list[ir.Value]:
+        return [
+            each for each in _formula_inputs(value, facts) if facts.original(each) is not source
+        ]
+
+    for count, value in enumerate(walk([result], earlier)):
+        if count > _MOST_NODES or kind(value.producer()) not in _STEPS:
+            return False
+    return True
 
 
 def expansions(result: ir.Value, marks: Container[str], facts: Facts) -> Iterator[Expansion]:
-    """The formulas of `result` in a value before a nearby node of a kind in `marks`.
+    """Yield the formulas of `result` in each value before a nearby node of a kind in `marks`.
 
     Where that value is cast up from 16 bits, the formula is in the 16-bit value.
     """
-    nearest = upstream(result, facts)[:_MOST_NODES_TO_MARK]
-    marked = (node for value in nearest if (node := value.producer()) and kind(node) in marks)
+    nearest = producers(upstream(result, facts, _MOST_NODES_TO_MARK))
+    marked = (node for node in nearest if kind(node) in marks)
     for source in dict.fromkeys(v for node in marked for v in upstream(operand(node), facts)):
-        cast = produced_by(source, *traits.CASTS)
-        if not (cast and facts.dtype(operand(cast)) in HALF_TYPES):
-            with contextlib.suppress(UnprovenError):
+        cast = produced_by(source, *operators.CASTS)
+        is_widened = cast is not None and facts.dtype(operand(cast)) in HALF_TYPES
+        if not is_widened and _depends_only_on(result, source, facts):
+            with contextlib.suppress(UnprovenError):  # `left_over` speaks for all that fail.
                 yield Expansion(result, source, facts)
+
+
+def left_over(idiom: str) -> Callable[[Site], None]:
+    """Return a rule for the telltale node of an idiom. It runs only if no match took that node."""
+
+    def explain(site: Site) -> None:
+        site.facts.shape(
+            site.result
+        )  # Raises if the rank is unknown, which is the likeliest cause.
+        raise UnprovenError(
+            f"the nodes around it do not multiply out to {idiom}, or others read their steps"
+        )
+
+    return explain

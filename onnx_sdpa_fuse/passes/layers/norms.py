@@ -9,9 +9,18 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import produced_by
 from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.passes.layers.formulas import Expansion, Formula, Term, expansions, mean
-from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+from onnx_sdpa_fuse.passes.layers.formulas import (
+    Expansion,
+    Formula,
+    Term,
+    expansions,
+    left_over,
+    mean,
+    upstream,
+)
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View
 
@@ -39,7 +48,7 @@ def _read(found: Expansion, facts: Facts) -> _Norm | None:
         variance = clamp.argument if variance == Formula.of(clamp) else variance
     gain, rest = found.formula.split(root, found.source)
     _, shift = rest.split(root)
-    if epsilon < 0 or not all(atom in facts.fixed for atom in gain.atoms | shift.atoms):
+    if epsilon < 0 or not all(atom in facts.constants for atom in gain.atoms | shift.atoms):
         return None
     for is_centred, centred in ((False, x), (True, x - mean(x))):
         whole = gain * centred * Formula.of(root) + shift
@@ -69,10 +78,10 @@ def _operator(site: Site, norm: _Norm) -> tuple[str, int] | None:
         if norm.is_centred
         else ("RMSNormalization", _RMS_NORM_OPSET)
     )
-    if site.allows_opset(standard[1]) and site.survey.backend.has(standard[0]):
+    if site.allows_opset(standard[1]) and site.analyses.backend.has(standard[0]):
         return standard
     own = "LayerNormalization" if norm.is_centred else "SimplifiedLayerNormalization"
-    return (own, 1) if site.survey.backend.is_onnxruntime else None
+    return (own, 1) if site.analyses.backend.is_onnxruntime else None
 
 
 def _as_node(site: Site, found: Expansion, norm: _Norm) -> Match | None:
@@ -137,6 +146,18 @@ def _spelling(item: tuple[Term, float]) -> list[str]:
     return sorted(map(str, item[0]))
 
 
-RULES: dict[str, list[Rule]] = {
-    name: [_written_out] for name in ("Mul", "Div", "Add", "Sub", "Cast")
-}
+def _left_over_root(site: Site) -> Match | None:
+    is_of_mean = any(
+        produced_by(value, "ReduceMean") for value in upstream(site.result, site.facts)[:4]
+    )
+    return left_over("a LayerNorm or an RMS norm")(site) if is_of_mean else None
+
+
+def _written_out_layer_norm(site: Site) -> Match | None:
+    match = _written_out(site)
+    return match if match and match.operator == "LayerNormalization" else None
+
+
+_ENDS = ("Mul", "Div", "Add", "Sub", "Cast")
+RULES = [Rule("norm", _ENDS, _written_out), Rule("norm", ("Sqrt",), _left_over_root)]
+LAYER_NORM_RULE = Rule("", _ENDS, _written_out_layer_norm)

@@ -5,7 +5,7 @@ import dataclasses
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.layouts import trace
-from onnx_sdpa_fuse.facts.linear import Linear, linear_behind
+from onnx_sdpa_fuse.facts.linear import Linear, added_bias, is_linear_result, linear_behind
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
@@ -15,7 +15,7 @@ from onnx_sdpa_fuse.graph.queries import (
     permutation,
     produced_by,
 )
-from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import Factor, View
 
@@ -37,11 +37,12 @@ def _transposed_tokens(site: Site) -> Match | None:
 
     Before a float16 layer, it also crashes onnxruntime 1.32 as the model loads on the CPU.
     """
-    facts, layer = site.facts, linear_behind(site.result, site.facts)
-    product = produced_by(layer.values[0], "MatMul")
+    facts, biased = site.facts, added_bias(site.result, site.facts)
+    product = produced_by(biased.before if biased else site.result, "MatMul")
     transpose = produced_by(operand(product), "Transpose") if product else None
-    if transpose is None or facts.rank(site.result) < 3:
+    if transpose is None or not is_linear_result(site.result, facts) or facts.rank(site.result) < 3:
         return None
+    layer = linear_behind(site.result, facts)
     source = facts.view(operand(transpose))
     order = permutation(transpose, len(source.axes))
     if order[0] == 0:
@@ -74,7 +75,7 @@ def _patch_embedding(site: Site) -> Match | None:
         and list(attribute(conv, "strides", (1, 1))) == kernel
     )
     is_dense = set(attribute(conv, "dilations", (1,))) == {1} and kernel != [1, 1]
-    if not (is_plain and is_tiled and is_dense and weights in facts.fixed):
+    if not (is_plain and is_tiled and is_dense and weights in facts.constants):
         return None
     image = facts.view(operand(conv)).reshape(
         (batch, channels, rows, kernel[0], columns, kernel[1])
@@ -101,9 +102,9 @@ def _patch_embedding(site: Site) -> Match | None:
     )
 
 
-TRANSPOSED: dict[str, list[Rule]] = {name: [_transposed_tokens] for name in ("MatMul", "Add")}
-RULES: dict[str, list[Rule]] = {
-    **TRANSPOSED,
-    "Reshape": [_gemm_on_tokens],
-    "Transpose": [_patch_embedding],
-}
+TRANSPOSED_RULE = Rule("linear layer", ("MatMul", "Add"), _transposed_tokens)
+RULES = [
+    TRANSPOSED_RULE,
+    Rule("linear layer", ("Reshape",), _gemm_on_tokens),
+    Rule("patch embedding", ("Transpose",), _patch_embedding),
+]

@@ -6,7 +6,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import kind, operand, produced_by, readers
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, HALF_TYPES, INDEX_TYPES
-from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 
 _TITLE = "slow reduction"
@@ -53,7 +53,7 @@ def _infinity_in_float64(site: Site) -> Match | None:
     )
 
 
-RULES: dict[str, list[Rule]] = {
-    **{name: [_count_of_flags] for name in ("ReduceSum", "ReduceMax", "ReduceMin")},
-    "IsInf": [_infinity_in_float64],
-}
+RULES = [
+    Rule(_TITLE, ("ReduceSum", "ReduceMax", "ReduceMin"), _count_of_flags),
+    Rule(_TITLE, ("IsInf",), _infinity_in_float64),
+]

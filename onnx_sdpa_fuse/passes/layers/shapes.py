@@ -4,36 +4,26 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import is_ours, kind, operand, operands
+from onnx_sdpa_fuse.graph.placement import reads_on_host
+from onnx_sdpa_fuse.graph.queries import is_emitted, kind, operand, operands
 from onnx_sdpa_fuse.graph.tensors import INT64, stored_tensor
-from onnx_sdpa_fuse.graph.traits import reads_on_host
-from onnx_sdpa_fuse.passes.rules import ANY, Match, Rule, Site
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial
 
 _TITLE = "shape computation"
 
 
-def _is_size(value: ir.Value, facts: Facts) -> bool:
-    """Whether every element is known, as a number or in terms of other tensors' shapes."""
-    data = facts.raw(value).data
-    if data is None or data.dtype != object:
-        return data is not None
-    symbols = (symbol for size in facts.sizes(value) for symbol in sizes.symbols(size))
-    return not any(symbol.is_element for symbol in symbols)
-
-
 def _rests_on_known_sizes(value: ir.Value, facts: Facts) -> bool:
     """The sizes of a tensor of unknown rank are only presumed to be above 0."""
-    pending, seen = [value], {value}
-    for each in pending:
-        if not _is_size(each, facts):
-            return False
+
+    def small_inputs(each: ir.Value) -> list[ir.Value]:
         node = each.producer()
         inputs = operands(node) if node and kind(node) != "Shape" else []
-        pending += (v for v in inputs if v not in seen and facts.raw(v).data is not None)
-        seen.update(inputs)
-    return True
+        return [v for v in inputs if facts.raw(v).data is not None]
+
+    return all(map(facts.is_size, walk([value], small_inputs)))
 
 
 def _constant_reshape(site: Site) -> Match | None:
@@ -41,8 +31,8 @@ def _constant_reshape(site: Site) -> Match | None:
     facts, source = site.facts, operand(site.node)
     old, new, wanted = facts.shape(source), facts.shape(site.result), operand(site.node, 1)
     varying = [s for at, s in enumerate(new) if not isinstance(s, int) and old[at : at + 1] != (s,)]
-    is_computed = stored_tensor(wanted) is None and _is_size(wanted, facts)
-    if is_ours(site.node):  # It is spelled so already, or it is a fence.
+    is_computed = stored_tensor(wanted) is None and facts.is_size(wanted)
+    if is_emitted(site.node):  # It is spelled so already, or it is a fence.
         return None
     if not is_computed or len(varying) > 1 or not all(sizes.at_most(1, size) for size in new):
         return None
@@ -52,9 +42,9 @@ def _constant_reshape(site: Site) -> Match | None:
 def _size(site: Site) -> Match | None:
     """The last node of a computation on sizes, whose result some other kind of node reads."""
     facts, value = site.facts, site.result
-    if len(site.node.outputs) > 1 or kind(site.node) == "Constant" or not _is_size(value, facts):
+    if len(site.node.outputs) > 1 or kind(site.node) == "Constant" or not facts.is_size(value):
         return None
-    if not _is_read_by_tensor_work(value, facts) or is_ours(site.node):
+    if not _is_read_by_tensor_work(value, facts) or is_emitted(site.node):
         return None
     if not _rests_on_known_sizes(value, facts):
         return None
@@ -82,11 +72,11 @@ def _size(site: Site) -> Match | None:
 
 
 def _only_sizes(node: ir.Node, facts: Facts) -> bool:
-    return all(_is_size(value, facts) for value in node.outputs)
+    return all(facts.is_size(value) for value in node.outputs)
 
 
 def _is_read_by_tensor_work(value: ir.Value, facts: Facts) -> bool:
     return not all(_only_sizes(node, facts) for node in value.consumers())
 
 
-RULES: dict[str, list[Rule]] = {"Reshape": [_constant_reshape], ANY: [_size]}
+RULES = [Rule("", ("Reshape",), _constant_reshape), Rule("", None, _size)]

@@ -2,9 +2,10 @@
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.linear import vector_of
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
     MICROSOFT,
@@ -18,11 +19,12 @@ from onnx_sdpa_fuse.graph.queries import (
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
-from onnx_sdpa_fuse.passes.rules import Match, Rule, Site
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View
 
+_TITLE = "norm with its residual"
 _RMS, _LAYER = (
     f"{MICROSOFT}.SkipSimplifiedLayerNormalization",
     f"{MICROSOFT}.SkipLayerNormalization",
@@ -31,43 +33,64 @@ _RMS, _LAYER = (
 
 def _with_residual(site: Site) -> Match | None:
     facts, norm, total = site.facts, site.node, operand(site.node)
-    addition, shape = produced_by(total, "Add"), facts.shape(total)
+    addition = produced_by(total, "Add")
     operator = _LAYER if kind(norm) == "LayerNormalization" else _RMS
-    is_plain = len(shape) > 1 and facts.axis(norm, -1) == len(shape) - 1
-    is_plain = is_plain and not any(map(is_used, norm.outputs[1:])) and _has_one_type(norm, facts)
-    if addition is None or addition.graph is not norm.graph or not is_plain:
+    backend, dtype = site.analyses.backend, facts.dtype(total) or FLOAT
+    if addition is None or addition.graph is not norm.graph:
         return None
+    if not backend.runs(operator, dtype) or backend.drawbacks(operator, dtype):
+        return None
+    shape = facts.shape(total)
     x, skip = sorted(operands(addition), key=lambda each: _precedence(each, shape, facts))
-    # The operator broadcasts its second summand over the batch, and in no other way.
-    is_shared = len(shape) == 3 and facts.shape(skip) == (1, *shape[1:])
-    if facts.shape(x) != shape or not (facts.shape(skip) == shape or is_shared):
-        return None
-    backend = site.survey.backend
-    gains = backend.has(operator) and not backend.drawbacks(operator, facts.dtype(total) or FLOAT)
-    if not gains or not all(sizes.at_most(1, size) for size in shape):
-        return None
-    weights = [vector_of(each, shape[-1], facts) for each in operands(norm)[1:]]
+    _check_fits_the_operator(norm, x, skip, facts)
+    gain, *shift = (vector_of(each, shape[-1], facts) for each in operands(norm)[1:])
     biased = bias_before(x, facts) if x is not skip else None
+    keeps_sum = not is_private(total)
 
     def emit(builder: Builder) -> list[ir.Value]:
-        affine = [*map(builder.view, weights), None][: 2 if operator == _LAYER else 1]
-        bias = builder.view(biased.bias) if biased else None
-        summands = (
+        summands = [
             builder.view(_of_rank_3(View.of(each, facts.shape(each)))) for each in (x, skip)
-        )
-        results = builder.node(
-            operator.rpartition(".")[2],
-            *(*summands, *affine, bias),
-            domain=MICROSOFT,
-            outputs=1 if is_private(total) else (True, False, False, True),
+        ]
+        weights: list[ir.Value | None] = [builder.view(gain)]
+        if operator == _LAYER:
+            weights.append(builder.view(shift[0]) if shift else None)
+        weights.append(builder.view(biased.bias) if biased else None)
+        normed, *others = builder.results(
+            operator,
+            *summands,
+            *weights,
+            outputs=(True, False, False, True) if keeps_sum else 1,
             epsilon=attribute(norm, "epsilon", 1e-5),
         )
         flat = _of_rank_3(facts.view(x)).shape
-        values = [builder.reshape(each, flat, shape) for each in results[::3]]
-        return [*values, *([biased.before] if biased else [])]
+        new = [builder.reshape(normed, flat, shape)]
+        if keeps_sum:
+            _mean, _inverse_deviation, summed = others
+            new.append(builder.reshape(summed, flat, shape))
+        if biased:
+            new.append(biased.before)
+        return new
 
-    values = [site.result, *[total] * (not is_private(total)), *([biased.after] if biased else [])]
-    return Match("norm with its residual", operator, values, emit, [total] * is_private(total))
+    replaced = [site.result]
+    if keeps_sum:
+        replaced.append(total)
+    if biased:
+        replaced.append(biased.after)
+    return Match(_TITLE, operator, replaced, emit, [] if keeps_sum else [total])
+
+
+def _check_fits_the_operator(norm: ir.Node, x: ir.Value, skip: ir.Value, facts: Facts) -> None:
+    shape = facts.shape(operand(norm))
+    if len(shape) < 2 or facts.axis(norm, -1) != len(shape) - 1:
+        raise UnprovenError("it does not normalise just the last of several axes")
+    if any(map(is_used, norm.outputs[1:])) or not _has_one_type(norm, facts):
+        raise UnprovenError("its statistics are read, or its inputs differ in type")
+    # The operator broadcasts its second summand over the batch, and in no other way.
+    is_shared = len(shape) == 3 and facts.shape(skip) == (1, *shape[1:])
+    if facts.shape(x) != shape or not (facts.shape(skip) == shape or is_shared):
+        raise UnprovenError("its summands are not proven to have one shape")
+    if not all(sizes.at_most(1, size) for size in shape):
+        raise UnprovenError("its input may be empty")
 
 
 def _has_one_type(norm: ir.Node, facts: Facts) -> bool:
@@ -85,4 +108,4 @@ def _of_rank_3(view: View) -> View:
     return view.reshape((first, sizes.product(middle), last))
 
 
-RULES: dict[str, list[Rule]] = {name: [_with_residual] for name in traits.NORMS}
+RULES = [Rule(_TITLE, operators.NORMS, _with_residual)]

@@ -1,4 +1,4 @@
-"""The rules of `--layers`, in passes. Each sees what the ones before it have made."""
+"""The rules of `--layers`, in passes. Each pass sees what the ones before it have made."""
 
 from onnx_sdpa_fuse.passes.layers import (
     activations,
@@ -9,14 +9,25 @@ from onnx_sdpa_fuse.passes.layers import (
     shapes,
     skip_norms,
 )
-from onnx_sdpa_fuse.passes.rules import merged_rules, rule_pass, sparing_ours
+from onnx_sdpa_fuse.rewriting.rules import rule_pass
 
-drop_idle_nodes = rule_pass(sparing_ours(idle.RULES))
+# First, so that no later rule has to see through such nodes.
+drop_idle_nodes = rule_pass([rule.sparing_emitted() for rule in idle.RULES])
+# Rules that turn several plain nodes into one. They run before a conversion to float16.
 fuse_idioms = rule_pass(
-    merged_rules(
-        norms.RULES, activations.WRITTEN_OUT, sparing_ours(products.RULES), reductions.RULES
-    )
+    [
+        *norms.RULES,
+        *activations.WRITTEN_OUT,
+        *(rule.sparing_emitted() for rule in products.RULES),
+        *reductions.RULES,
+    ]
 )
-join_neighbours = rule_pass(merged_rules(skip_norms.RULES, activations.WITH_BIAS))
+# What must go before any conversion, with or without `--layers`: idle Casts, a Transpose on which
+# onnxruntime crashes, and a written-out LayerNorm, which it would fuse to a node of mixed types.
+before_float16 = rule_pass(
+    [norms.LAYER_NORM_RULE, idle.CAST_RULE, products.TRANSPOSED_RULE], only_prepares=True
+)
+# Rules that join those new nodes with their neighbours. They see the final types.
+join_neighbours = rule_pass([*skip_norms.RULES, *activations.WITH_BIAS])
 # This comes last: a computed shape often proves two sizes equal, and a folded one does not.
 fold_shapes = rule_pass(shapes.RULES)

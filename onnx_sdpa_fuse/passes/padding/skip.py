@@ -1,87 +1,90 @@
-"""The pass: find the stacks whose padding nothing needs, and propose to drop it."""
+"""The pass: find the regions whose padding nothing needs, and propose to drop it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import Kernel, is_aligned
-from onnx_sdpa_fuse.graph import traits
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
+from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
-from onnx_sdpa_fuse.passes.attention.block import Block
-from onnx_sdpa_fuse.passes.attention.findings import fused_block
-from onnx_sdpa_fuse.passes.attention.search import blocks
-from onnx_sdpa_fuse.passes.attention.tokens.stack import TokenStack, find_stack
-from onnx_sdpa_fuse.passes.base import Proposal, Refusal, Survey
-from onnx_sdpa_fuse.passes.padding.packing import Packing, emit_packing, has_plain_rows
-from onnx_sdpa_fuse.passes.padding.readers import check_padding_is_unread
+from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding, has_plain_rows
 from onnx_sdpa_fuse.report.data import Declined, Finding, Rewrite, RouteReport
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal
+from onnx_sdpa_fuse.routes.findings import fused_block
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread
+from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
 
 _TITLE = "skipped padding"
 
 
-def skip_padding(survey: Survey) -> Proposal:
+def skip_padding(analyses: Analyses) -> Proposal:
     findings: list[Finding] = []
-    packings: list[Packing] = []
-    groups = _groups(survey)
+    unpaddings: list[Unpadding] = []
+    groups = _groups(analyses)
     for group in groups:
         try:
-            packing = _packing(group, survey, packings)
+            unpadding = _unpadding(group, analyses, unpaddings)
         except Refusal as refusal:
             findings.append(
-                Declined(_TITLE, name_of(group[0].anchor), name_of(refusal.node), refusal.reason)
+                Declined(_TITLE, name_of(group[0].node), name_of(refusal.node), refusal.reason)
             )
             continue
-        packings.append(packing)
-        findings += _findings(packing, survey)
+        unpaddings.append(unpadding)
+        findings += _findings(unpadding, analyses)
     if not groups:
-        findings.append(_nothing_to_skip(survey))
+        findings.append(_nothing_to_skip(analyses))
 
     def emit(edit: Edit) -> None:
-        for packing in packings:
-            emit_packing(packing, survey, edit)
+        for unpadding in unpaddings:
+            emit_unpadding(unpadding, analyses, edit)
 
-    return Proposal(findings, emit if packings else None)
+    return Proposal(findings, emit if unpaddings else None)
 
 
-def _groups(survey: Survey) -> list[list[Block]]:
+def _groups(analyses: Analyses) -> list[list[Block]]:
     """Self-attention in which each real token sees a real key and no padded one, by its mask."""
     found: dict[object, list[Block]] = defaultdict(list)
-    for block in blocks(survey):
-        mask = block.hard_mask
+    for block in analyses.blocks:
+        mask = block.bare_mask
         is_self = block.queries == block.keys and not (block.cache or block.has_fixed_cache)
         if mask.padding is not None and is_self:
-            found[mask.padding, block.anchor.graph].append(block)
+            found[mask.padding, block.node.graph].append(block)
     return list(found.values())
 
 
-def _nothing_to_skip(survey: Survey) -> Finding:
-    for block in blocks(survey):
+def _nothing_to_skip(analyses: Analyses) -> Finding:
+    for block in analyses.blocks:
         if block.bias:
             reason = "It is not self-attention whose mask is proven to hide each padded key."
-            return Declined(_TITLE, name_of(block.anchor), name_of(block.anchor), reason)
+            return Declined(_TITLE, name_of(block.node), name_of(block.node), reason)
     return "No attention that is written out has a padding mask, so --skip-padding changes nothing."
 
 
-def _packing(group: list[Block], survey: Survey, earlier: list[Packing]) -> Packing:
-    stack = find_stack(group, survey.facts[graph_of(group[0].anchor)])
-    packing = Packing(stack, [block for block in group if _runs_packed(block, stack, survey)])
+def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding]) -> Unpadding:
+    region = find_region(group, analyses.facts[graph_of(group[0].node)])
+    unpadding = Unpadding(
+        region, [block for block in group if _runs_unpadded(block, region, analyses)]
+    )
     for other in earlier:
-        if not stack.nodes.keys().isdisjoint(other.stack.nodes):
-            raise Refusal(group[0].anchor, "Its layers are also those of blocks with another mask.")
-    _check_sizes(packing)
-    check_padding_is_unread(packing, blocks(survey))
-    return packing
+        if not region.nodes.keys().isdisjoint(other.region.nodes):
+            raise Refusal(group[0].node, "Its layers are also those of blocks with another mask.")
+    _check_sizes(unpadding)
+    check_padding_is_unread(unpadding, analyses.blocks)
+    return unpadding
 
 
-def _runs_packed(block: Block, stack: TokenStack, survey: Survey) -> bool:
+def _runs_unpadded(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
     """Other blocks get their padding back, and are fused as usual."""
-    backend = survey.backend
+    backend = analyses.backend
     is_able = (
-        backend.has_own_memory
-        and backend.has(traits.PACKED_MULTI_HEAD)
-        and survey.options.target == "auto"
+        backend.is_cuda
+        and backend.has(operators.PACKED_MULTI_HEAD)
+        and analyses.options.target == "auto"
     )
     is_plain = block.ignores_order and not (block.cap or block.is_grouped or block.query_scales)
     # A T4 has a kernel that ignores any other scale.
@@ -95,37 +98,44 @@ def _runs_packed(block: Block, stack: TokenStack, survey: Survey) -> bool:
         or block.second_mask
     ):
         return False
-    return has_plain_rows(block, stack)
+    return has_plain_rows(block, region)
 
 
-def _check_sizes(packing: Packing) -> None:
+def _check_sizes(unpadding: Unpadding) -> None:
     """The original sizes must stay known, and no node may depend on a size being 1."""
-    stack, values = packing.stack, packing.values
+    region, values = unpadding.region, unpadding.values
     for value in values:
         node = value.producer()
-        sources = {each.source for size in stack.facts.shape(value) for each in sizes.symbols(size)}
+        sources = {
+            each.source for size in region.facts.shape(value) for each in sizes.symbols(size)
+        }
         if node and (
             not sources.isdisjoint(values)
-            or (kind(node) == "Squeeze" and not stack.facts.axes(node))
+            or (kind(node) == "Squeeze" and not region.facts.axes(node))
         ):
             raise Refusal(node, f"The shape that {label(node)} gives is unproven.")
 
 
-def _findings(packing: Packing, survey: Survey) -> Iterator[Finding]:
-    yield Rewrite(_TITLE, name_of(packing.stack.blocks[0].anchor), "")
-    for block in packing.packed:
+def _findings(unpadding: Unpadding, analyses: Analyses) -> Iterator[Finding]:
+    yield Rewrite(_TITLE, name_of(unpadding.region.blocks[0].node), "")
+    for block in unpadding.unpadded:
         kernels = (
             Kernel.of("flash", "flash")
             if block.is_half
             else Kernel.of("memory-efficient", "memory-efficient")
         )
         route = RouteReport(
-            "always", traits.PACKED_MULTI_HEAD, "real tokens only", *kernels[:2], "", kernels.turing
+            "always",
+            operators.PACKED_MULTI_HEAD,
+            "real tokens only",
+            *kernels[:2],
+            "",
+            kernels.turing,
         )
         yield fused_block(block, (route,), {})
     yield (
         "Outputs at padded positions are finite, and otherwise meaningless. So is whatever is"
         " pooled from the first token of a left-padded row."
     )
-    if packing.packed:
+    if unpadding.unpadded:
         yield "The result runs only on CUDA. For the CPU, make it with --device cpu."

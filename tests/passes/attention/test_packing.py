@@ -7,7 +7,7 @@ import pytest
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 from onnx_sdpa_fuse.check.kernels import observe
 from onnx_sdpa_fuse.check.sessions import CUDA
-from onnx_sdpa_fuse.passes.attention.plan import dispatch
+from onnx_sdpa_fuse.passes.attention import dispatch
 from tests import support
 
 PACKED, MHA = "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"

@@ -3,6 +3,7 @@
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
+from onnx_sdpa_fuse.report import text
 from tests import support
 from tests.support import count, example, rule
 
@@ -61,3 +62,24 @@ def test_old_opsets(opset):
 def test_a_norm_takes_in_its_residual_only_where_that_is_faster(device, skip_norms):
     fused = fuse_sdpa(example("encoder"), layers=True, guards=False, device=device)
     assert count(fused, "SkipLayerNormalization") == skip_norms
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "kind", "words"),
+    [
+        (
+            "skip_norm",
+            ("float[3,S,16] residual", "float[3,1,16] residual"),
+            "norm with its residual",
+            "summands",
+        ),
+        ("gelu", ("{0.5}", "{0.4}"), "GELU", "do not multiply out to GELU"),
+    ],
+)
+def test_a_rule_that_nearly_matched_leaves_its_reason(name, change, kind, words):
+    report = analyze(rule(name, change), layers=True)
+    (miss,) = report.near_misses
+    assert (miss.kind, words in miss.reason) == (kind, True)
+    assert words not in str(report)
+    assert words in " ".join(text.render(report, explain=True).split())
+    assert analyze(rule(name), layers=True).near_misses == ()

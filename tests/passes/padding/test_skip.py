@@ -6,8 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse.check.equivalents import replace_cuda_operators
 from onnx_sdpa_fuse.check.sessions import CUDA
-from onnx_sdpa_fuse.check.stand_ins import replace_cuda_operators
 from tests.passes.attention.test_sorting import ROTARY, encoder, feeds_for
 from tests.support import PROVIDER, assert_close, count, example, rule, session
 

@@ -1,0 +1,56 @@
+"""Position biases: the terms of the scores that are too small to hide a key."""
+
+import math
+from collections.abc import Container
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.bias import HIDING
+from onnx_sdpa_fuse.facts.layouts import trace
+from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.tensors import stored_array, stored_tensor
+from onnx_sdpa_fuse.symbolic.views import View, base_value
+
+_MOST_STEPS = 12
+_LARGEST_FACTOR = 100
+_PICKING = operators.COPYING | operators.CASTS
+
+
+def is_position_bias(
+    value: ir.Value, tokens: Container[ir.Value], facts: Facts, steps: int = 0
+) -> bool:
+    """Whether `value` is made of small weights, and of products with a query or key in `tokens`."""
+    value, node = facts.original(value), value.producer()
+    if value in tokens:
+        return True
+    if stored_tensor(value) is not None:
+        table = stored_array(value, READING_LIMIT)
+        return table is not None and bool(np.abs(table).max(initial=0) < -HIDING)
+    if node is None or steps > _MOST_STEPS:
+        return False
+    inputs = operands(node)[: 1 if kind(node) in _PICKING - {"Concat"} else None]
+    found = (is_position_bias(each, tokens, facts, steps + 1) for each in inputs)
+    if kind(node) in operators.CONTRACTIONS:
+        return any(trace(each, facts).view.base in tokens for each in inputs) or all(found)
+    if kind(node) in ("Mul", "Div"):
+        factor = abs(facts.number(operand(node, 1)) or math.inf)
+        return 1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR and next(found)
+    return kind(node) in (*_PICKING, "Add") and all(found)
+
+
+def terms(view: View, tokens: Container[ir.Value], facts: Facts) -> list[tuple[View, bool]]:
+    """What `view` is the sum of, and which of it is soft.
+
+    Apart, a mask is prepared once for all layers, and each term stays as small as it is.
+    """
+    base = base_value(view)
+    addition = produced_by(base, "Add") if view.is_plain and view.base is base else None
+    if is_position_bias(base, tokens, facts):
+        return [(view, True)]
+    if addition is None or not any(is_position_bias(v, tokens, facts) for v in operands(addition)):
+        return [(view, False)]
+    parts = (trace(value, facts).view.expand(view.base_shape) for value in operands(addition))
+    return [term for part in parts for term in terms(part.reshape(view.shape), tokens, facts)]

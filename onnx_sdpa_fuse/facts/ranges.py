@@ -1,0 +1,72 @@
+"""What the conversion needs measured, and the limits that it holds the measurements against."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.graph.queries import operand, produced_by
+from onnx_sdpa_fuse.graph.tensors import chunks_of, stored_tensor
+
+LARGEST = 65504.0
+# A value gets 16 bits only if it could grow this many times without overflow.
+MARGIN = 8
+# Below this, float16 has too few digits left even for a tensor's largest element.
+SMALLEST = 2.0**-12
+# Hides a key, and leaves room to add scores and a second mask.
+FILL = -30000.0
+
+
+class Extremes(NamedTuple):
+    """How far a value reaches above 0, and below."""
+
+    above: float
+    below: float
+
+    @property
+    def magnitude(self) -> float:
+        return max(self)
+
+
+class TrialResult(NamedTuple):
+    """How a converted model compares with its original, in true float16 arithmetic."""
+
+    is_close: bool
+    problem: str | None  # Set if it is not even usable.
+
+
+class Calibration(Protocol):
+    """Runs of the float32 model. Values that no run reached have no extremes."""
+
+    inputs: tuple[str, ...]
+    extremes: Mapping[ir.Value, Extremes]
+
+    def trial(self, converted: ir.Model, halves: Collection[ir.Value]) -> TrialResult:
+        """Compare a conversion with the original. `halves` are its computed float16 values."""
+
+
+class Magnitudes:
+    """The extremes of computed values as measured, and of stored ones as read."""
+
+    def __init__(self, measured: Mapping[ir.Value, Extremes]) -> None:
+        self._known = dict(measured)
+
+    def extremes(self, value: ir.Value) -> Extremes | None:
+        while value not in self._known and (node := produced_by(value, *operators.REARRANGING)):
+            value = operand(node)
+        if value not in self._known and (tensor := stored_tensor(value)) is not None:
+            pairs = [(x.max(initial=0), -x.min(initial=0)) for x in chunks_of(tensor)]
+            self._known[value] = Extremes(*np.max([(0, 0), *pairs], axis=0).tolist())
+        return self._known.get(value)
+
+    def of(self, value: ir.Value) -> float | None:
+        found = self.extremes(value)
+        return None if found is None else found.magnitude
+
+    def is_too_large(self, value: ir.Value) -> bool:
+        return not (self.of(value) or 0) <= LARGEST / MARGIN
+
+    def is_too_small(self, value: ir.Value) -> bool:
+        return 0 < (self.of(value) or 0) < SMALLEST

@@ -1,0 +1,1 @@
+"""What each input and output of a model is."""

@@ -1,0 +1,1 @@
+"""The `If` nodes that choose between routes at run time."""

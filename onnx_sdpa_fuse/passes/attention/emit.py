@@ -1,0 +1,129 @@
+"""Whole plans as nodes: their routes side by side, and then behind `If`s."""
+
+import functools
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.queries import graph_of, produced_by
+from onnx_sdpa_fuse.passes.attention import chunk_operands
+from onnx_sdpa_fuse.passes.attention.branching.branches import Brancher
+from onnx_sdpa_fuse.passes.attention.branching.choices import Alternative, Tests, choose, is_choice
+from onnx_sdpa_fuse.passes.attention.declarations import declare_shapes
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
+from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
+from onnx_sdpa_fuse.routes.guards import Guard, tested
+from onnx_sdpa_fuse.routes.plan import Plan, Route, in_words
+from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted
+from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.tokens import order
+from onnx_sdpa_fuse.tokens.region import TokenRegion
+
+
+def emit_plans(
+    analyses: Analyses, plans: list[Plan], sorted_regions: list[TokenRegion], edit: Edit
+) -> None:
+    guarded = [plan for plan in plans if len(plan.routes) > 1]
+    for graph in dict.fromkeys(graph_of(plan.block.node) for plan in guarded):
+        declare_shapes(graph, analyses.facts[graph], edit.names)
+    if analyses.backend.is_cuda:
+        edit.afterwards(lambda _: _put_biases_second(plan.block for plan in plans))
+    for plan in plans:
+        fold_shape_readers(edit, analyses, plan.block.bypassed)
+    for plan in plans:
+        for old, new in _emit_plan(edit.builder(graph_of(plan.block.node)), plan).items():
+            new.dtype = analyses.facts[graph_of(old)].dtype(old) or plan.block.dtype
+            edit.replace(old, new)
+    by_block = {plan.block: plan for plan in plans}
+    for region in sorted_regions:
+        _sort_tokens(edit, region, by_block[region.blocks[0]])
+    if guarded:
+        edit.afterwards(functools.partial(_branch_out, _brancher(analyses, guarded, edit)))
+
+
+def _put_biases_second(blocks: Iterable[Block]) -> None:
+    """On CUDA, `bias + x` takes half as long again as `x + bias`."""
+    for layer in (each for block in blocks for each in block.projections):
+        node = produced_by(layer.values[-1], "Add")
+        if node and node.inputs[1:] == layer.values[:1]:
+            for index, value in enumerate(reversed(node.inputs)):
+                node.replace_input_with(index, value)
+
+
+def _guards(builder: Builder, block: Block, route: Route) -> list[Guard]:
+    return [tested(builder, block, condition) for condition in route.form.conditions]
+
+
+def _tests(builder: Builder, block: Block, route: Route) -> Tests:
+    return tuple(each.passes for each in _guards(builder, block, route))
+
+
+def _emit_plan(builder: Builder, plan: Plan) -> dict[ir.Value, ir.Value]:
+    """Returns what replaces each original value."""
+    block, emitted = plan.block, [_emit_route(builder, plan, route) for route in plan.routes]
+    if len(emitted) == 1:
+        return replacements(builder, block, emitted[0])
+    options = [
+        Alternative(_tests(builder, block, route), (builder.rows(each.output), *each.present))
+        for route, each in zip(plan.routes, emitted, strict=True)
+    ]
+    output, *present = choose(builder, options)
+    width = block.heads * block.value_size
+    output.dtype = block.dtype
+    output.shape = ir.Shape([None, None, width if isinstance(width, int) else None])
+    return replacements(
+        builder, block, Emitted(View.by_head(output, emitted[0].output.shape), tuple(present))
+    )
+
+
+def _emit_route(builder: Builder, plan: Plan, route: Route) -> Emitted:
+    block = plan.block
+    lengths = next((each.lengths for each in _guards(builder, block, route) if each.lengths), None)
+    if not route.form.chunks:
+        return RouteEmitter(builder, block, route).emit(
+            Counts(lengths) if lengths else None, plan.context
+        )
+    served = chunk_operands.cut(builder, block, route.form, lengths)
+    output = RouteEmitter(builder, served, route).emit(None, plan.context).output
+    return Emitted(chunk_operands.rejoined(builder, block, output))
+
+
+def _sort_tokens(edit: Edit, region: TokenRegion, plan: Plan) -> None:
+    """All the blocks have the conditions of `plan`, so the tokens move when they expect it."""
+    graph, padding = graph_of(plan.block.node), plan.block.mask.padding
+    assert padding is not None
+    builder = edit.builder(graph)
+
+    def chosen(plain: ir.Value, moved: ir.Value) -> ir.Value:
+        options = [
+            Alternative(
+                _tests(builder, plan.block, route), [moved if route.sorts_tokens else plain]
+            )
+            for route in plan.routes
+        ]
+        return choose(builder, options)[0]
+
+    indices = order.real_first(builder, order.flags(builder, padding, region.tokens), region.tokens)
+    order.reorder(edit, region, indices, chosen)
+
+
+def _brancher(analyses: Analyses, plans: list[Plan], edit: Edit) -> Brancher:
+    facts = analyses.main_facts
+    meanings = {
+        tested(edit.builder(graph_of(plan.block.node)), plan.block, each).passes: in_words(each)
+        for plan in plans
+        for route in plan.routes
+        for each in route.form.conditions
+    }
+    return Brancher(edit, meanings, facts.dtype, analyses.backend.keeps_on_the_device)
+
+
+def _branch_out(brancher: Brancher, model: ir.Model) -> None:
+    for graph, _ in reversed(list(queries.all_graphs(model.graph))):
+        if any(map(is_choice, graph)):
+            brancher.branch_out(graph)

@@ -1,1 +1,0 @@
-"""From a plan to nodes, and the clean-up after them."""

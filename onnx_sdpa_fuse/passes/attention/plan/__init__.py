@@ -1,1 +1,0 @@
-"""The choice of routes for a block. docs/targets.md has the measurements behind it."""

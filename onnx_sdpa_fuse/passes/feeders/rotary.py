@@ -1,0 +1,132 @@
+"""The rotary embeddings of a block's query and key, as one node each."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.match.feeders import projection_behind
+from onnx_sdpa_fuse.attention.readers import entries_into
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.linear import Linear
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
+from onnx_sdpa_fuse.passes.feeders.rotations import Rotation, Table, rotation_behind
+from onnx_sdpa_fuse.rewriting.rules import Match, Site
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.views import View, base_value
+
+_TITLE = "rotary embedding"
+_STANDARD, _STANDARD_OPSET = "RotaryEmbedding", 23
+# CUDA gives each head of each token one block of threads. At this width it takes half the time.
+_FASTEST_HEAD = 128
+
+
+def rotary_embeddings(block: Block, site: Site) -> Iterator[Match]:
+    """Yield a match for the query and for the key. If either nearly matches, raise at the end."""
+    if not (site.analyses.backend.has(operators.ROTARY) or site.allows_opset(_STANDARD_OPSET)):
+        return
+    found: list[Rotation] = []
+    errors = []
+    for view in (block.query.view, block.key.view):
+        try:
+            found += filter(None, [rotation_behind(view, site)])
+        except UnprovenError as error:
+            errors.append(error)
+    try:
+        turns = _on_wide_heads(found, block, site)
+    except UnprovenError:
+        turns = [_Turn(each) for each in found]
+    yield from (_match(turn, site) for turn in turns)
+    if errors:
+        raise errors[0]
+
+
+class _Turn(NamedTuple):
+    rotation: Rotation
+    joined_heads: int = 1
+    layer: Linear | None = None  # Gives the source, with the channels of each pair side by side.
+
+
+def _on_wide_heads(rotations: list[Rotation], block: Block, site: Site) -> list[_Turn]:
+    """Pairs that are neighbours let several heads pass for one.
+
+    Scores do not change if query and key order their channels alike, so the weights can do that.
+    """
+    size, facts = block.head_size, site.facts
+    gains = site.analyses.backend.is_cuda and block.is_half and block.cache is None
+    if not (gains and len(rotations) == 2 and isinstance(size, int)):
+        raise UnprovenError("nothing is gained")
+    count = math.gcd(block.kv_heads, max(1, _FASTEST_HEAD // size))
+    if count == 1 or any(2 * len(each.tables[0].channels) != size for each in rotations):
+        raise UnprovenError("no whole heads can be joined")
+    if all(each.is_interleaved for each in rotations):
+        return [_Turn(each, count) for each in rotations]
+    is_private = all(entries_into(block, base_value(each.view)) == 1 for each in rotations)
+    if not is_private or any(each.is_interleaved for each in rotations):
+        raise UnprovenError("others would see the new order")
+
+    def paired(view: View) -> View:
+        split = view.reshape(
+            (view.shape[0], sizes.derive("quotient", view.shape[1], size), 2, size // 2)
+        )
+        return split.transpose((0, 1, 3, 2)).reshape(view.shape)
+
+    return [
+        _Turn(each, count, projection_behind(each.source, facts).with_columns(paired))
+        for each in rotations
+    ]
+
+
+def _match(turn: _Turn, site: Site) -> Match:
+    rotation, result = turn.rotation, base_value(turn.rotation.view)
+    wanted = site.facts.dtype(result) or rotation.dtype
+    dtype = wanted if wanted == rotation.dtype else FLOAT
+    operator = operators.ROTARY if site.analyses.backend.has(operators.ROTARY) else _STANDARD
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        rows = turn.layer.emit(builder) if turn.layer else builder.rows(rotation.source)
+        rows = rows if dtype == rotation.dtype else builder.cast(rows, dtype)
+        rows = _rotated(builder, operator, rows, turn, dtype)
+        rows = rows if dtype == wanted else builder.cast(rows, wanted)
+        view = rotation.view
+        return [builder.view(view.undo(View.by_head(rows, view.shape), view.base_shape))]
+
+    opset = _STANDARD_OPSET if operator == _STANDARD else 1
+    return Match(_TITLE, operator, [result], emit, rotation.passed, opset)
+
+
+def _rotated(
+    builder: Builder, operator: str, rows: ir.Value, turn: _Turn, dtype: ir.DataType
+) -> ir.Value:
+    """The operator looks positions up in tables, so give it each token's own row."""
+    rotation, (batch, heads, length, size) = turn.rotation, turn.rotation.view.shape
+    is_shared = not any(table.view.varies_along(0) for table in rotation.tables)
+    tables = [
+        _rows_of(builder, each, is_shared, turn.joined_heads, dtype) for each in rotation.tables
+    ]
+    places = (1 if is_shared else batch, length)
+    numbers = View.of(builder.range(sizes.product(places)), (sizes.product(places),))
+    positions = builder.view(numbers.reshape(places).expand((batch, length)))
+    turned = 2 * len(rotation.tables[0].channels)
+    return builder.call(
+        operator,
+        *((rows, *tables, positions) if operator == _STANDARD else (rows, positions, *tables)),
+        num_heads=sizes.derive("quotient", heads, turn.joined_heads),
+        interleaved=1 if rotation.is_interleaved or turn.layer else None,
+        rotary_embedding_dim=None if turned == size else turned,
+    )
+
+
+def _rows_of(
+    builder: Builder, table: Table, is_shared: bool, repeats: int, dtype: ir.DataType
+) -> ir.Value:
+    batch, length, channels = table.view.axes
+    value = builder.view(table.view.with_axes((length if is_shared else batch + length, channels)))
+    picks = table.channels * repeats
+    if picks != tuple(range(len(picks))) or len(picks) != table.view.shape[2]:
+        value = builder.op("Gather", value, builder.constant(picks, INT64), axis=1)
+    return value if table.dtype == dtype else builder.cast(value, dtype)

@@ -1,0 +1,110 @@
+"""The passes that rewrite what feeds attention. They are undone if nothing is fused."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.bias import Add
+from onnx_sdpa_fuse.facts.linear import linear_behind
+from onnx_sdpa_fuse.graph.queries import (
+    graph_of,
+    inputs_with_role,
+    is_emitted,
+    kind,
+    operands,
+    producers,
+)
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.passes.feeders import position_biases, projections, window_padding
+from onnx_sdpa_fuse.passes.feeders.cache_writes import cache_writes
+from onnx_sdpa_fuse.passes.feeders.rotary import rotary_embeddings
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Pass, Proposal
+from onnx_sdpa_fuse.rewriting.rules import Found, Match, Site, near_miss, proposal_of, rule_pass
+from onnx_sdpa_fuse.symbolic.views import base_value
+
+BlockRule: TypeAlias = Callable[[Block, Site], Iterable[Match]]
+_AFTER_PROJECTIONS = (
+    operators.REARRANGING | operators.CUTS | operators.CASTS | operators.NORMS | {operators.ROTARY}
+)
+_WINDOWING = operators.REARRANGING | {"Slice", "Concat", "Pad"}
+
+
+def _block_pass(rules: Mapping[str, BlockRule]) -> Pass:
+    """Return a pass that applies each rule, given by its title, to each block."""
+
+    def decide(analyses: Analyses) -> Proposal:
+        found: dict[ir.Value, Match] = {}  # Blocks may share an operand.
+        near_misses = []
+        for block, (title, rule) in itertools.product(analyses.blocks, rules.items()):
+            site = Site(block.node, analyses.facts[graph_of(block.node)], analyses)
+            try:
+                for match in rule(block, site):
+                    found[match.values[0]] = match
+            except UnprovenError as error:
+                near_misses.append(near_miss(title, block.node, error))
+        matches = [(node, match) for value, match in found.items() if (node := value.producer())]
+        return proposal_of(analyses, Found(matches, near_misses), only_prepares=True)
+
+    return decide
+
+
+def _upstream(values: Iterable[ir.Value], passes: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    """Return the nodes that lead up to `values`, as far as each `passes`."""
+
+    def earlier(node: ir.Node) -> Iterable[ir.Node]:
+        inputs = inputs_with_role(node, "data") if kind(node) in _WINDOWING else operands(node)
+        return filter(passes, producers(inputs))
+
+    return set(walk(filter(passes, producers(values)), earlier))
+
+
+def _after_the_last_products(values: Iterable[ir.Value]) -> set[ir.Node]:
+    return _upstream(values, lambda node: kind(node) not in operators.PRODUCTS)
+
+
+def _cuts_before(blocks: Iterable[Block]) -> set[ir.Node]:
+    """Return the nodes between the projections of query, key and value, and the blocks."""
+    ends = [value for block in blocks for value in block.bypassed]
+    return _upstream(ends, lambda node: kind(node) in _AFTER_PROJECTIONS)
+
+
+def _cuts_of_earlier_runs(analyses: Analyses) -> set[ir.Node]:
+    """Return the same for blocks that are fused already, whose layers stay as that run chose."""
+    nodes = analyses.model.graph.all_nodes()
+    fused = (node for node in nodes if is_emitted(node) and kind(node) in operators.ATTENTIONS)
+    return _after_the_last_products(value for node in fused for value in operands(node)[:3])
+
+
+def _projected_tensors(analyses: Analyses) -> Iterator[ir.Value]:
+    for block in analyses.blocks:
+        facts = analyses.facts[graph_of(block.node)]
+        with contextlib.suppress(UnprovenError):  # The values may come from no linear layer.
+            yield base_value(linear_behind(base_value(block.value.view), facts).source)
+
+
+def tidy_feeders(analyses: Analyses) -> Proposal:
+    blocks, is_whole = analyses.blocks, analyses.options.layers
+    terms = (step.term.view for block in blocks for step in block.bias if isinstance(step, Add))
+    biases = _after_the_last_products(map(base_value, terms))
+    windows = _upstream(_projected_tensors(analyses), lambda node: kind(node) in _WINDOWING)
+    # Under `layers`, gated feed-forward blocks are split as well. A decoder's query never is.
+    cuts = set(analyses.model.graph.all_nodes()) if is_whole else _cuts_before(blocks)
+    cuts -= _cuts_before(block for block in blocks if block.cache or block.has_fixed_cache)
+    cuts -= _cuts_of_earlier_runs(analyses)
+    rules = [
+        *(rule.only_at(biases) for rule in position_biases.RULES),
+        window_padding.RULE.only_at(windows),
+        projections.SPLIT_RULE.only_at(cuts),
+    ]
+    return rule_pass(rules, only_prepares=not is_whole)(analyses)
+
+
+fuse_feeders = _block_pass({"rotary embedding": rotary_embeddings, "cache write": cache_writes})
+join_projections = _block_pass({"joined layers": projections.joined_layers})

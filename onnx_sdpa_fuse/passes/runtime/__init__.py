@@ -1,0 +1,1 @@
+"""`--runtime`: make the result one that the chosen runtime loads."""

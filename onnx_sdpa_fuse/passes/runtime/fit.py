@@ -1,0 +1,58 @@
+"""Make a model one that the chosen runtime loads, or say why it cannot be."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends import releases
+from onnx_sdpa_fuse.errors import ConversionError
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.queries import kind
+from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
+from onnx_sdpa_fuse.operators.records import Release
+from onnx_sdpa_fuse.passes.runtime.workarounds import workarounds
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal
+
+
+def fit_runtime(analyses: Analyses) -> Proposal:
+    model, backend = analyses.model, analyses.backend
+    domains = {node.domain for node in queries.all_nodes(model)} | {"", "ai.onnx"}
+    if backend.is_onnxruntime and backend.release is None:
+        return Proposal()
+    version = model.ir_version
+    if backend.release is not None:
+        _check_needs(model, backend.release)
+        version = min(version, releases.newest_ir_version(backend.release))
+    unused = [domain for domain in model.opset_imports if domain not in domains]
+    faulty = workarounds(analyses)
+
+    def emit(edit: Edit) -> None:
+        for node, respell in faulty.items():
+            edit.replace(node.outputs[0], respell(edit.builder(queries.graph_of(node)), node))
+        model.ir_version = version
+        for domain in unused:
+            del model.opset_imports[domain]
+
+    notes = [] if backend.is_onnxruntime else list(_portability_notes(model, domains))
+    return Proposal(notes, emit if faulty or unused or version != model.ir_version else None)
+
+
+def _portability_notes(model: ir.Model, domains: set[str]) -> Iterator[str]:
+    foreign = sorted(domains - {"", "ai.onnx"} - {each.domain for each in model.functions.values()})
+    if foreign:
+        names = " and ".join(foreign)
+        yield f"The model's own nodes of {names} stay, though they are not standard."
+    attentions = (node for node in queries.all_nodes(model) if kind(node) == STANDARD_ATTENTION)
+    if any(queries.attribute(node, "softcap") for node in attentions):
+        yield "TensorRT's parser takes no Attention with a soft cap."
+
+
+def _check_needs(model: ir.Model, release: Release) -> None:
+    for name, first in releases.needs(model).items():
+        if first > release and not name.startswith("IR"):
+            raise ConversionError(
+                f"the model has {name}, which needs onnxruntime {first}, not {release}."
+                " Export it at an earlier opset, with its attention written out"
+            )

@@ -1,0 +1,73 @@
+"""All that passes and checks may ask about a model. Each answer is computed when first needed."""
+
+import functools
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.search import search
+from onnx_sdpa_fuse.backends.backend import backend_for
+from onnx_sdpa_fuse.facts.infer import ModelFacts, infer
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import validation
+from onnx_sdpa_fuse.graph.queries import opset_of
+from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.interface.description import Interface, describe
+from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.rewriting.opset_limits import opset_objection
+
+
+class Analyses:
+    """The analyses of a model as it stands. An edit of the model calls for `after_edit`."""
+
+    def __init__(
+        self, model: ir.Model, options: Options, earlier: ModelFacts | None = None
+    ) -> None:
+        self.model, self.options = model, options
+        self.backend = backend_for(options)
+        self.opset: int = opset_of(model)
+        self._facts: ModelFacts | None = None
+        self._earlier = earlier
+        self._opset_objections: dict[int, str] = {}
+
+    def after_edit(self) -> "Analyses":
+        """Return the analyses of the edited model, which reuse the facts that still hold."""
+        return Analyses(self.model, self.options, self._facts or self._earlier)
+
+    @property
+    def facts(self) -> ModelFacts:
+        if self._facts is None:
+            self._facts, self._earlier = infer(self.model, self._earlier), None
+        return self._facts
+
+    @property
+    def main_facts(self) -> Facts:
+        """The facts of the main graph."""
+        return self.facts[self.model.graph]
+
+    @functools.cached_property
+    def matches(self) -> list[tuple[ir.Node, list[Block] | Refusal]]:
+        """Each candidate for attention, with its blocks or the reason why it has none."""
+        return list(search(self.facts))
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        return [block for _, match in self.matches if isinstance(match, list) for block in match]
+
+    @functools.cached_property
+    def interface(self) -> Interface:
+        return describe(self.model, self.facts, self.blocks)
+
+    def opset_objection(self, wanted: int) -> str:
+        """Say why the model cannot have at least the opset `wanted`; empty if it can."""
+        if wanted not in self._opset_objections:
+            found = opset_objection(self.model, self.facts, self.backend, wanted)
+            self._opset_objections[wanted] = found
+        return self._opset_objections[wanted]
+
+
+def analyses_of(model: ir.Model) -> Analyses:
+    """Validate and sort a model that no pass has seen, and return its analyses."""
+    validation.validate(model)
+    validation.sort(model.graph)
+    return Analyses(model, Options())

@@ -1,0 +1,174 @@
+"""Passes made of small rules, each of which looks at one node and what leads up to it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
+from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, kind, name_of, producers
+from onnx_sdpa_fuse.report.data import NearMiss, Rewrite
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Pass, Proposal, fold_shape_readers
+from onnx_sdpa_fuse.symbolic import sizes
+
+
+@dataclass(frozen=True)
+class Match:
+    """`emit` builds a new value for each of `values`."""
+
+    title: str  # Empty for what is not worth a line in the report.
+    operator: str  # The new node that matters, for the report; empty if there is none.
+    values: Sequence[ir.Value]
+    emit: Callable[[Builder], Sequence[ir.Value]]
+    # The original values that it makes needless. No other match of the pass may replace them.
+    absorbed: Sequence[ir.Value] = ()
+    opset: int = 1
+    # Inputs of other nodes that get a value of their own.
+    inputs: Mapping[tuple[ir.Node, int], Callable[[Builder], ir.Value]] = field(
+        default_factory=dict
+    )
+
+
+class Site(NamedTuple):
+    """Where a rule looks."""
+
+    node: ir.Node
+    facts: Facts
+    analyses: Analyses
+
+    @property
+    def result(self) -> ir.Value:
+        return self.node.outputs[0]
+
+    def allows_opset(self, opset: int) -> bool:
+        return not self.analyses.opset_objection(opset)
+
+    def matches(self, idiom: Idiom) -> Iterator[Bindings]:
+        return idiom.matches(self.analyses.model, self.result)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`find` returns None for a node that is none of its business.
+
+    For one that nearly matches, it raises `UnprovenError`, and `--explain` shows the reason.
+    """
+
+    title: str
+    ends_at: Container[str] | None  # The operators that it looks at; None for all.
+    find: Callable[[Site], Match | None]
+
+    def only_at(self, nodes: Container[ir.Node]) -> "Rule":
+        """Return this rule, limited to `nodes`."""
+        return dataclasses.replace(
+            self, find=lambda site: self.find(site) if site.node in nodes else None
+        )
+
+    def sparing_emitted(self) -> "Rule":
+        """Return this rule, but not at or just after the nodes of an earlier run.
+
+        Those may look needless, as a fence does, and are there on purpose.
+        """
+
+        def find(site: Site) -> Match | None:
+            match = self.find(site)
+            nodes = producers((site.result, *match.absorbed)) if match else []
+            nodes += [each for node in nodes for each in node.predecessors()]
+            return None if any(map(is_emitted, nodes)) else match
+
+        return dataclasses.replace(self, find=find)
+
+
+class Found(NamedTuple):
+    """The matches of a pass, each with its last node, and the rules that nearly matched."""
+
+    matches: list[tuple[ir.Node, Match]]
+    near_misses: list[NearMiss]
+
+
+def bypass(title: str, old: ir.Value, new: ir.Value) -> Match:
+    """`old` equals `new`, which exists already."""
+    return Match(title, "", [old], lambda builder: [new])
+
+
+def rule_pass(rules: Sequence[Rule], *, only_prepares: bool = False) -> Pass:
+    """Return a pass that applies `rules`. At each node, the first one that matches wins."""
+
+    def decide(analyses: Analyses) -> Proposal:
+        return proposal_of(analyses, _search(analyses, rules), only_prepares=only_prepares)
+
+    return decide
+
+
+def proposal_of(analyses: Analyses, found: Found, *, only_prepares: bool) -> Proposal:
+    matches = found.matches
+    rewrites = [Rewrite(m.title, name_of(node), m.operator) for node, m in matches if m.title]
+    return Proposal(
+        findings=[*rewrites, *found.near_misses],
+        emit=functools.partial(_emit, analyses, matches) if matches else None,
+        opset=max((each.opset for _, each in matches), default=1),
+        only_prepares=only_prepares,
+    )
+
+
+def near_miss(title: str, node: ir.Node, error: UnprovenError) -> NearMiss:
+    return NearMiss(title, name_of(node), name_of(node), f"{error.reason}.")
+
+
+def _search(analyses: Analyses, rules: Sequence[Rule]) -> Found:
+    """Go from the last node to the first, so that the longest form of an idiom wins."""
+    matches: list[tuple[ir.Node, Match]] = []
+    misses: dict[ir.Node, NearMiss] = {}
+    replaced: set[ir.Value] = set()
+    taken: set[ir.Value] = set()
+
+    @functools.cache
+    def rules_for(operator: str) -> list[Rule]:
+        return [each for each in rules if each.ends_at is None or operator in each.ends_at]
+
+    for graph, facts in analyses.facts.items():
+        for node in filter(facts.is_live, reversed(graph)):
+            for rule in rules_for(kind(node)):
+                if node.outputs[0] in taken:
+                    break
+                try:
+                    match = rule.find(Site(node, facts, analyses))
+                except UnprovenError as error:
+                    misses.setdefault(node, near_miss(rule.title, node, error))
+                    continue
+                if match is None or _needs_itself(match, facts):
+                    continue
+                if taken.isdisjoint(match.values) and replaced.isdisjoint(match.absorbed):
+                    matches.append((node, match))
+                    replaced.update(match.values)
+                    taken.update(match.values, match.absorbed)
+    left = [miss for node, miss in misses.items() if node.outputs[0] not in taken and miss.kind]
+    return Found(matches[::-1], left[::-1])
+
+
+def _needs_itself(match: Match, facts: Facts) -> bool:
+    """Whether only a value that goes can tell one of its sizes, as after a Reshape at run time."""
+    going = {*match.values, *match.absorbed}
+    shapes = (facts.shape(value) for value in match.values if facts.has_shape(value))
+    symbols = (symbol for shape in shapes for size in shape for symbol in sizes.symbols(size))
+    return any(symbol.source in going for symbol in symbols)
+
+
+def _emit(analyses: Analyses, matches: list[tuple[ir.Node, Match]], edit: Edit) -> None:
+    for node, match in matches:
+        # A Shape of a replaced value stays: sizes that are spelled out prove less to later passes.
+        fold_shape_readers(
+            edit, analyses, [each for each in match.absorbed if each not in match.values]
+        )
+        for (user, index), emit in match.inputs.items():
+            edit.replace_input(user, index, emit(edit.builder(graph_of(user))))
+        for old, new in zip(match.values, match.emit(edit.builder(graph_of(node))), strict=True):
+            edit.replace(old, new)

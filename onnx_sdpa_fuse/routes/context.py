@@ -1,0 +1,61 @@
+"""What holds for a block besides its own graph, and the refusals that every route shares."""
+
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, exceeds_the_grid, is_aligned
+from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
+from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.routes.plan import Context
+
+# Below this many scores for each head, a guard costs more than a bias does.
+_FEWEST_GUARDED_SCORES = 128 * 128
+
+
+def context_of(
+    block: Block, analyses: Analyses, *, mask_readers: int, sorts_tokens: bool = False
+) -> Context:
+    options, backend = analyses.options, analyses.backend
+    is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
+    is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
+    may_guard = options.guards and backend.is_onnxruntime
+    return Context(
+        backend=backend,
+        is_steady=is_steady,
+        guards=may_guard and _guard_pays(block, analyses, is_steady, mask_readers > 1),
+        mask_readers=mask_readers,
+        sorts_tokens=sorts_tokens,
+        cuts_launches=options.layers and backend.is_cuda and backend.has(STANDARD_ATTENTION),
+        needs_gain=not backend.always_gains and options.target == "auto",
+        opset=analyses.opset,
+        opset_objection=analyses.opset_objection,
+    )
+
+
+def check_can_be_fused(block: Block, options: Options) -> None:
+    """Refuse a block that no operator takes, or that the user has ruled out."""
+    if options.strict_scale and (not block.has_default_scale or block.query_scales):
+        scale = "known only at run time or per head" if block.query_scales else f"{block.scale:.6g}"
+        raise Refusal(
+            block.node, f"Its scale is {scale}, not 1/sqrt(d). Drop --strict-scale to fuse it."
+        )
+    if exceeds_the_grid(block.batch):  # The result must run on CUDA, whatever it is tuned for.
+        reason = f"Its batch of {block.batch} is above the {LARGEST_GRID:,} that CUDA kernels take."
+        raise Refusal(block.node, reason)
+
+
+def _guard_pays(block: Block, analyses: Analyses, is_steady: bool, shares_mask: bool) -> bool:
+    """On a device, a guard costs a dozen small kernels and one wait, once per run."""
+    if analyses.options.target == "gqa":
+        return True
+    if not analyses.backend.is_cuda:
+        return not shares_mask  # The CPU would hold the weights of all those layers twice.
+    if block.cache or block.has_fixed_cache:
+        return True
+    scores = block.queries * block.keys
+    if isinstance(scores, int) and scores < _FEWEST_GUARDED_SCORES:
+        return False
+    band = block.mask.band
+    is_causal = block.mask.resembles == "causal" or (band is not None and band.offset is not None)
+    has_fast_bias = is_steady and block.is_half and is_aligned(block.queries)
+    return shares_mask or is_causal or not has_fast_bias

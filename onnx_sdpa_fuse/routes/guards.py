@@ -1,0 +1,102 @@
+"""The run-time tests that choose a route. Layers with the same mask share them."""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.facts.bias import HIDING, TokenMask
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.routes import bias as biases
+from onnx_sdpa_fuse.routes.plan import (
+    AtMost,
+    BiasMatches,
+    Condition,
+    RightPadded,
+    Sortable,
+    Unpadded,
+)
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.tokens.order import holds
+
+
+class Guard(NamedTuple):
+    passes: ir.Value
+    lengths: ir.Value | None = None  # [batch], from a test that measures them.
+
+
+def tested(builder: Builder, block: Block, condition: Condition) -> Guard:
+    match condition:
+        case AtMost(small, large):
+            return Guard(builder.op("Less", builder.shape((small - large,)), builder.shape((1,))))
+        case Unpadded(token_mask):
+            return Guard(_none(builder, _differs(builder, token_mask, token_mask.visible)))
+        case RightPadded(token_mask) | Sortable(token_mask):
+            return _with_lengths(builder, token_mask, in_order=isinstance(condition, RightPadded))
+        case _:
+            return _bias_matches(builder, block, condition)
+
+
+def _none(builder: Builder, flags: ir.Value) -> ir.Value:
+    return builder.op("Less", builder.sum(builder.cast(flags, FLOAT)), builder.constant(0.5))
+
+
+def _differs(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
+    if token_mask.tensor.dtype == BOOL:
+        return holds(builder, token_mask, 1 - number)
+    return builder.op("Not", holds(builder, token_mask, number))
+
+
+def _with_lengths(builder: Builder, token_mask: TokenMask, *, in_order: bool) -> Guard:
+    """In the mask's own sizes: another test compares those with the block's."""
+    visible = holds(builder, token_mask, token_mask.visible)
+    batch, *_, keys = token_mask.tensor.view.shape
+    lengths = _lengths(builder, visible, 1)
+    if in_order:
+        wrong = builder.op("Xor", _before(builder, keys, lengths), visible)
+    else:
+        wrong = builder.op("Less", builder.sum(builder.cast(visible, INT64), 3), lengths)
+    if token_mask.tensor.dtype != BOOL:
+        others = (_differs(builder, token_mask, number) for number in (0, 1))
+        wrong = builder.op("Or", wrong, builder.op("And", *others))
+    return Guard(_none(builder, wrong), builder.reshape(lengths, (batch, 1, 1, 1), (batch,)))
+
+
+def _bias_matches(builder: Builder, block: Block, condition: BiasMatches) -> Guard:
+    bias = biases.with_all_keys(builder, biases.combined(builder, block), block.keys)
+    value = builder.converted(View.of(bias.value, bias.shape), bias.dtype, FLOAT)
+    visible = builder.op("Equal", value, builder.constant(0))
+    if not (condition.causal or condition.lengths):
+        return Guard(_none(builder, builder.op("Not", visible)))
+    ends, lengths = builder.on_device(block.keys), None
+    if condition.lengths:
+        last_row = builder.slice(builder.slice(visible, 2, -1, bias.shape[2]), 1, 0, 1)
+        ends = _lengths(builder, last_row, block.queries if condition.causal else 1)
+        lengths = _per_batch(builder, block, ends, bias.shape[0])
+    if condition.causal:
+        first = builder.op("Sub", ends, builder.on_device(block.queries - 1))
+        ends = builder.op("Add", first, biases.positions(builder, block.queries, 2))
+    hidden = builder.op("Less", value, builder.constant(HIDING + 0.5))
+    is_position_bias = builder.op("Not", builder.op("Or", visible, hidden))
+    wrong = builder.op("Xor", _before(builder, block.keys, ends), visible)
+    return Guard(_none(builder, builder.op("Or", wrong, is_position_bias)), lengths)
+
+
+def _before(builder: Builder, keys: Size, ends: ir.Value) -> ir.Value:
+    return builder.op("Less", biases.positions(builder, keys, 3), ends)
+
+
+def _lengths(builder: Builder, visible: ir.Value, fewest: Size) -> ir.Value:
+    """A row with fewer visible keys than `fewest` gets a length that it then fails to match.
+
+    Counting in integers keeps the lengths exact if the model is later converted to float16.
+    """
+    count = builder.sum(builder.cast(visible, INT64), 3)
+    return builder.op("Max", count, builder.on_device(fewest))
+
+
+def _per_batch(builder: Builder, block: Block, lengths: ir.Value, count: Size) -> ir.Value:
+    view = View.of(lengths, (count, 1, 1, 1))
+    return builder.view(view.reshape((count,)).expand((block.batch,)))

@@ -1,0 +1,142 @@
+"""com.microsoft GroupQueryAttention: flash attention with sliding windows and sinks."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import Block, Rotary
+from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Kernel
+from onnx_sdpa_fuse.backends.releases import WINDOW
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute
+from onnx_sdpa_fuse.graph.tensors import INT32
+from onnx_sdpa_fuse.routes.plan import AtMost, Context, MaskForm, OperandChanges
+from onnx_sdpa_fuse.routes.targets import base
+from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted, Operands, Target
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
+
+# A window that hides nothing. Any window keeps the operator off cuDNN and its plans.
+_ENDLESS_WINDOW = 2**30
+_ROTARY_ALIGNMENT = 16
+_SHARES_ITS_CACHE = "past and present are one buffer"  # A doc string, for people.
+
+
+class GroupQueryAttention(Target):
+    name = "gqa"
+    operator = operators.GROUP_QUERY
+
+    def objections(self, block: Block, form: MaskForm, context: Context) -> list[str]:
+        found = []
+        if form.bias:
+            found.append("with a bias it runs unfused")
+        elif form.lengths or not (form.causal and base.appends_in_step(block, form)):
+            found.append("it needs causal attention with one new key for each query")
+        if not context.backend.has_feature(WINDOW) and _window(block, form, context):
+            found.append(f"its window is wrong in {context.backend.name}")
+        if block.head_size != block.value_size:
+            found.append("it needs equal key and value head sizes")
+        if limit := base.head_limit(block, OperandChanges(), LARGEST_FLASH_HEAD):
+            found.append(limit)
+        if block.sink and any(block.sink.view.varies_along(axis) for axis in (0, 2)):
+            found.append("it takes one sink for each head")
+        if block.sink and block.is_half:  # In float32 it runs on the CPU, which keeps them.
+            found.append("without flash attention, as on a T4, it drops sinks")
+        if base.overflows_the_grid(block):
+            found.append(f"its kernels take at most {LARGEST_GRID:,} keys of so many channels")
+        return found
+
+    def conditions(self, block: Block, form: MaskForm) -> tuple[AtMost, ...]:
+        several = (block.batch - 1) * (block.queries - 1) * block.past
+        if form.one_query or sizes.at_most(several, 0):
+            return ()
+        return (AtMost(several, 0, "not several tokens onto a batch's past"),)
+
+    def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
+        rotates = form.takes_feeders and _can_rotate(block)
+        is_packed = (
+            block.joined_qkv is not None
+            and not block.query_scales
+            and (rotates or not block.rotary)
+        )
+        return OperandChanges(
+            folds_cache=block.cache is not None,
+            folds_rotary=rotates,
+            joins_operands=form.takes_feeders and is_packed,
+        )
+
+    def kernel(
+        self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
+    ) -> Kernel:
+        is_plain = _window(block, form, context) is None and block.cap is None and not block.sink
+        return Kernel.of("cudnn" if is_plain else "flash", "flash")
+
+    def emit(
+        self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
+    ) -> Emitted:
+        counts, sink = operands.counts, None
+        if block.sink is not None:
+            by_head = block.sink.view.with_axes(block.sink.view.axes[1:2])
+            sink = builder.converted(by_head, block.sink.dtype, block.dtype)
+        total = counts.capacity if counts and counts.capacity else block.keys
+        rotary = block.rotary if operands.changes.folds_rotary else None
+        # Counts of new tokens keep it off cuDNN too, and flash is faster without a window.
+        window = form.window if counts and counts.queries else _window(block, form, context)
+        inputs = [
+            *_tokens(builder, block, operands),
+            *(operands.past or (None, None)),
+            builder.cast(_last_keys(builder, block, counts), INT32),
+            builder.cast(builder.scalar(total), INT32),
+            *(_angles(builder, rotary, total, block.dtype) if rotary else (None,) * 3),
+            *(None, sink, None, None, None, None),
+            builder.cast(counts.queries, INT32) if counts and counts.queries else None,
+        ]
+        output, *present = builder.node(
+            "GroupQueryAttention",
+            *inputs,
+            domain=MICROSOFT,
+            outputs=3,  # CUDA needs the present even without a past.
+            num_heads=block.heads,
+            kv_num_heads=block.kv_heads,
+            scale=operands.scale,
+            softcap=block.cap,
+            local_window_size=window,
+            do_rotary=1 if rotary else None,
+            rotary_interleaved=attribute(rotary.node, "interleaved") if rotary else None,
+        )
+        output.dtype = block.dtype
+        if (node := output.producer()) and counts and counts.capacity:
+            node.doc_string = _SHARES_ITS_CACHE
+        return Emitted(base.from_rows(output, operands), tuple(present[: len(operands.past)]))
+
+
+def _can_rotate(block: Block) -> bool:
+    widths = (block.head_size, 2 * block.rotary.tables[0].shape[1]) if block.rotary else (1,)
+    return all(sizes.is_multiple(width, _ROTARY_ALIGNMENT) for width in widths)
+
+
+def _tokens(builder: Builder, block: Block, operands: Operands) -> Iterable[ir.Value | None]:
+    if operands.changes.joins_operands and block.joined_qkv is not None:
+        return builder.view(block.joined_qkv), None, None
+    return map(builder.rows, (operands.query, operands.key, operands.value))
+
+
+def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Value:
+    if counts is None:
+        return builder.op(
+            "Expand", builder.on_device(block.keys - 1), builder.shape((block.batch,))
+        )
+    return builder.op("Relu", builder.op("Sub", counts.keys, builder.constant(1)))
+
+
+def _angles(
+    builder: Builder, rotary: Rotary, total: Size, dtype: ir.DataType
+) -> Iterator[ir.Value]:
+    yield from (builder.long_table(table, total, dtype) for table in rotary.tables)
+    yield rotary.positions
+
+
+def _window(block: Block, form: MaskForm, context: Context) -> int | None:
+    avoids_cudnn = block.is_half and not context.is_steady and context.backend.has_feature(WINDOW)
+    return form.window or (_ENDLESS_WINDOW if avoids_cudnn else None)

@@ -1,0 +1,68 @@
+"""com.microsoft Attention: MultiHeadAttention's kernels behind one packed projection."""
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.backends.kernels import SHORTEST_PACKED_FLASH, Kernel, is_aligned
+from onnx_sdpa_fuse.facts.linear import joined
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import MICROSOFT
+from onnx_sdpa_fuse.routes.plan import Context, MaskForm, OperandChanges
+from onnx_sdpa_fuse.routes.targets import base
+from onnx_sdpa_fuse.routes.targets.base import Emitted, Operands
+from onnx_sdpa_fuse.routes.targets.mha import MultiHeadAttention, has_tensorrt_kernel
+from onnx_sdpa_fuse.symbolic import sizes
+
+
+class ProjectingAttention(MultiHeadAttention):
+    name = "packed"
+    operator = operators.PROJECTING_ATTENTION
+    projects = True
+
+    def objections(self, block: Block, form: MaskForm, context: Context) -> list[str]:
+        found = []
+        is_straight = not (block.sink or block.rotary or block.cache or block.query_scales)
+        is_straight = is_straight and len({layer.width for layer in block.projections}) == 1
+        if not is_straight or not any(layer.bias for layer in block.projections):
+            found.append("it needs query, key and value straight from linear layers on one tensor")
+        if block.dtype != ir.DataType.FLOAT16 or block.has_wide_scores:
+            found.append("packing is measured to pay only in float16")
+        if base.has_odd_heads(block):
+            found.append("it cannot pad an odd head size")
+        return found + super().objections(block, form, context)
+
+    def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
+        # Without cuDNN, a bias on any other length would run on the math kernel.
+        return OperandChanges(pads_tokens=form.bias and not is_aligned(block.queries))
+
+    def kernel(
+        self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
+    ) -> Kernel:
+        kernel = super().kernel(block, form, changes, context)
+        if kernel.ampere == "flash" and sizes.at_most(block.queries, SHORTEST_PACKED_FLASH - 1):
+            return kernel._replace(ampere=kernel.turing)
+        return kernel
+
+    def _suits_tensorrt(self, block: Block, form: MaskForm, changes: OperandChanges) -> bool:
+        return not (form.bias or form.causal) and has_tensorrt_kernel(block)
+
+    def emit(
+        self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
+    ) -> Emitted:
+        layer, extra = joined(builder, block.projections, block.dtype), operands.extra_tokens
+        assert layer.bias is not None
+        output = builder.op(
+            "Attention",
+            *map(
+                builder.view,
+                (builder.padded(layer.source, 1, extra, block.dtype), layer.weights, layer.bias),
+            ),
+            *(None, None, operands.bias),
+            domain=MICROSOFT,
+            num_heads=block.heads,
+            scale=operands.scale,
+            unidirectional=1 if form.causal else None,
+        )
+        output = output if extra == 0 else builder.slice(output, 1, 0, block.queries)
+        return Emitted(base.from_rows(output, operands))

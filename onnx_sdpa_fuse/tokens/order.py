@@ -1,0 +1,115 @@
+"""The nodes that move tokens. Indices count all the tokens of a batch, row by row."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.facts.bias import TokenMask
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.queries import data_sources, is_emitted, kind, operand
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
+from onnx_sdpa_fuse.tokens.region import TokenRegion
+
+# The doc strings of the Gathers that move tokens. They are for people: `move_of` reads structure.
+SORTS, DROPS, RESTORES = "moves real tokens to the front", "drops padding", "restores the tokens"
+# The node that makes the indices of each.
+_MOVES = {"ScatterElements": SORTS, "NonZero": DROPS, "CumSum": RESTORES}
+
+
+class Order(NamedTuple):
+    """Two vectors of indices: into the original tokens, and into the moved ones."""
+
+    forth: ir.Value
+    back: ir.Value
+
+
+def holds(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
+    """Return booleans that say where the mask holds `number`, which is 0 or 1."""
+    view, dtype = token_mask.tensor.view, token_mask.tensor.dtype
+    if dtype == BOOL:
+        return builder.view(view) if number else builder.op("Not", builder.view(view))
+    return builder.op("Equal", builder.converted(view, dtype, FLOAT), builder.constant(number))
+
+
+def flags(builder: Builder, token_mask: TokenMask, tokens: Tokens) -> ir.Value:
+    """[batch, length]: 1 at real tokens and 0 at padding. The run fails if the mask is not that."""
+    real = builder.cast(holds(builder, token_mask, token_mask.visible), INT64)
+    return builder.op("Reshape", real, builder.shape((tokens.batch, tokens.length)))
+
+
+def real_first(builder: Builder, real: ir.Value, tokens: Tokens) -> Order:
+    """Each row's real tokens go to its front, and keep their order."""
+    shape = (tokens.batch, tokens.length)
+    one = builder.constant(1, INT64)
+    every = builder.range(tokens.count)
+    own = builder.reshape(every, (tokens.count,), shape)
+    # A real token passes the padding before it, and padding passes the real tokens after it.
+    padding_before = builder.op("CumSum", builder.op("Sub", one, real), one)
+    real_after = builder.op("CumSum", real, one, reverse=1)
+    ahead, behind = builder.op("Sub", own, padding_before), builder.op("Add", own, real_after)
+    back = builder.op("Where", builder.cast(real, BOOL), ahead, behind)
+    back = builder.reshape(back, shape, (tokens.count,))
+    return Order(builder.op("ScatterElements", every, back, every), back)
+
+
+def by_token(builder: Builder, layout: TokenLayout, tokens: Tokens) -> ir.Value:
+    """[tokens, the rest]"""
+    first = tokens.first(layout).apply(layout.view)
+    return builder.view(first.reshape((tokens.count, first.shape[2])))
+
+
+def laid_out(builder: Builder, rows: ir.Value, like: TokenLayout, tokens: Tokens) -> ir.Value:
+    """The inverse of `by_token`."""
+    first = tokens.first(like)
+    return builder.view(first.undo(View.of(rows, (tokens.count, first.shape[2])), like.view.shape))
+
+
+def picked(builder: Builder, rows: ir.Value, indices: ir.Value, mark: str) -> ir.Value:
+    value = builder.op("Gather", rows, indices)
+    if node := value.producer():
+        node.doc_string = mark
+    return value
+
+
+def move_of(node: ir.Node) -> str | None:
+    """Return `SORTS`, `DROPS` or `RESTORES` for a Gather with which this tool moves tokens."""
+    if kind(node) != "Gather" or not is_emitted(node) or "axis" in node.attributes:
+        return None
+    passed = ("Reshape", "Where", "Add", "Sub")
+    for value in walk([operand(node, 1)], lambda each: data_sources(each, passed)):
+        if move := _MOVES.get(kind(value.producer())):
+            return move
+    return None
+
+
+def moved(builder: Builder, layout: TokenLayout, tokens: Tokens, order: Order) -> ir.Value:
+    rows = picked(builder, by_token(builder, layout, tokens), order.forth, SORTS)
+    return laid_out(builder, rows, layout, tokens)
+
+
+def reorder(
+    edit: Edit,
+    region: TokenRegion,
+    order: Order,
+    choose: Callable[[ir.Value, ir.Value], ir.Value] = lambda plain, moved: moved,
+    finish: Callable[[ir.Value, ir.Value], ir.Value] = lambda original, rows: rows,
+) -> None:
+    """Move the tokens within `region`.
+
+    `choose` gets each value as it is and as moved. `finish` gets each that leaves, and its rows.
+    """
+    builder, tokens = edit.builder(region.graph), region.tokens
+    for (node, index), layout in region.entries.items():
+        value = choose(operand(node, index), moved(builder, layout, tokens, order))
+        edit.replace_input(node, index, value)
+    for value, users in region.exits.items():
+        layout = region.layout(value)
+        rows = finish(
+            value, picked(builder, by_token(builder, layout, tokens), order.back, RESTORES)
+        )
+        edit.insert_after(value, choose(value, laid_out(builder, rows, layout, tokens)), users)

@@ -1,0 +1,271 @@
+"""Prove that some blocks, and the layers around them, mix tokens only through attention."""
+
+import contextlib
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.queries import (
+    element_inputs,
+    graph_of,
+    is_used,
+    label,
+    only_describes,
+    operand,
+    producers,
+    readers,
+)
+from onnx_sdpa_fuse.graph.refusals import Refusal, blaming
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Shape
+from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens, TokenStrides
+
+Use: TypeAlias = tuple[ir.Node, int]
+_UNKNOWN_WIDTH = 2**20
+_MOST_EXTRA_NODES = 400
+
+
+@dataclass
+class TokenRegion:
+    """Every node treats each token on its own, so the tokens may stand in any order."""
+
+    blocks: Sequence[Block]
+    facts: Facts
+    tokens: Tokens
+    nodes: dict[ir.Node, None] = field(default_factory=dict)
+    strides_of: dict[ir.Value, TokenStrides] = field(
+        default_factory=dict
+    )  # Of their and the blocks' results.
+    entries: dict[Use, TokenLayout] = field(default_factory=dict)  # What they read from outside.
+    exits: dict[ir.Value, list[ir.Node]] = field(default_factory=dict)  # And who reads from them.
+
+    @property
+    def graph(self) -> ir.Graph:
+        return graph_of(self.blocks[0].node)
+
+    def layout(self, value: ir.Value) -> TokenLayout:
+        return TokenLayout(View.of(value, self.facts.shape(value)), self.strides_of[value])
+
+
+def find_region(blocks: Sequence[Block], facts: Facts) -> TokenRegion:
+    """Raises a `Refusal` that names the node which stands in the way."""
+    return _Finder(blocks, facts).find()
+
+
+def operand_values(block: Block) -> list[ir.Value]:
+    return [base_value(block.operand(role).view) for role in OPERANDS]
+
+
+class _Finder:
+    def __init__(self, blocks: Sequence[Block], facts: Facts) -> None:
+        self._facts, self._graph = facts, graph_of(blocks[0].node)
+        self._tokens = Tokens(blocks[0].batch, blocks[0].queries)
+        self._region = TokenRegion(blocks, facts, self._tokens)
+        self._made_by = {each.value: block for block in blocks for each in block.results}
+        self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
+        self._live = self._needed_for(self._graph.outputs)
+        self._wanted: dict[ir.Value, TokenStrides] = {}  # The operands of the blocks.
+        # The new order is computed from these, so they must see the old one.
+        self._deciding = set(queries.ancestors(_order_sources(blocks[0])))
+
+    def find(self) -> TokenRegion:
+        for block in self._region.blocks:
+            with blaming(block.node):
+                self._place_block(block)
+        following, leading = self._following(), self._needed_for(self._wanted)
+        for node in filter(leading.__contains__, following):
+            with blaming(node):
+                self._add(node, self._forward(node, following))
+        self._extend_backward(following)
+        self._extend_forward(following)
+        region = self._region
+        for node in self._deciding & region.nodes.keys():
+            raise Refusal(node, f"The mask depends on {label(node)}, which is part of a layer.")
+        for block in region.blocks:
+            if any(region.strides_of.get(v) != self._wanted[v] for v in operand_values(block)):
+                raise Refusal(block.node, "Its tokens are not those of the layers before it.")
+        region.exits = self._exits()
+        return region
+
+    def _needed_for(self, values: Iterable[ir.Value]) -> set[ir.Node]:
+        """Return the nodes whose elements `values` depend on, once the blocks are one node each."""
+
+        def sources(value: ir.Value) -> list[ir.Value]:
+            if block := self._made_by.get(value):
+                return operand_values(block)
+            node = value.producer()
+            return element_inputs(node) if node else []
+
+        return set(producers(each for each in walk(values, sources) if each not in self._made_by))
+
+    def _following(self) -> dict[ir.Node, None]:
+        """The nodes that depend on the elements of a block's result, in their order."""
+        found: dict[ir.Node, None] = {}
+        for node in filter(self._live.__contains__, self._graph):
+            values = element_inputs(node)
+            is_following = any(each in self._made_by or each.producer() in found for each in values)
+            if is_following:
+                found[node] = None
+        return found
+
+    def _place_block(self, block: Block) -> None:
+        if block.node.graph is not self._graph or self._tokens.length == 1:
+            raise UnprovenError("the block stands in another graph, or has one token")
+        for role, value in zip(OPERANDS, operand_values(block), strict=True):
+            self._wanted[value] = self._tokens.in_base(block.operand(role).view, 0, 2)
+        width = block.heads * block.value_size
+        rows = TokenStrides(0 if block.batch == 1 else block.queries * width, width)
+        for result in block.results:
+            self._region.strides_of[result.value] = self._tokens.in_view(result.tensor.view, rows)
+
+    def _forward(self, node: ir.Node, following: Container[ir.Node]) -> list[TokenStrides]:
+        strides_of = self._region.strides_of
+        inputs = [
+            (at, value) for at, value in enumerate(node.inputs) if value in strides_of and value
+        ]
+        found = {
+            tuple(
+                self._tokens.after(node, at, strides_of[value], each, self._facts)
+                for each in _results(node)
+            )
+            for at, value in inputs
+        }
+        others = (value for value in queries.reads(node) if value not in strides_of)
+        is_late = any(v.producer() in following or v in self._made_by for v in others)
+        if len(found) != 1 or is_late or queries.subgraphs(node):
+            raise UnprovenError(f"{label(node)} mixes tokens, or may")
+        return list(found.pop())
+
+    def _inputs(self, node: ir.Node, strides: TokenStrides) -> dict[Use, TokenLayout]:
+        found = {
+            (node, at): self._tokens.before(node, at, strides, self._facts)
+            for at, value in enumerate(node.inputs)
+            if value is not None
+            and value not in self._region.strides_of
+            and not only_describes(node, value)
+        }
+        return {use: layout for use, layout in found.items() if layout}
+
+    def _add(self, node: ir.Node, strides_of: Sequence[TokenStrides]) -> None:
+        region = self._region
+        region.entries |= self._inputs(node, strides_of[0])
+        region.strides_of |= dict(zip(_results(node), strides_of, strict=True))
+        for value in node.outputs:
+            for use in value.uses():
+                region.entries.pop((use.node, use.idx), None)
+        region.nodes[node] = None
+
+    def _backward(self, node: ir.Node) -> list[TokenStrides]:
+        """Return the token strides of each result of a node that only the region reads."""
+        wanted = [
+            *self._wanted.items(),
+            *((operand(*use), e.strides) for use, e in self._region.entries.items()),
+        ]
+        is_whole = all(
+            e.view.shape == self._facts.shape(operand(*use))
+            for use, e in self._region.entries.items()
+            if operand(*use).producer() is node
+        )
+        found = [{strides for each, strides in wanted if each is value} for value in _results(node)]
+        if not is_whole or any(len(each) != 1 for each in found) or queries.subgraphs(node):
+            raise UnprovenError(f"{label(node)} is read in several ways")
+        strides_of = [each.pop() for each in found]
+        inputs = self._inputs(node, strides_of[0])
+        whole = [
+            (at, e)
+            for (_, at), e in inputs.items()
+            if e.view.shape == self._facts.shape(operand(node, at))
+        ]
+        if not whole or any(
+            [self._tokens.after(node, at, each.strides, v, self._facts) for v in _results(node)]
+            != strides_of
+            for at, each in whole
+        ):
+            raise UnprovenError(f"{label(node)} mixes tokens, or may")
+        return strides_of
+
+    def _extend_backward(self, following: Container[ir.Node]) -> None:
+        """Take in the first block's own layers, and go on to where the fewest numbers enter."""
+        best, leading = None, self._needed_for(self._wanted)
+        earlier = [node for node in self._graph if node in leading and node not in following]
+        earlier = [node for node in earlier if node.outputs[0] not in self._facts.constants]
+        for distance, node in enumerate(reversed(earlier)):
+            is_forced = any(value in self._wanted for value in node.outputs)
+            if not is_forced and distance >= _MOST_EXTRA_NODES:
+                continue
+            if is_forced:
+                with blaming(node):
+                    self._add(node, self._backward(node))
+                best = None
+            elif node not in self._deciding and not any(map(self._leaves, node.outputs)):
+                with contextlib.suppress(UnprovenError):
+                    self._add(node, self._backward(node))
+            if best is None or self._cost() <= best[0]:
+                best = self._cost(), self._snapshot()
+        self._region = best[1] if best else self._region
+
+    def _extend_forward(self, following: dict[ir.Node, None]) -> None:
+        """Go on to the last node at which the fewest numbers leave."""
+        later = [node for node in following if node not in self._region.nodes]
+        best = self._cost() + self._width(self._exits()), self._snapshot()
+        for node in later[:_MOST_EXTRA_NODES]:
+            with contextlib.suppress(UnprovenError):
+                self._add(node, self._forward(node, following))
+                if (cost := self._cost() + self._width(self._exits())) <= best[0]:
+                    best = cost, self._snapshot()
+        self._region = best[1]
+
+    def _snapshot(self) -> TokenRegion:
+        region = self._region
+        return TokenRegion(
+            region.blocks,
+            region.facts,
+            region.tokens,
+            {**region.nodes},
+            {**region.strides_of},
+            {**region.entries},
+        )
+
+    def _outside_readers(self, value: ir.Value) -> list[ir.Node]:
+        nodes = (
+            node for node in readers(value) if node in self._live or node.graph is not self._graph
+        )
+        return [node for node in nodes if node not in self._region.nodes]
+
+    def _leaves(self, value: ir.Value) -> bool:
+        return value.is_graph_output() or bool(self._outside_readers(value))
+
+    def _exits(self) -> dict[ir.Value, list[ir.Node]]:
+        leaving = filter(self._leaves, self._region.strides_of)
+        return {value: self._outside_readers(value) for value in leaving}
+
+    def _cost(self) -> int:
+        views = {each.view for each in self._region.entries.values()}
+        return sum(self._per_token(view.shape) for view in views)
+
+    def _width(self, values: Iterable[ir.Value]) -> int:
+        return sum(self._per_token(self._facts.shape(value)) for value in values)
+
+    def _per_token(self, shape: Shape) -> int:
+        width = sizes.divide_exactly(sizes.product(shape), self._tokens.count)
+        return width if isinstance(width, int) else _UNKNOWN_WIDTH
+
+
+def _order_sources(block: Block) -> list[ir.Value]:
+    """The padding mask, and the values off which its sizes and the block's are read."""
+    views = [each.tensor.view for each in block.bare_mask.token_masks]
+    lengths = (block.batch, block.queries, *(size for view in views for size in view.shape))
+    sources = (symbol.source for size in lengths for symbol in sizes.symbols(size))
+    return [*map(base_value, views), *(each for each in sources if each is not None)]
+
+
+def _results(node: ir.Node) -> list[ir.Value]:
+    return [node.outputs[0], *filter(is_used, node.outputs[1:])]
