@@ -15,3 +15,7 @@ class UnprovenError(FuseError):
 
 class ConversionError(FuseError):
     """The model is sound, but a conversion that was asked for cannot be made safely."""
+
+
+class UnmeasurableError(FuseError):
+    """The model cannot be run here: onnxruntime is missing, or no input can be made for it."""

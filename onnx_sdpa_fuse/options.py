@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from numpy.typing import NDArray
@@ -17,7 +18,9 @@ CHOICES = {
     "device": get_args(Device),
     "target": get_args(TargetName),
     "lengths": get_args(Lengths),
-    **dict.fromkeys(("guards", "strict_scale", "float16", "layers", "skip_padding"), (True, False)),
+    **dict.fromkeys(
+        ("guards", "strict_scale", "float16", "layers", "skip_padding", "fast"), (True, False)
+    ),
 }
 
 
@@ -34,6 +37,7 @@ class Keywords(TypedDict, total=False):
     skip_padding: bool
     shared_cache: int | None
     runtime: str
+    fast: bool
     inputs: Mapping[str, NDArray[Any]] | None
     dims: Mapping[str, int] | None
 
@@ -50,9 +54,12 @@ class Options:
     skip_padding: bool = False
     shared_cache: int | None = None
     runtime: str = "onnxruntime"
+    fast: bool = False
     # What `float16` measures its ranges on. The rest of the inputs is made up.
     inputs: Mapping[str, NDArray[Any]] | None = field(default=None, compare=False)
     dims: Mapping[str, int] | None = field(default=None, compare=False)
+    # Where the command found the model. Its settings there tell the real sizes of the inputs.
+    folder: Path | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -65,8 +72,14 @@ class Options:
             raise FuseError(
                 "shared_cache is for decoders and skip_padding for encoders: choose one"
             )
-        if (self.inputs or self.dims) and not self.float16:
-            raise FuseError("inputs and dims serve only to measure ranges, so they need float16")
+        if (self.inputs or self.dims) and not (self.float16 or self.fast):
+            raise FuseError(
+                "inputs and dims serve only to measure ranges: they need float16 or fast"
+            )
+
+    @property
+    def fuses_layers(self) -> bool:
+        return self.layers or self.fast
 
     def chosen(self) -> dict[str, object]:
         """The options that shape the result, as plain data."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends import releases
+from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.check.ranges import Ranges
 from onnx_sdpa_fuse.errors import FuseError
@@ -19,12 +20,13 @@ from onnx_sdpa_fuse.graph.queries import opset_of
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
-from onnx_sdpa_fuse.passes.cache.share import share_cache
+from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
 from onnx_sdpa_fuse.passes.feeders.stages import fuse_feeders, join_projections, tidy_feeders
 from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.layers import stages
 from onnx_sdpa_fuse.passes.padding.skip import skip_padding
 from onnx_sdpa_fuse.passes.respelling import respell_softmax
+from onnx_sdpa_fuse.passes.runtime.bfloat16 import CpuKernels
 from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
 from onnx_sdpa_fuse.report.data import (
     Conversion,
@@ -45,27 +47,29 @@ logger = logging.getLogger(__name__)
 _Entry = TypeVar("_Entry")
 
 
-def _passes(options: Options) -> Iterator[Pass]:
-    is_whole = any((options.float16, options.layers, options.skip_padding, options.shared_cache))
+def _passes(options: Options, backend: Backend) -> Iterator[Pass]:
+    layers = options.fuses_layers
+    is_whole = any((options.float16, layers, options.skip_padding, options.shared_cache))
+    cpu_kernels = CpuKernels()
     yield functools.partial(expose.inline_functions, always=is_whole)
-    yield from (expose.spell_out_sdpa, respell_softmax)
-    if options.layers:
+    yield from (expose.spell_out_sdpa, cpu_kernels.note_original, respell_softmax)
+    if layers:
         yield from (stages.drop_idle_nodes, stages.fuse_idioms)
-    if options.float16:
+    if options.float16 or (options.fast and backend.gains_from_float16):
         yield from (_prepare_for_float16, functools.partial(convert_to_float16, calibrate=Ranges))
     yield from (fuse_feeders, tidy_feeders)
-    if options.layers or options.shared_cache:
+    if layers or options.shared_cache:
         yield join_projections
-    if options.layers:
+    if layers:
         yield stages.join_neighbours
     if options.skip_padding:
         yield skip_padding
     if options.shared_cache:
-        yield share_cache
+        yield from (count_positions_from_the_past, share_cache)
     yield fuse_attention
-    if options.layers or options.shared_cache:
+    if layers or options.shared_cache:
         yield stages.fold_shapes
-    yield fit_runtime
+    yield from (cpu_kernels.restore, fit_runtime)
 
 
 def _prepare_for_float16(analyses: Analyses) -> Proposal:
@@ -102,11 +106,11 @@ def run(model: ir.Model, options: Options) -> tuple[Report, bool]:
 def _commit_all(analyses: Analyses) -> list[Proposal]:
     """The proposals that stand. The model is put back after an error, or mere preparation."""
     model, options = analyses.model, analyses.options
-    may_fail = options.float16 or options.shared_cache or analyses.backend.release
+    may_fail = options.float16 or options.fast or options.shared_cache or analyses.backend.release
     proposals: list[Proposal] = []
     backup = None
     try:
-        for decide in _passes(analyses.options):
+        for decide in _passes(options, analyses.backend):
             proposals.append(proposal := decide(analyses))
             if proposal.emit and (proposal.only_prepares or may_fail) and backup is None:
                 backup = copy_of(model)

@@ -38,7 +38,7 @@ class Backend:
     # By operator and whether it runs in 16 bits: why it cannot serve, and why it is slow.
     missing: Mapping[tuple[str, bool], str]
     slow: Mapping[tuple[str, bool], str]
-    float16_advice: tuple[str, ...] = ()
+    gains_from_float16: bool = True
     name: str = "onnxruntime"
     release: Release | None = None  # None for the newest.
     # Whether it is onnxruntime. Other runtimes get the default domain, no `If`, and plain forms.
@@ -59,11 +59,6 @@ class Backend:
     def has_feature(self, feature: str) -> bool:
         """Whether this runtime gets right one of the things that `releases.py` lists."""
         return self.release is None or FIRST_RELEASE[feature] <= self.release
-
-    def runs(self, operator: str, dtype: ir.DataType | None) -> bool:
-        """Whether a new node of this operator and type keeps the result running on both devices."""
-        record = operators.record(operator)
-        return self.has(operator) and (dtype in record.cpu or not self.is_onnxruntime)
 
     def has_float16_kernel(self, operator: str) -> bool:
         record = operators.record(operator)
@@ -118,7 +113,7 @@ _CPU = Backend(
             for each in operators.SKIP_NORMS
         },
     },
-    float16_advice=("On the CPU, float16 halves the file, but most layers run slower in it.",),
+    gains_from_float16=False,
 )
 
 

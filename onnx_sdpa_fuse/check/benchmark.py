@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
+
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.check.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.equivalents import needs_cuda
 from onnx_sdpa_fuse.check.generation import Generation
-from onnx_sdpa_fuse.check.inputs import InputMaker, Sample
+from onnx_sdpa_fuse.check.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.kernels import KernelRun, observe
 from onnx_sdpa_fuse.check.profiling import OperatorTime, slowest_operators, used_mib
 from onnx_sdpa_fuse.check.sessions import (
@@ -26,14 +28,18 @@ from onnx_sdpa_fuse.check.sessions import (
     scratch_folder,
 )
 from onnx_sdpa_fuse.check.shared_cache import CacheLayout
+from onnx_sdpa_fuse.check.trials import Request
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
+from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.report import wrapping
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
+from onnx_sdpa_fuse.tokens import order
 
 logger = logging.getLogger(__name__)
 _NEW_LENGTHS = 5
+_FIRST_STEP_TOKENS = 4  # Such as Whisper's markers for the language and the task.
 _WARM_UP_RUNS = 3
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 50, 1.0
 
@@ -107,24 +113,22 @@ def benchmark(
     provider = best_provider()
     with scratch_folder() as scratch:
         paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
-        maker = InputMaker(analyses_of(loading.load(paths[0])), dims or {}, inputs or {})
+        maker = InputMaker(
+            analyses_of(loading.load(paths[0])), dims or {}, inputs or {}, paths[0].parent
+        )
         model = loading.load(paths[1])
         if provider != CUDA and needs_cuda(model):
             raise FuseError("the result needs CUDA, so it cannot be timed here. Try --device cpu")
-        cache, request = (
-            CacheLayout(model),
-            WantedSizes(8, 512) if provider == CUDA else WantedSizes(1, 128),
-        )
-        request = (
-            WantedSizes(1, min(request.length, cache.capacity // 2)) if cache.capacity else request
-        )
-        sample, _ = maker.accepted(Session(paths[0], provider), request, "unpadded")
-        if cache.capacity:
+        cache = CacheLayout(model)
+        request, padding = _request(maker, model, cache, provider)
+        maker.most_tokens = cache.capacity
+        sample, _ = maker.accepted(Session(paths[0], provider), request, padding)
+        if cache.buffers:
             before, after = (
                 _generating(path, provider, sample, cache, path is paths[1]) for path in paths
             )
         else:
-            shorter = [] if inputs else _shorter_samples(maker, sample)
+            shorter = [] if inputs else _shorter_samples(maker, sample, padding)
             before, after = (_latency(path, provider, sample, shorter) for path in paths)
         logger.info("Asking onnxruntime for its kernels")
         feed = cache.shared(sample.feed)
@@ -133,9 +137,23 @@ def benchmark(
     return Benchmark(provider, sample.label, before, after, tuple(kernels), tuple(on_cpu), slowest)
 
 
-def _shorter_samples(maker: InputMaker, sample: Sample) -> list[Sample]:
+def _request(maker: InputMaker, model: ir.Model, cache: CacheLayout, provider: str) -> Request:
+    """Return the case that the result was made for."""
+    batch, length = (8, 512) if provider == CUDA else (1, 128)
+    if cache.buffers and maker.interface.encoder_keys:
+        return WantedSizes(1, 1, past=_FIRST_STEP_TOKENS, is_real=True), "unpadded"
+    if cache.capacity:
+        is_first_step = not cache.buffers
+        prompt = _FIRST_STEP_TOKENS if is_first_step else min(length, cache.capacity // 2)
+        return WantedSizes(1, prompt, is_real=is_first_step), "unpadded"
+    if order.DROPS in map(order.move_of, queries.all_nodes(model)):
+        return WantedSizes(max(batch, 8), length), "of many lengths"
+    return WantedSizes(batch, length, is_real=bool(maker.interface.signals)), "unpadded"
+
+
+def _shorter_samples(maker: InputMaker, sample: Sample, padding: Padding) -> list[Sample]:
     sizings = (maker.dimensions.shortened(sample.sizing, by + 1) for by in range(_NEW_LENGTHS))
-    return [maker.sample(sizing, "unpadded") for sizing in sizings if sizing is not None]
+    return [maker.sample(sizing, padding) for sizing in sizings if sizing is not None]
 
 
 def milliseconds(run: Callable[[], None]) -> float:
@@ -190,7 +208,7 @@ def _generating(
     for _ in range(_WARM_UP_RUNS):
         generation = Generation(session, prompt.feed, cache, is_shared=is_shared)
         times.append(milliseconds(generation.read_prompt))
-    batch, length = prompt.feed[cache.mask].shape
+    batch, length = generation.batch, generation.length
     steps = [
         milliseconds(generation.step)
         for _ in range(min(_MOST_RUNS, (cache.capacity or 0) - length))

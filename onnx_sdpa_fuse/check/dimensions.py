@@ -1,21 +1,39 @@
 """Sizes for a model's dynamic input dimensions that agree with each other."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
+from onnx_sdpa_fuse.files.settings import RealSizes
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Symbol
 
 Role: TypeAlias = Literal["batch", "length", "past", "total", "other", "extent"]
-# Sides of images and lengths of audio that models commonly insist on.
-_EXTENTS = (32, 64, 224, 16, 128, 256, 384, 512, 518, 1024, 3000, 16000)
-_SHORTER_LENGTHS = (64, 16, 5, 1)
+_SHORTER_LENGTHS = (256, 64, 16, 5, 1)
+_SHORTER_PASTS = (1000, 440, 120, 40)
+_LATE_POSITION = 3000
+_ENCODER_LENGTH = 77
+
+
+class _Extents(NamedTuple):
+    """The sides of an image, or the lengths of audio, to try in turn."""
+
+    quick: tuple[int, ...]
+    real: tuple[int, ...]
+
+
+_SIDES = (224, 256, 384, 512, 518, 1024, 128, 64, 32, 16)
+_PIXELS = _Extents((32, 64, *_SIDES), _SIDES)
+_LATENTS = _Extents((16, 32, 64, *_SIDES), (32, 64, *_SIDES))
+_SAMPLES = _Extents((16000, 12000, 1024), (48000, 16000, 1024))
+_FRAMES = _Extents((64, 128, 3000, *_SIDES), (512, 3000, *_SIDES))
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,7 @@ class WantedSizes:
     past: int = 0
     # The side of an image, or the length of audio, to pass over if another will do.
     avoided_extent: int | None = None
+    is_real: bool = False  # Whether images get their real size, and positions start late.
 
 
 @dataclass(frozen=True)
@@ -36,18 +55,22 @@ class Sizing:
     length: int
     past: int
     extent: int | None
+    first_position: int = 0
 
 
 class Dimensions:
     def __init__(
-        self, inputs: list[ir.Value], analyses: Analyses, pinned: Mapping[str, int]
+        self, inputs: list[ir.Value], analyses: Analyses, pinned: Mapping[str, int], real: RealSizes
     ) -> None:
+        self._real = real
         facts = self._facts = analyses.main_facts
         self._inputs, self._pinned = inputs, dict(pinned)
         self._interface = analyses.interface
         for value in inputs:
             if not facts.has_shape(value):
-                raise FuseError(f"the input '{value.name}' declares no shape; pass --inputs")
+                raise UnmeasurableError(
+                    f"the input '{value.name}' declares no shape; pass --inputs"
+                )
         self._roles: dict[Symbol, Role] = {}
         self._assign_roles()
         self.names = sorted({symbol.name for symbol in self._roles} - {"?"})
@@ -77,6 +100,8 @@ class Dimensions:
 
         if symbol in self._pasts:
             return "past"
+        if value in self._interface.positions and axis == self._facts.rank(value) - 1:
+            return "length"
         if "batch" in symbol.name.lower() or (axis == 0 and "seq" not in symbol.name):
             return "batch"
         is_last = axis == self._facts.rank(value) - 1
@@ -89,17 +114,56 @@ class Dimensions:
         )
 
     def sizings(self, request: WantedSizes) -> Iterator[Sizing]:
-        """Sizes as close to `request` as can be, then ever more modest ones."""
+        """Yield sizes as close to `request` as can be, and then ever more modest ones."""
+        longest = self._real.length or math.inf
         lengths = [request.length, *(each for each in _SHORTER_LENGTHS if each < request.length)]
-        extents = sorted(_EXTENTS, key=lambda each: each == request.avoided_extent)
-        choices = itertools.product(dict.fromkeys((request.batch, 1)), lengths, extents, (2, 0))
+        pasts = [request.past, *(each for each in _SHORTER_PASTS if each < request.past)]
+        pairs = [pair for pair in itertools.product(lengths, pasts) if sum(pair) <= longest]
+        pairs = pairs if request.is_real and pairs else list(itertools.product(lengths, pasts[:1]))
+        batches, gaps = dict.fromkeys((request.batch, 1)), (2, 0)
         seen: set[object] = set()
-        for batch, length, extent, gap in choices:
+        for batch, (length, past), extent, gap in itertools.product(
+            batches, pairs, self._extents(request), gaps
+        ):
             wanted: dict[Role, int] = {"batch": batch, "length": length, "other": length + gap}
-            sizing = self._sizing(wanted | {"past": request.past, "extent": extent}, self._pinned)
+            if request.is_real and self._is_decoder_of_an_encoder:
+                wanted["other"] = self._real.encoder_length or _ENCODER_LENGTH
+            sizing = self._sizing(wanted | {"past": past, "extent": extent}, self._pinned)
             if (key := tuple(sizing.shapes.values())) not in seen:
                 seen.add(key)
+                if request.is_real and (late := self._late_position(sizing)):
+                    yield dataclasses.replace(sizing, first_position=late)
                 yield sizing
+
+    @property
+    def _is_decoder_of_an_encoder(self) -> bool:
+        names = (str(value.name) for value in self._inputs)
+        return bool(self._interface.encoder_keys) or "encoder_hidden_states" in names
+
+    def _late_position(self, sizing: Sizing) -> int:
+        """Return where the positions of a model without a past can start at the latest."""
+        if self._pasts or not self._interface.positions:
+            return 0
+        rows = [self._interface.table_rows.get(each) for each in self._interface.positions]
+        return max(0, min([_LATE_POSITION, *(each - sizing.length for each in rows if each)]))
+
+    def _extents(self, request: WantedSizes) -> list[int]:
+        signals = [each for each in self._inputs if each in self._interface.signals]
+        shape = self._facts.shape(signals[0]) if signals else ()
+        channels = shape[1] if len(shape) > 2 else 1
+        if len(shape) > 3:
+            is_pixels = len(shape) == 4 and not {1, 3}.isdisjoint((channels, shape[-1]))
+            extents, own = (_PIXELS if is_pixels else _LATENTS), self._real.side
+        elif channels == 1:
+            extents, own = _SAMPLES, None
+        else:
+            extents, own = _FRAMES, self._real.frames
+        given = [own] if own else []
+        if request.is_real:
+            return [*given, *extents.real]
+        first, second, *others = extents.quick
+        found = dict.fromkeys([first, second, *given, *others])
+        return sorted(found, key=lambda each: each == request.avoided_extent)
 
     def shortened(self, sizing: Sizing, by: int) -> Sizing | None:
         """`sizing` with its past, or else its length, `by` shorter; None if that cannot be."""
@@ -127,8 +191,8 @@ class Dimensions:
     def _sizing(self, wanted: dict[Role, int], pinned: dict[str, int]) -> Sizing:
         chosen = {s: pinned.get(s.name, wanted.get(role, 0)) for s, role in self._roles.items()}
         by_role = {self._roles[symbol]: size for symbol, size in reversed(chosen.items())}
-        fixed = self._facts.shape(self._tokens)[1:2] if self._tokens else ()
-        length = by_role.get("length", fixed[0] if fixed and isinstance(fixed[0], int) else 1)
+        own = self._facts.shape(self._tokens)[1:2] if self._tokens else ()
+        length = by_role.get("length", _number(own[0]) if own else 1)
         past = by_role.get("past", 0)
         chosen |= {
             s: pinned.get(s.name, past + length) for s, r in self._roles.items() if r == "total"

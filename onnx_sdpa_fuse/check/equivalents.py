@@ -19,8 +19,13 @@ from onnx_sdpa_fuse.graph.queries import (
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
 
 
+def cuda_operators(model: ir.Model) -> list[str]:
+    """Name the operators in `model` that the CPU lacks, and that this tool can emit."""
+    return sorted({node.op_type for node in queries.all_nodes(model) if kind(node) in EQUIVALENTS})
+
+
 def needs_cuda(model: ir.Model) -> bool:
-    return any(kind(node) in EQUIVALENTS for node in queries.all_nodes(model))
+    return bool(cuda_operators(model))
 
 
 def replace_cuda_operators(model: ir.Model) -> None:

@@ -1,10 +1,12 @@
 """Inputs that a model accepts: token ids within the embedding, and masks and positions to match."""
 
 import contextlib
+import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -15,13 +17,22 @@ from onnx_sdpa_fuse.check import pasts
 from onnx_sdpa_fuse.check.dimensions import Dimensions, Sizing, WantedSizes
 from onnx_sdpa_fuse.check.sessions import Feed, RunError, Runner
 from onnx_sdpa_fuse.check.token_ids import LARGE_VOCABULARY, token_ids
-from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.facts.empty_axes import dimension
+from onnx_sdpa_fuse.files.settings import real_sizes
 from onnx_sdpa_fuse.graph.queries import attribute, kind, role_of
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
-Padding: TypeAlias = Literal["unpadded", "right-padded", "left-padded", "with an empty row"]
+Padding: TypeAlias = Literal[
+    "unpadded",
+    "right-padded",
+    "left-padded",
+    "with an empty row",
+    "ending in padding",
+    "of many lengths",
+]
 _MOST_ATTEMPTS = 60
 _MOST_ELEMENTS = 2**32
 _FEW_IDS = 8
@@ -38,8 +49,13 @@ class Sample:
 
 class InputMaker:
     def __init__(
-        self, analyses: Analyses, dims: Mapping[str, int], given: Mapping[str, Array]
+        self,
+        analyses: Analyses,
+        dims: Mapping[str, int],
+        given: Mapping[str, Array],
+        folder: Path | None = None,
     ) -> None:
+        """`dims` and `given` fix some sizes and inputs. `folder` may hold the model's settings."""
         model, self._facts = analyses.model, analyses.main_facts
         self.interface = analyses.interface
         self._masks = self.interface.masks
@@ -51,7 +67,9 @@ class InputMaker:
         self._inputs = [value for value in open_inputs if value.name not in self._given]
         # Given tokens still tell how long a mask must be.
         sized = [v for v in open_inputs if v in self._inputs or self._facts.has_shape(v)]
-        self.dimensions = Dimensions(sized, analyses, _sizes_of(sized, self._given) | dict(dims))
+        pinned = _sizes_of(sized, self._given) | dict(dims)
+        self.dimensions = Dimensions(sized, analyses, pinned, real_sizes(folder))
+        self.most_tokens: int | None = None  # With the past; set where a cache has a capacity.
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
         self.has_vocabulary = any(self._id_limit(v) > LARGE_VOCABULARY for v in self._inputs)
         self._switches = [value for value in self.interface.switches if value in self._inputs]
@@ -62,12 +80,21 @@ class InputMaker:
         self.rejected: dict[str, None] = {}  # The labels of samples that the model did not run.
 
     def accepted(
-        self, session: Runner, request: WantedSizes, padding: Padding
+        self, session: Runner, request: WantedSizes, padding: Padding, known: Container[str] = ()
     ) -> tuple[Sample, Feed]:
-        """The first sample near `request` that `session` runs, and its outputs."""
+        """Return the first sample near `request` that `session` runs, and its outputs.
+
+        A sample whose label is `known` is not run again, and comes without outputs.
+        """
         first_error = None
-        for _, sizing in zip(range(_MOST_ATTEMPTS), self.dimensions.sizings(request), strict=False):
+        sizings = self.dimensions.sizings(request)
+        if self.most_tokens:
+            fitting = [each for each in sizings if each.past + each.length <= self.most_tokens]
+            sizings = iter(fitting) if fitting else self.dimensions.sizings(request)
+        for sizing in itertools.islice(sizings, _MOST_ATTEMPTS):
             sample = self.sample(sizing, padding)
+            if sample.label in known:
+                return sample, {}
             with contextlib.suppress(RunError):  # Not every decoder takes a prompt.
                 sample.feed.update(self._real_pasts(session, sample))
             try:
@@ -76,15 +103,16 @@ class InputMaker:
             except RunError as error:
                 first_error = first_error or error
                 self.rejected[sample.label.removesuffix(f", {padding}")] = None
+        raise RunError(f"{self._rejection()}. It said: {str(first_error)[:300]}")
+
+    def _rejection(self) -> str:
         advice = "Pass real inputs with --inputs FEEDS.npz"
         if self._inputs and self.dimensions.names:
             advice += f", or sizes with --dim NAME=SIZE for: {', '.join(self.dimensions.names)}"
         what = "given inputs" if self._given else "inputs that were made for it"
         if self._given and self._inputs:
             what += ", with the rest made up"
-        raise RunError(
-            f"the original model rejects the {what}. {advice}. It said: {str(first_error)[:300]}"
-        )
+        return f"the original model rejects the {what}. {advice}"
 
     def rounded(self, feed: Feed) -> Feed:
         """The float32 noise of `feed`, with no more digits than float16 has."""
@@ -109,12 +137,16 @@ class InputMaker:
         random = np.random.default_rng(0)
         for value, shape in sizing.shapes.items():
             if math.prod(shape) > _MOST_ELEMENTS:
-                raise FuseError(f"the input '{value.name}' would have the huge shape {shape}")
+                raise UnmeasurableError(
+                    f"the input '{value.name}' would have the huge shape {shape}"
+                )
         feed = {
             str(value.name): self._content(value, sizing, padding, random) for value in self._inputs
         }
         words = [f"{name}={size}" for name, size in sizing.named.items() if "+" not in name]
         words += [f"{value.name}={feed[str(value.name)].all()}" for value in self._switches]
+        if sizing.first_position:
+            words.append(f"positions from {sizing.first_position:,}")
         if self.noise_scale != 1:
             words.append(f"noise of size {self.noise_scale:g}")
         if self.has_mask:
@@ -125,23 +157,21 @@ class InputMaker:
         return Sample(", ".join(words) or "fixed sizes", feed, sizing, self._real_tokens(feed))
 
     def _real_tokens(self, feed: Feed) -> Array | None:
-        masks = [
-            (str(value.name), each) for value, each in self._masks.items() if value.name in feed
-        ]
-        for name, values in masks:
-            mask = feed[name]
-            is_by_key = mask.ndim > 1 and set(mask.shape[1:-1]) <= {1}
-            if is_by_key and "encoder" not in name:
-                real = mask != np.array(values.padded).astype(mask.dtype)
-                return np.asarray(real).reshape(len(mask), mask.shape[-1])
-        return None
+        value = self.interface.token_mask
+        mask = feed.get(str(value.name)) if value else None
+        if value is None or mask is None or mask.ndim < 2 or set(mask.shape[1:-1]) - {1}:
+            return None
+        real = mask != np.array(self._masks[value].padded).astype(mask.dtype)
+        return np.asarray(real).reshape(len(mask), mask.shape[-1])
 
     def _content(
         self, value: ir.Value, sizing: Sizing, padding: Padding, random: np.random.Generator
     ) -> Array:
         name, shape, dtype = str(value.name).lower(), sizing.shapes[value], self._facts.dtype(value)
         if dtype is None or dtype in (ir.DataType.STRING, ir.DataType.BFLOAT16):
-            raise FuseError(f"cannot make the input '{value.name}' of its type; pass --inputs")
+            raise UnmeasurableError(
+                f"cannot make the input '{value.name}' of its type; pass --inputs"
+            )
         content: object
         if value in self._masks and shape:
             real, padded = self._masks[value]
@@ -157,7 +187,9 @@ class InputMaker:
             content = random.uniform(0.5, 1, shape) if is_setting else noise
             content = content / math.sqrt(_fan_in(value, shape))
         elif value in self.interface.positions:
-            content = sizing.past + np.arange(shape[-1])
+            content = self._positions(shape, sizing, padding)
+        elif name == PAST_LENGTH:
+            content = sizing.past
         elif re.search("len", name):
             content = sizing.length
         elif not shape:
@@ -165,6 +197,15 @@ class InputMaker:
         else:
             content = token_ids(shape, self._id_limit(value), random)
         return np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
+
+    def _positions(self, shape: tuple[int, ...], sizing: Sizing, padding: Padding) -> Array:
+        """Count the real tokens, as a generation loop does."""
+        mask = self.interface.token_mask
+        mask_shape = sizing.shapes.get(mask, ()) if mask in self._inputs and mask else ()
+        if mask_shape != (*shape[-2:-1], sizing.past + shape[-1]):
+            return np.asarray(sizing.first_position + sizing.past + np.arange(shape[-1]))
+        counts = _visible(mask_shape, padding).cumsum(-1)[..., sizing.past :]
+        return np.asarray(sizing.first_position + np.maximum(counts - 1, 0))
 
     def _id_limit(self, value: ir.Value) -> int:
         default = 1 if "type" in str(value.name) else _FEW_IDS
@@ -192,8 +233,16 @@ def _sizes_of(inputs: list[ir.Value], given: Feed) -> dict[str, int]:
 
 
 def _visible(shape: tuple[int, ...], padding: Padding) -> Array:
-    """The last row of the batch, or the only one, has a third of its keys padded, or all."""
+    """Pad a third of the keys, or all, in the batch's last row; or the last key of every row."""
     visible, third = np.ones(shape, bool), shape[-1] // 3
+    if padding == "of many lengths":  # Spread evenly, so that about half of the tokens are real.
+        lengths = np.linspace(shape[-1], max(1, shape[-1] // 16), shape[0])
+        return np.asarray(
+            visible & (np.arange(shape[-1]) < lengths.reshape(-1, *np.ones(len(shape) - 1, int)))
+        )
+    if padding == "ending in padding":
+        visible[..., max(1, shape[-1] - 1) :] = False
+        return visible
     hidden = {
         "unpadded": slice(0),
         "right-padded": slice(shape[-1] - third, None),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from onnx_sdpa_fuse.check.sessions import CPU, CUDA, Feed, Session
+from onnx_sdpa_fuse.check.sessions import CPU, CUDA, Feed, Session, scratch_folder
 from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT
 from onnx_sdpa_fuse.graph.queries import PREFIX
 
@@ -34,7 +34,7 @@ class KernelRun:
 
 def observe(path: Path, feed: Feed, provider: str) -> tuple[list[KernelRun], list[str]]:
     """The attention kernels of one run, and the nodes whose tensor work fell back to the CPU."""
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as printed:
+    with scratch_folder() as scratch, tempfile.TemporaryFile() as printed:
         with _debugging_into(printed):
             session = Session(path, provider, profile=Path(scratch, "profile"))
             session.run(feed)

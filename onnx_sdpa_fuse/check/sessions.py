@@ -17,8 +17,9 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.files import protos, saving
+from onnx_sdpa_fuse.files.staging import scratch_prefix
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.tensors import Array
@@ -40,7 +41,7 @@ def onnxruntime() -> Any:
     try:
         return importlib.import_module("onnxruntime")
     except ImportError as error:
-        raise FuseError(
+        raise UnmeasurableError(
             "verifying, benchmarking and converting to float16 need onnxruntime: install"
             " 'onnx-sdpa-fuse[gpu]', or 'onnx-sdpa-fuse[cpu]'"
         ) from error
@@ -96,7 +97,7 @@ def as_file(source: ModelSource, scratch: Path, name: str) -> Path:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="onnx-fuse-sdpa-") as folder:
+    with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder:
         yield Path(folder)
 
 

@@ -29,6 +29,9 @@ class Verification:
     outputs: tuple[OutputAgreement, ...] = ()
     rejected_inputs: tuple[str, ...] = ()
     missed_routes: tuple[str, ...] = ()
+    unexercised_blocks: tuple[str, ...] = ()  # Those that never saw more than one key.
+    pinned_choices: tuple[str, ...] = ()  # The TopK and ArgMax nodes that got the original's.
+    quantisation_noise: float = 0.0  # What the original's own rounding does to its outputs.
 
     def __str__(self) -> str:
         lines = wrapping.paragraph(self._summary())

@@ -21,8 +21,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     given = parser.parse_args(arguments)
     is_checked = given.verify or given.benchmark
-    if (given.dim or given.inputs) and not (is_checked or given.float16):
-        parser.error("--dim and --inputs need --verify, --benchmark or --float16")
+    if (given.dim or given.inputs) and not (is_checked or given.float16 or given.fast):
+        parser.error("--dim and --inputs need --verify, --benchmark, --fast or --float16")
     if given.against and not is_checked:
         parser.error("--against needs --verify or --benchmark")
     if given.against and (given.output or options_of(given) != Options()):
@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
             default=getattr(Options, name),
             help=f"{meaning} (default: %(default)s)",
         )
+    add("--fast", action="store_true", help="all that pays on the device")
     add("--layers", action="store_true", help="also fuse the rest of each layer")
     add("--float16", action="store_true", help="convert, keeping in float32 what needs it")
     add("--skip-padding", action="store_true", help="compute only an encoder's real tokens")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from onnx_sdpa_fuse.cli import arguments as flags
 from onnx_sdpa_fuse.cli import terminal
 from onnx_sdpa_fuse.cli.jobs import Job
+from onnx_sdpa_fuse.cli.supervisor import supervised
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files.staging import is_stream, real, staging
 from onnx_sdpa_fuse.report import text, wrapping
@@ -20,8 +22,27 @@ _STANDARD_OUTPUT = Path("-")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command. Given no `arguments`, it is a program, and survives a crash of its work."""
     try:
         given = flags.parse(arguments)
+    except FuseError as error:
+        _complain(f"error: {error}")
+        return BAD_INPUT
+    if arguments is not None:
+        return _guarded_run(given)
+    written = [path.absolute() for path in (given.output, given.report) if path]
+    folders = [*written, *(path.parent for path in written)]
+    status = supervised(functools.partial(_guarded_run, given), folders)
+    if status is None:
+        _complain(
+            "the process died, most likely as onnxruntime crashed or memory ran out while it"
+            " loaded or ran a model; nothing was written"
+        )
+    return CHECK_FAILED if status is None else status
+
+
+def _guarded_run(given: argparse.Namespace) -> int:
+    try:
         with terminal.cleaning_up_on_termination(), terminal.without_foreign_logs():
             return _run(given)
     except (FuseError, OSError) as error:

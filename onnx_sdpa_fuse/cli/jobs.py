@@ -28,6 +28,7 @@ from onnx_sdpa_fuse.errors import ConversionError, FuseError, UnprovenError
 from onnx_sdpa_fuse.files import folders, genai, loading
 from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
+from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.operators.records import Release
@@ -82,6 +83,12 @@ def _naming(model: Path) -> Iterator[None]:
         raise FuseError(f"{model.as_posix()}: {error}") from error
 
 
+def _is_merged(model: ir.Model) -> bool:
+    """Whether one `If` holds the first step and the later ones, as optimum merges decoders."""
+    producers = {value.producer() for value in model.graph.outputs}
+    return len(model.graph.outputs) > 1 and [kind(each) for each in producers] == ["If"]
+
+
 class Job:
     """`outcomes`, `failures` and `notices` fill as it runs."""
 
@@ -119,7 +126,7 @@ class Job:
             for name in sorted(self._untaken):
                 self.notices.append(f"Warning: no model has an input or a dimension '{name}'.")
             self._check_count()
-            self.failures += self._caches.mismatches() if options.float16 else []
+            self.failures += self._caches.mismatches() if options.float16 or options.fast else []
             if destination is not None and not self.failures:
                 self._copy_others(stage, destination)
                 stage.commit(spared=self._data_files)
@@ -161,8 +168,13 @@ class Job:
         checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
         self._untaken -= {*checks.dims, *checks.inputs}
         name = relative.as_posix() if self.is_folder else source.name
-        if options.float16:
-            options = dataclasses.replace(options, inputs=checks.inputs, dims=checks.dims)
+        if options.float16 or options.fast:
+            options = dataclasses.replace(
+                options, inputs=checks.inputs, dims=checks.dims, folder=source.parent
+            )
+        if options.shared_cache and len(self._listing.models) > 1 and _is_merged(model):
+            options = dataclasses.replace(options, shared_cache=None)
+            self.notices.append(f"{name} is a merged decoder, so it keeps its growing cache.")
         try:
             report, _ = pipeline.run(model, options)
         except ConversionError as error:
@@ -178,7 +190,7 @@ class Job:
         if is_kept or is_judged or checks.verify or checks.benchmark:
             result = stage.add_model(model, source, data_files, destination)
             if self.is_folder and find_shared_cache(model):
-                self._configure_genai(model, relative, stage, written[0])
+                self._configure_genai(model, relative, stage, written[0], options)
             elif self.is_folder and genai.is_for_a_shared_cache(destination):
                 self.notices.append(
                     f"Warning: the {genai.NAME} beside {destination} is for a shared cache, which"
@@ -205,13 +217,20 @@ class Job:
         )
         return True
 
-    def _configure_genai(self, model: ir.Model, relative: Path, stage: Staging, root: Path) -> None:
-        if (path := relative.with_name(genai.NAME)) not in self._generated:
-            try:
-                stage.add_text(genai.configuration(model, self._source / relative), root / path)
-                self._generated.add(path)
-            except UnprovenError as error:
-                self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")
+    def _configure_genai(
+        self, model: ir.Model, relative: Path, stage: Staging, root: Path, options: Options
+    ) -> None:
+        if (path := relative.with_name(genai.NAME)) in self._generated:
+            return
+        for_cuda = options.fast and options.device == "cuda"
+        try:
+            found = genai.configuration(model, self._source / relative, for_cuda=for_cuda)
+        except UnprovenError as error:
+            self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")
+            return
+        stage.add_text(found.text, root / path)
+        self._generated.add(path)
+        self.notices += [f"Warning: {each}" for each in found.warnings]
 
     def _protect_weights(self, model: ir.Model, *written: Path | None) -> None:
         self._data_files |= loading.data_files(model)

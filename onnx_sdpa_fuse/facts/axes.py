@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import is_inference_dropout
-from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
+from onnx_sdpa_fuse.facts.shape_rules import ENDLESS, slice_ranges
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
@@ -26,6 +26,7 @@ from onnx_sdpa_fuse.graph.queries import (
     role_of,
 )
 from onnx_sdpa_fuse.operators.records import Axes
+from onnx_sdpa_fuse.symbolic import sizes
 
 AxisMap: TypeAlias = dict[int, int]  # From an axis of the input to one of the result.
 
@@ -38,6 +39,12 @@ def axis_map(node: ir.Node, index: int, facts: Facts) -> AxisMap:
     if role in ("size", "setting", "type"):
         return {}
     return _RULES[rule](node, index, facts)
+
+
+def broadcasts(node: ir.Node) -> bool:
+    """Whether an input's axis of size 1 stands for every index of the result's axis."""
+    rules = (Axes.BROADCAST, Axes.ALL, Axes.MATRIX_PRODUCT, Axes.BEFORE_AXIS)
+    return record_of(node).axes in rules
 
 
 def _aligned(node: ir.Node, index: int, facts: Facts, without: Container[int] = ()) -> AxisMap:
@@ -91,11 +98,12 @@ def _not_reduced(node: ir.Node, index: int, facts: Facts) -> AxisMap:
 
 
 def _not_sliced(node: ir.Node, index: int, facts: Facts) -> AxisMap:
-    shape, result = facts.shape(operand(node)), facts.shape(node.outputs[0])
+    """An axis that is named survives only as `0:`, which holds whatever its length becomes."""
+    ranges = zip(slice_ranges(node, facts).items(), facts.sizes(operand(node, 2)), strict=True)
     sliced = [
         axis
-        for axis, (start, _, step) in slice_ranges(node, facts).items()
-        if (start, step, result[axis]) != (0, 1, shape[axis])
+        for (axis, (start, _, step)), stop in ranges
+        if (start, step) != (0, 1) or not sizes.at_most(ENDLESS, stop)
     ]
     return _aligned(node, index, facts, sliced)
 
@@ -149,6 +157,17 @@ def _matrix_product(node: ir.Node, index: int, facts: Facts) -> AxisMap:
     return _aligned(node, index, facts)
 
 
+def _quantised(node: ir.Node, index: int, facts: Facts) -> AxisMap:
+    if not all(each in facts.constants for each in operands(node)[1:]):
+        raise UnprovenError(f"{label(node)} has scales that only the run knows")
+    if role_of(node, index) != "data":
+        return {}
+    scales = facts.shape(operand(node, 1))
+    if len(scales) > 1:  # Blocks have scales along every axis.
+        return {}
+    return _aligned(node, index, facts, [] if sizes.product(scales) == 1 else [facts.axis(node, 1)])
+
+
 def _by_position(node: ir.Node, index: int, facts: Facts) -> AxisMap:
     if [facts.rank(each) for each in operands(node)] != [3, 2, 2, 2]:
         raise UnprovenError(f"{label(node)} does not take rows of tokens, each with its position")
@@ -169,5 +188,6 @@ _RULES: dict[Axes, Callable[[ir.Node, int, Facts], AxisMap]] = {
     Axes.GATHERED: _gathered,
     Axes.GATHERED_ND: _gathered_nd,
     Axes.MATRIX_PRODUCT: _matrix_product,
+    Axes.QUANTISED: _quantised,
     Axes.BY_POSITION: _by_position,
 }

@@ -70,11 +70,14 @@ def _region(case: Case, bounds: Callable[[Size], _Bounds], shape: Shape) -> _Reg
 
 
 def _bounds(index: Shape, not_negative: Size) -> _Bounds:
-    """The lower and the upper bound on key - query that follow, if any."""
-    difference = index[3] - index[2]
+    """Return the lower and the upper bound on key - query that follow, if they are of any use.
+
+    One that names the query may be: a key within the past is at most `past - 1 - query` ahead.
+    """
+    batch, head, query, key = index
     return [
-        [] if any(mentions((bound,), position) for position in index) else [bound]
-        for bound in (difference - not_negative, difference + not_negative)
+        [] if any(mentions((bound,), position) for position in (batch, head, key)) else [bound]
+        for bound in (key - query - not_negative, key - query + not_negative)
     ]
 
 

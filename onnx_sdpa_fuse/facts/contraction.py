@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import attribute, kind, label, operands
+from onnx_sdpa_fuse.graph.queries import attribute, inputs_with_role, kind, label, operands
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 
 # Labels for broadcast axes, which no Einsum equation can use for itself.
 _BATCH_LABELS = "".join(map(chr, range(0x3B1, 0x3CA)))
@@ -44,6 +47,28 @@ def contraction(node: ir.Node, facts: Facts) -> Contraction:
     right = batch_labels(ranks[1] - 2) + ("nk" if attribute(node, "transB") else "kn")
     result = batch_labels(max(ranks) - 2) + "mn"
     return Contraction(node, (first, second), (left, right), result, attribute(node, "alpha", 1.0))
+
+
+def summed_size(node: ir.Node, facts: Facts) -> Size | None:
+    """Return how many terms each element of a product sums; None if that is not known."""
+    if kind(node) not in operators.CONTRACTIONS or not all(map(facts.has_shape, operands(node))):
+        return None
+    if kind(node) == "MatMul":  # Also one of vectors.
+        first, second = map(facts.shape, operands(node))
+        candidates = (*first[-1:], *second[-2:][:1])
+        return next(
+            (each for each in candidates if isinstance(each, int)), first[-1] if first else 1
+        )
+    try:
+        product = contraction(node, facts)
+    except UnprovenError:
+        return None
+    extent = dict(zip(product.labels[0], facts.shape(product.operands[0]), strict=True))
+    return sizes.product(extent[each] for each in product.summed)
+
+
+def has_stored_operand(product: ir.Node, facts: Facts) -> bool:
+    return not facts.constants.isdisjoint(inputs_with_role(product, "data", "weights")[:2])
 
 
 def _read_equation(node: ir.Node, ranks: tuple[int, int]) -> tuple[tuple[str, str], str]:

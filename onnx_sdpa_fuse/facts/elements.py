@@ -307,13 +307,29 @@ def _gather_nd(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 
 
 def _scatter(elements: Elements, node: ir.Node, index: Shape) -> Cases:
-    """Either the old element or some update."""
+    """The update at the same index if every element gets its own; else the old one or any."""
     if attribute(node, "reduction", "none") != "none":
         raise UnprovenError(f"{label(node)} combines its updates with the old elements")
     read, updates = Read(node.outputs[0], index), operand(node, 2)
+    if _overwrites_in_place(elements, node):
+        return elements.at(updates, index)
     is_written = [Case({read: 0}, 0), Case({read: 1}, 1)]
     written = elements.at(updates, elements.anywhere(updates))
     return cases.choose(is_written, written, elements.at(operand(node), index))
+
+
+def _overwrites_in_place(elements: Elements, node: ir.Node) -> bool:
+    """TorchScript writes `mask[..., :length] = new` with indices that each name their own place."""
+    facts, (data, indices, updates) = elements.facts, operands(node)
+    shape = facts.shape(data)
+    if facts.shape(updates) != shape or facts.shape(indices) != (*shape, len(shape)):
+        return False
+    index = elements.anywhere(data)
+    return all(
+        [case.leaf for case in elements.at(indices, (*index, axis))] == [position]
+        for axis, position in enumerate(index)
+        if shape[axis] != 1
+    )
 
 
 def _range(elements: Elements, node: ir.Node, index: Shape) -> Cases:

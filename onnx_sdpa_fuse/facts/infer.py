@@ -9,7 +9,7 @@ Facts outlive an edit: a node whose inputs have the same facts as before keeps i
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -140,6 +140,7 @@ class _Inference:
                 self._record_stored(node.outputs[0], facts)
             elif queries.subgraphs(node):
                 _record(node, self._control_flow(node, facts, seen), facts)
+                _record_elements_of_known_branch(node, facts)
             else:
                 self._plain_node(node, facts, seen)
 
@@ -222,11 +223,31 @@ class _Inference:
         results = {body: run_body(body, []) for body in bodies}
         if kind(node) != "If":
             return []
-        # TorchScript guards many a squeeze with an If on a size that is known.
-        if (condition := facts.number(operand(node))) is not None:
-            taken = queries.attribute(node, "then_branch" if condition else "else_branch")
+        if (taken := _known_branch(node, facts)) is not None:
             return [_seen_from_outside(guess, taken) for guess in results[taken]]
         return [_agreed(*pair) for pair in zip(*results.values(), strict=False)]
+
+
+def _known_branch(node: ir.Node, facts: Facts) -> ir.Graph | None:
+    """TorchScript guards many a squeeze or tile with an If on a size that is known."""
+    condition = facts.number(operand(node)) if kind(node) == "If" else None
+    if condition is None:
+        return None
+    branch: ir.Graph = queries.attribute(node, "then_branch" if condition else "else_branch")
+    return branch
+
+
+def _record_elements_of_known_branch(node: ir.Node, facts: Facts) -> None:
+    branch = _known_branch(node, facts)
+    for value, inner in zip(node.outputs, branch.outputs if branch else (), strict=False):
+        fact = facts.raw(inner)
+        if branch and fact.data is not None and _are_outside(_symbols_in(fact), branch):
+            facts.record(value, fact)
+
+
+def _are_outside(symbols: Iterable[Symbol], branch: ir.Graph) -> bool:
+    inner = {graph for graph, _ in queries.all_graphs(branch)}
+    return all(each.source is None or each.source.graph not in inner for each in symbols)
 
 
 def _symbols_in(fact: Fact) -> Iterator[Symbol]:
@@ -260,14 +281,10 @@ def _known(value: ir.Value, facts: Facts) -> TypeAndShape:
 
 
 def _seen_from_outside(guess: TypeAndShape, branch: ir.Graph) -> TypeAndShape:
-    inner = {graph for graph, _ in queries.all_graphs(branch)}
-
-    def is_visible(size: Size | None) -> bool:
-        sources = (symbol.source for symbol in sizes.symbols(size or 0))
-        return all(source is None or source.graph not in inner for source in sources)
-
     dtype, shape = guess
-    return dtype, None if shape is None else [each if is_visible(each) else None for each in shape]
+    if shape is None:
+        return guess
+    return dtype, [e if _are_outside(sizes.symbols(e or 0), branch) else None for e in shape]
 
 
 def _agreed(first: TypeAndShape, second: TypeAndShape) -> TypeAndShape:

@@ -33,6 +33,8 @@ class Extremes(NamedTuple):
 class TrialResult(NamedTuple):
     """How a converted model compares with its original, in true float16 arithmetic."""
 
+    error: float  # The largest, as a share of an output's largest value.
+    cosine: float  # The lowest.
     is_close: bool
     problem: str | None  # Set if it is not even usable.
 
@@ -42,6 +44,7 @@ class Calibration(Protocol):
 
     inputs: tuple[str, ...]
     extremes: Mapping[ir.Value, Extremes]
+    choices: tuple[str, ...]  # The TopK and ArgMax nodes whose choices a trial takes over.
 
     def trial(self, converted: ir.Model, halves: Collection[ir.Value]) -> TrialResult:
         """Compare a conversion with the original. `halves` are its computed float16 values."""

@@ -29,7 +29,7 @@ Partial: TypeAlias = Sequence[Size | None]
 Rule: TypeAlias = Callable[[ir.Node, Facts], Sequence[Partial]]
 
 # Exporters write "to the end" as a huge bound, from 1e9 up to the largest int64.
-_ENDLESS = 10**9
+ENDLESS = 10**9
 
 
 class Range(NamedTuple):
@@ -152,7 +152,7 @@ def _split(node: ir.Node, facts: Facts) -> list[Partial]:
 
 
 def _clamp_bound(bound: Size, size: Size) -> Size | None:
-    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+    if isinstance(bound, int) and abs(bound) >= ENDLESS:
         return size if bound > 0 else 0
     if sizes.at_most(0, bound):
         return sizes.derive("min", bound, size)
@@ -163,7 +163,7 @@ def _backward_range(start: Size, stop: Size, step: int, size: Size) -> Range:
     """Unlike Python, ONNX takes a start before the first element for the first element."""
     if not (isinstance(start, int) and isinstance(stop, int) and isinstance(size, int)):
         return Range(None, None, step)
-    if stop >= _ENDLESS or size == 0:  # onnxruntime reads the largest integer as "to the start".
+    if stop >= ENDLESS or size == 0:  # onnxruntime reads the largest integer as "to the start".
         return Range(None, None, step)
     picked = range(size)[max(start, -size) : stop : step]
     return Range(picked.start, len(picked), step)
@@ -281,6 +281,7 @@ RULES: dict[str, Rule] = {
     "Range": _range,
     "Reshape": _reshape,
     "Shape": lambda node, facts: [[len(shape_slice(node, facts))]],
+    "Size": lambda node, facts: [[]],
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,

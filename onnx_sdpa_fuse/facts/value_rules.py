@@ -172,6 +172,20 @@ def _reduce_product(node: ir.Node, facts: Facts) -> Array:
     return object_array([sizes.product(facts.sizes(operand(node)))], ())
 
 
+def _one_hot(node: ir.Node, facts: Facts) -> Array:
+    """TorchScript builds the counts of `repeat_interleave` with it."""
+    indices, (off, on) = facts.integers(operand(node)), facts.sizes(operand(node, 2))
+    depth = facts.size(operand(node, 1))
+    if (
+        attribute(node, "axis", -1) != -1
+        or not isinstance(depth, int)
+        or min(indices, default=0) < 0
+    ):
+        raise UnprovenError(f"{label(node)} is not evaluated")
+    elements = [on if column == index else off for index in indices for column in range(depth)]
+    return object_array(elements, (len(elements),))
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand"), _unchanged),
     "Abs": _absolute,
@@ -196,11 +210,13 @@ RULES: dict[str, Rule] = {
     "Mul": _on_sizes(operator.mul, np.multiply),
     "Neg": lambda node, facts: np.asarray(-1 * _unchanged(node, facts)),
     "Not": _on_numbers(np.logical_not),
+    "OneHot": _one_hot,
     "Or": _on_numbers(np.logical_or),
     "Pow": _on_numbers(_power),
     "Reciprocal": _on_numbers(np.reciprocal),
     "ReduceProd": _reduce_product,
     "Shape": _shape,
+    "Size": lambda node, facts: object_array([sizes.product(facts.shape(operand(node)))], ()),
     "Slice": _slice,
     "Sqrt": _on_numbers(np.sqrt),
     "Sub": _on_sizes(operator.sub, np.subtract),

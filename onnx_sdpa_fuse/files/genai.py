@@ -1,90 +1,125 @@
 """The genai_config.json with which onnxruntime-genai runs a decoder that has a shared cache."""
 
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.errors import FuseError, UnprovenError
+from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
+from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.files.settings import read_settings
+from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES
 from onnx_sdpa_fuse.interface.buffers import SharedCache
 from onnx_sdpa_fuse.interface.description import Interface
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 NAME = "genai_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_UNEQUAL_PROMPTS = "In onnxruntime-genai, a batch of prompts of unequal length"
 
 
-def configuration(model: ir.Model, source: Path) -> str:
-    """For the converted `model`. Raises `UnprovenError` if onnxruntime-genai cannot describe it."""
+class Configuration(NamedTuple):
+    text: str
+    warnings: list[str]  # Each names a way of using onnxruntime-genai that the model cannot serve.
+
+
+def configuration(model: ir.Model, source: Path, *, for_cuda: bool) -> Configuration:
+    """Describe the converted `model`. Raises `UnprovenError` if onnxruntime-genai cannot run it."""
     analyses = analyses_of(model)
-    shared = analyses.interface.shared_cache
+    interface, logits = analyses.interface, model.graph.outputs[0]
+    shared = interface.shared_cache
     assert shared is not None
-    buffers, heads, logits = shared.buffers, shared.query_heads, model.graph.outputs[0]
+    buffers, first = shared.buffers, shared.buffers[0]
+    inputs = _token_inputs(interface, shared)
     vocabulary = (analyses.main_facts.raw(logits).shape or (None,))[-1]
-    if len({each[2:] for each in buffers}) > 1 or not isinstance(vocabulary, int):
-        raise UnprovenError("its layers differ in shape, or its first output is no logits")
+    if any((each.heads, each.size) != (first.heads, first.size) for each in buffers):
+        raise UnprovenError("its layers differ in shape")
+    if not isinstance(vocabulary, int):
+        raise UnprovenError("its first output is no logits")
+    has_graph = for_cuda and capture_blocker(model) is None
+    providers = [{"cuda": {"enable_cuda_graph": str(int(has_graph))}}] if for_cuda else []
     decoder = {
         "filename": source.name,
-        "session_options": {"provider_options": []},
+        "session_options": {"provider_options": providers},
         "num_hidden_layers": len(buffers) // 2,
-        "num_attention_heads": heads,
-        "num_key_value_heads": buffers[0].heads,
-        "head_size": buffers[0].size,
-        "hidden_size": heads * buffers[0].size,
-        "inputs": _token_inputs(analyses.interface, shared)
-        | _patterns("past", [each.past for each in buffers]),
-        "outputs": {"logits": logits.name}
-        | _patterns("present", [each.present for each in buffers]),
+        "num_attention_heads": shared.query_heads,
+        "num_key_value_heads": first.heads,
+        "head_size": first.size,
+        "hidden_size": shared.query_heads * first.size,
+        "inputs": inputs | _patterns("past", [each.past for each in buffers]),
+        "outputs": {"logits": logits.name} | _patterns("present", [e.present for e in buffers]),
     }
-    capacity = buffers[0].capacity
-    sizes = {"type": "decoder", "context_length": capacity, "vocab_size": vocabulary}
-    search = {"max_length": capacity, "past_present_share_buffer": True}
+    sizes = {"type": "decoder", "context_length": shared.capacity, "vocab_size": vocabulary}
+    search = {"max_length": shared.capacity, "past_present_share_buffer": True}
     whole = {"model": sizes | _token_ids(source.parent) | {"decoder": decoder}, "search": search}
-    return json.dumps(whole, indent=2) + "\n"
+    return Configuration(json.dumps(whole, indent=2) + "\n", list(_warnings(shared, inputs)))
+
+
+def _warnings(shared: SharedCache, inputs: Mapping[str, str]) -> Iterator[str]:
+    """It pads a batch on the right, so the shorter rows have padding between real tokens."""
+    if "position_ids" not in inputs:
+        yield (
+            f"{_UNEQUAL_PROMPTS} can give wrong logits, as the model has no input for positions."
+            " So can a CUDA graph whose max_length is below both the capacity and twice the prompt."
+        )
+    if shared.window is not None:
+        yield f"{_UNEQUAL_PROMPTS} gives NaN once it passes the window of {shared.window:,} tokens."
 
 
 def is_for_a_shared_cache(model: Path) -> bool:
     """Whether an earlier run has left its configuration for the file `model`."""
-    path = model.with_name(NAME)
-    text = path.read_bytes() if path.is_file() else b""
-    marks = ('"type": "decoder"', f'"filename": {json.dumps(model.name)}')
-    return all(mark.encode() in text for mark in marks)
+    try:
+        described = read_settings(model.with_name(NAME)).get("model")
+    except UnprovenError:
+        return False
+    decoder = described.get("decoder") if isinstance(described, dict) else None
+    if not (isinstance(described, dict) and isinstance(decoder, dict)):
+        return False
+    return (described.get("type"), decoder.get("filename")) == ("decoder", model.name)
 
 
 def _token_inputs(interface: Interface, shared: SharedCache) -> dict[str, str]:
-    mask, pasts = shared.fill_inputs[0], {each.past for each in shared.buffers}
-    others = [each for each in interface.inputs if each is not mask and each.name not in pasts]
-    found = {
-        "position_ids" if each in interface.positions else "input_ids": str(each.name)
-        for each in others
-    }
-    if len(found) < len(others) or "input_ids" not in found:
-        names = ", ".join(str(each.name) for each in others)
-        raise UnprovenError(f"it does not know how to fill the inputs {names}")
-    return found | {"attention_mask": str(mask.name)}
+    mask, tokens = interface.cache_mask, interface.tokens
+    if mask is None:
+        raise UnprovenError("it tells how full a cache is through a mask, which this model lacks")
+    found = {"input_ids": tokens, "attention_mask": mask}
+    if interface.positions:
+        found["position_ids"] = interface.positions[0]
+    filled = {each.name for each in found.values()} | {each.past for each in shared.buffers}
+    if others := [str(each.name) for each in interface.inputs if each.name not in filled]:
+        raise UnprovenError(f"it does not know how to fill the inputs {', '.join(others)}")
+    if any(each.dtype not in INDEX_TYPES or len(each.shape or ()) != 2 for each in found.values()):
+        raise UnprovenError("it gives ids, masks and positions only as int32 or int64, by row")
+    if found.get("position_ids", mask).dtype != mask.dtype:
+        raise UnprovenError("it needs the mask and the positions in one type")
+    return {role: str(value.name) for role, value in found.items()}
 
 
 def _patterns(side: str, names: list[str]) -> dict[str, str]:
-    """With %d for the number of the layer."""
+    """Return the names of keys and values, with %d for the number of the layer."""
+    keys = [name for position, name in enumerate(names) if position % 2 == 0]
+    values = [name for name in names if name not in keys]
     found = {}
-    for part, own in (("key", names[::2]), ("value", names[1::2])):
+    for part, own in (("key", keys), ("value", values)):
         found[f"{side}_{part}_names"] = pattern = own[0].replace("0", "%d", 1)
         if own != [pattern.replace("%d", str(layer)) for layer in range(len(own))]:
             raise UnprovenError("its caches are not numbered by layer")
     return found
 
 
-def _token_ids(folder: Path) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for path in (folder / name for name in ("config.json", "generation_config.json")):
-        try:
-            settings = json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise FuseError(f"cannot read {path}: {error}") from error
-        found |= {name: settings[name] for name in _TOKEN_IDS if settings.get(name) is not None}
-    if "eos_token_id" not in found:
+def _token_ids(folder: Path) -> dict[str, int | list[int]]:
+    found: dict[str, list[int]] = {}
+    for file in ("config.json", "generation_config.json"):
+        settings = read_settings(folder / file)
+        for name in (each for each in _TOKEN_IDS if settings.get(each) not in (None, [])):
+            ids = settings[name] if isinstance(settings[name], list) else [settings[name]]
+            if not all(type(each) is int for each in ids):
+                raise UnprovenError(f"the {name} in {file} is no whole number, or list of them")
+            found[name] = ids
+    ends = found.get("eos_token_id")
+    if ends is None:
         raise UnprovenError("no config.json beside it gives an eos_token_id")
-    end = int(np.ravel(found["eos_token_id"])[0])
-    return {"bos_token_id": end, "pad_token_id": end} | found
+    first_of = {name: found.get(name, ends)[0] for name in _TOKEN_IDS}
+    return {**first_of, "eos_token_id": ends if len(ends) > 1 else ends[0]}

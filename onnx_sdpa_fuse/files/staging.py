@@ -22,6 +22,11 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def scratch_prefix(process: int | None = None) -> str:
+    """Return how the scratch files of a process start, so that they can be found if it dies."""
+    return f".onnx-fuse-sdpa-{process or os.getpid()}-"
+
+
 def _entry(path: Path) -> Path:
     """Where `path` stands in its folder. A link there is replaced, not followed."""
     return real(path.absolute().parent) / path.name
@@ -131,7 +136,7 @@ def staging(destination: Path, taken: Iterable[Path] = ()) -> Iterator[Staging]:
     try:
         with contextlib.ExitStack() as cleanup:
             scratch = tempfile.TemporaryDirectory(
-                prefix=".onnx-fuse-sdpa-", dir=None if is_stream(destination) else folder
+                prefix=scratch_prefix(), dir=None if is_stream(destination) else folder
             )
             yield Staging(Path(cleanup.enter_context(scratch)), cleanup, taken)
     except OSError as error:

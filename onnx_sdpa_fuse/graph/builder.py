@@ -42,7 +42,8 @@ class Builder:
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         attributes = {name: value for name, value in given.items() if value is not None}
-        key = op_type, domain, inputs, outputs, tuple(attributes.items())
+        settings = ((n, tuple(v) if isinstance(v, list) else v) for n, v in attributes.items())
+        key = op_type, domain, inputs, outputs, tuple(settings)
         if key not in self._made:
             name = self.names(op_type)
             wanted = (True,) * outputs if isinstance(outputs, int) else outputs

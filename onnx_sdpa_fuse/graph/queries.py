@@ -159,6 +159,14 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
             yield from graph
 
 
+def in_running_order(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Yield the nodes of `graph`, each after the nodes of its own subgraphs."""
+    for node in graph:
+        for body in subgraphs(node):
+            yield from in_running_order(body)
+        yield node
+
+
 def needs(node: ir.Node) -> list[ir.Value]:
     """What `node` cannot run without: its inputs and the results of its subgraphs."""
     return operands(node) + [value for graph in subgraphs(node) for value in graph.outputs]

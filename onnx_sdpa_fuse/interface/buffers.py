@@ -7,16 +7,20 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
+    element_inputs,
     input_with_role,
     inputs_with_role,
+    is_emitted,
     kind,
     operand,
-    operands,
     outputs_with_role,
     produced_by,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_array
+from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
+
+# The input that a decoder gets if neither a mask nor positions tell how full its cache is.
+PAST_LENGTH = "past_sequence_length"
 
 
 class Buffer(NamedTuple):
@@ -33,8 +37,10 @@ class Buffer(NamedTuple):
 class SharedCache(NamedTuple):
     buffers: list[Buffer]  # The key and the value of each layer in turn.
     query_heads: int
-    # The inputs whose elements tell how full the buffers are.
+    # The inputs whose elements tell how full the buffers are: a mask, positions or a length.
     fill_inputs: list[ir.Value]
+    takes_chunks: bool  # Whether a batch may add several tokens at once to a past.
+    window: int | None  # The shortest sliding window that the cache can outgrow.
 
     @property
     def capacity(self) -> int:
@@ -43,33 +49,47 @@ class SharedCache(NamedTuple):
 
 def find_shared_cache(model: ir.Model) -> SharedCache | None:
     nodes = list(filter(_shares_its_cache, model.graph))
-    if not nodes:
+    fill_inputs = _fill_inputs(model.graph, nodes[0]) if nodes else []
+    if not fill_inputs:
         return None
     buffers = [_buffer(node, part) for node in nodes for part in ("key", "value")]
+    (past,) = inputs_with_role(nodes[0], "past_key")
+    has_one_row = list(past.shape or ())[:1] == [1]
+    takes_chunks = has_one_row or input_with_role(nodes[0], "query_lengths") is not None
+    windows = (attribute(node, "local_window_size", -1) for node in nodes)
+    window = min((each for each in windows if 0 < each < buffers[0].capacity), default=None)
+    heads = attribute(nodes[0], "num_heads")
+    return SharedCache(buffers, heads, fill_inputs, takes_chunks, window)
 
+
+def find_first_step_buffers(model: ir.Model) -> list[ir.Value]:
+    """Return the outputs of a first-step model that this tool has filled up to a capacity."""
+    return [
+        value
+        for value in model.graph.outputs
+        if (node := produced_by(value, "Concat")) and is_emitted(node)
+        if attribute(node, "axis") == 2 and produced_by(operand(node, 1), "Expand")
+    ]
+
+
+def _fill_inputs(graph: ir.Graph, node: ir.Node) -> list[ir.Value]:
     def read_elements(value: ir.Value) -> list[ir.Value]:
-        node = value.producer()
-        return [] if node is None or kind(node) == "Shape" else operands(node)
+        source = value.producer()
+        return element_inputs(source) if source else []
 
-    sources = set(walk(inputs_with_role(nodes[0], "lengths"), read_elements))
-    fill_inputs = [value for value in model.graph.inputs if value in sources]
-    return (
-        SharedCache(buffers, attribute(nodes[0], "num_heads"), fill_inputs) if fill_inputs else None
-    )
+    sources = set(walk(inputs_with_role(node, "lengths"), read_elements))
+    return [value for value in graph.inputs if value in sources]
 
 
 def _shares_its_cache(node: ir.Node) -> bool:
-    """Such a node is told that its total length is that of its past, so it does not grow."""
+    """Such a node has an input for its past and an output for its present, of one static size."""
     if kind(node) != operators.GROUP_QUERY:
         return False
-    past, total = input_with_role(node, "past_key"), input_with_role(node, "size")
-    if past is None or total is None or not past.is_graph_input() or len(past.shape or ()) != 4:
+    ends = [*inputs_with_role(node, "past_key"), *outputs_with_role(node, "present_key")]
+    if len(ends) != 2 or not (ends[0].is_graph_input() and ends[1].is_graph_output()):
         return False
-    if cast := produced_by(total, "Cast"):
-        total = operand(cast)
-    length, dims = stored_array(total, 1), list(past.shape or ())
-    is_static = all(isinstance(dim, int) for dim in dims[1:])
-    return is_static and length is not None and length.item() == dims[2]
+    past, present = (list(each.shape or ())[1:] for each in ends)
+    return past == present and len(past) == 3 and all(isinstance(dim, int) for dim in past)
 
 
 def _buffer(node: ir.Node, part: str) -> Buffer:

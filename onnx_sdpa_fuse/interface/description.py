@@ -19,7 +19,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import attribute, data_results, kind, operand, readers, role_of
 from onnx_sdpa_fuse.graph.tensors import BOOL, INDEX_TYPES
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.interface.buffers import SharedCache, find_shared_cache
+from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH, SharedCache, find_shared_cache
 from onnx_sdpa_fuse.interface.caches import Past, find_pasts, keys_and_values
 from onnx_sdpa_fuse.interface.masks import MaskValues, find_masks
 from onnx_sdpa_fuse.symbolic.sizes import Size
@@ -55,6 +55,19 @@ class Interface:
     def token_mask(self) -> ir.Value | None:
         """The mask of the model's own tokens, as opposed to an encoder's."""
         return next((each for each in self.masks if "encoder" not in str(each.name)), None)
+
+    @property
+    def tokens(self) -> ir.Value:
+        """The input that holds the model's own tokens, as ids or as vectors."""
+        others = (*self.masks, *self.positions, *self.keys_and_values)
+        return next((each for each in self.inputs if each not in others), self.inputs[0])
+
+    @property
+    def cache_mask(self) -> ir.Value | None:
+        """The mask that tells how full a shared cache is; None if something else does."""
+        inputs = self.shared_cache.fill_inputs if self.shared_cache else []
+        masks = (each for each in inputs if each not in self.positions and each.name != PAST_LENGTH)
+        return next(masks, None)
 
 
 def describe(model: ir.Model, facts: ModelFacts, blocks: Sequence[Block]) -> Interface:

@@ -12,6 +12,8 @@ GROUP_QUERY = "com.microsoft.GroupQueryAttention"
 PROJECTING_ATTENTION = "com.microsoft.Attention"
 PACKED_MULTI_HEAD = "com.microsoft.PackedMultiHeadAttention"
 ROTARY = "com.microsoft.RotaryEmbedding"
+QUANTISED_MATMUL = "com.microsoft.MatMulNBits"
+QUANTISED_GATHER = "com.microsoft.GatherBlockQuantized"
 
 
 def record(name: str) -> Operator:

@@ -74,6 +74,7 @@ class Axes(enum.Enum):
     GATHERED = enum.auto()
     GATHERED_ND = enum.auto()
     MATRIX_PRODUCT = enum.auto()
+    QUANTISED = enum.auto()  # All, or all but `axis` if there are several scales.
     BY_POSITION = enum.auto()  # The batch and the tokens, which each have a position.
 
 

@@ -57,7 +57,7 @@ _add("GatherND", Family.COPY, "data indices", axes=Axes.GATHERED_ND)
 _add("ScatterElements", Family.OTHER, "data indices updates", axes=Axes.ALL_BUT_AXIS)
 _add("ScatterND", Family.OTHER, "data indices updates")
 _add("TensorScatter", Family.OTHER, "data updates indices", first_release=Release(1, 25))
-_add("Pad", Family.OTHER, "data size...", axes=Axes.NOT_PADDED)
+_add("Pad", Family.OTHER, "data size setting size", axes=Axes.NOT_PADDED)
 _add("Trilu", Family.OTHER, "data size")
 _add("DepthToSpace SpaceToDepth", Family.OTHER)
 _add("Dropout", Family.OTHER, "data size...", axes=Axes.ALL, lost_at_opset_22="CUDA")
@@ -177,8 +177,24 @@ _add("Conv ConvTranspose", Family.CONVOLUTION, "data weights bias")
 _add("ConvInteger", Family.CONVOLUTION, "data weights data_zero_point zero_points", cuda=NO_KERNEL)
 
 # Quantisation.
-_add("QuantizeLinear DequantizeLinear", Family.OTHER, "data scales zero_points", **_WIDE)
-_add("DynamicQuantizeLinear", Family.OTHER, "data", "data statistic...", cuda=NO_KERNEL)
+_add("ms.GatherBlockQuantized", Family.OTHER, "data indices scales zero_points", axes=Axes.GATHERED)
+_add(
+    "QuantizeLinear DequantizeLinear",
+    Family.OTHER,
+    "data scales zero_points",
+    axes=Axes.QUANTISED,
+    **_WIDE,
+)
+# Its scale is taken over the whole tensor. Only where tokens are dropped does that move it, which
+# the promise allows, so every axis counts as kept.
+_add(
+    "DynamicQuantizeLinear",
+    Family.OTHER,
+    "data",
+    "data tensor_scale...",
+    axes=Axes.ALL,
+    cuda=NO_KERNEL,
+)
 
 # Norms.
 _NORM: dict[str, Any] = {"axes": Axes.BEFORE_AXIS, "default_axis": -1, **_ON_CUDA}

@@ -20,7 +20,8 @@ from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
 def inline_functions(analyses: Analyses, *, always: bool = False) -> Proposal:
     """Parts of a block may lie in other functions, and shapes must be followed through them."""
-    if not any(always or _holds_attention(each) for each in analyses.model.functions.values()):
+    functions = analyses.model.functions.values()
+    if not any(always or _holds_attention(each) or _splits_as_told(each) for each in functions):
         return Proposal()
 
     return Proposal(emit=lambda edit: edit.afterwards(inline), only_prepares=True)
@@ -52,6 +53,12 @@ def _is_sdpa(node: ir.Node) -> bool:
 def _holds_attention(function: ir.Function) -> bool:
     nodes = function.graph.all_nodes()
     return any(kind(node) in ("Softmax", "Attention") or _is_sdpa(node) for node in nodes)
+
+
+def _splits_as_told(function: ir.Function) -> bool:
+    """A caller may leave out the lengths of a Split, which then needs others at a higher opset."""
+    splits = (node for node in function.graph.all_nodes() if kind(node) == "Split")
+    return any(optional_input(node, 1) in function.inputs for node in splits)
 
 
 def _spelled_out(builder: Builder, node: ir.Node) -> ir.Value:

@@ -91,6 +91,11 @@ class Conversion:
     caches: tuple[str, ...]  # The inputs and outputs that became float16.
     inputs: tuple[str, ...]  # A description of each set of inputs that ranges were measured on.
     has_given_inputs: bool
+    # Of the trial in true float16 arithmetic.
+    largest_error: float = 0.0
+    lowest_cosine: float = 1.0
+    accepted_on_cosine: bool = False  # Whether the error is above the conversion's own limit.
+    pinned_choices: tuple[str, ...] = ()
 
 
 # What a pass contributes to the report. A string is a note.

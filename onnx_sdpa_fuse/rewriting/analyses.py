@@ -4,13 +4,14 @@ import functools
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.search import search
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.facts.infer import ModelFacts, infer
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import validation
-from onnx_sdpa_fuse.graph.queries import opset_of
+from onnx_sdpa_fuse.graph.queries import kind, opset_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.description import Interface, describe
 from onnx_sdpa_fuse.options import Options
@@ -57,6 +58,21 @@ class Analyses:
     @functools.cached_property
     def interface(self) -> Interface:
         return describe(self.model, self.facts, self.blocks)
+
+    @functools.cached_property
+    def has_joined_layers(self) -> bool:
+        """Whether onnxruntime joins quantised layers from several nodes as it loads the model.
+
+        It does so only within one graph, so such layers must not be copied into branches.
+        """
+        quantising = ("DequantizeLinear", "DynamicQuantizeLinear")
+        products = (n for n in self.model.graph.all_nodes() if kind(n) in operators.MIXING)
+        return any(kind(each) in quantising for node in products for each in node.predecessors())
+
+    @functools.cached_property
+    def has_dynamic_scales(self) -> bool:
+        """Whether the model quantises activations by a scale that it takes over all tokens."""
+        return any("DynamicQuantize" in node.op_type for node in self.model.graph.all_nodes())
 
     def opset_objection(self, wanted: int) -> str:
         """Say why the model cannot have at least the opset `wanted`; empty if it can."""

@@ -3,6 +3,7 @@
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, exceeds_the_grid, is_aligned
 from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -18,14 +19,19 @@ def context_of(
     options, backend = analyses.options, analyses.backend
     is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
     is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
-    may_guard = options.guards and backend.is_onnxruntime
+    # Cross attention beside a shared cache: each step of a sequence has the same lengths.
+    is_decoding = bool(options.shared_cache) and find_shared_cache(analyses.model) is not None
+    is_steady = is_steady or (is_decoding and options.lengths == "auto")
+    may_guard = options.guards and backend.is_onnxruntime and not is_decoding
+    may_guard = may_guard and not analyses.has_joined_layers
     return Context(
         backend=backend,
         is_steady=is_steady,
         guards=may_guard and _guard_pays(block, analyses, is_steady, mask_readers > 1),
         mask_readers=mask_readers,
         sorts_tokens=sorts_tokens,
-        cuts_launches=options.layers and backend.is_cuda and backend.has(STANDARD_ATTENTION),
+        is_decoding=is_decoding,
+        cuts_launches=options.fuses_layers and backend.is_cuda and backend.has(STANDARD_ATTENTION),
         needs_gain=not backend.always_gains and options.target == "auto",
         opset=analyses.opset,
         opset_objection=analyses.opset_objection,

@@ -19,7 +19,7 @@ from onnx_sdpa_fuse.routes.plan import (
 )
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
-from onnx_sdpa_fuse.tokens.order import holds
+from onnx_sdpa_fuse.tokens.order import differs, holds
 
 
 class Guard(NamedTuple):
@@ -32,7 +32,7 @@ def tested(builder: Builder, block: Block, condition: Condition) -> Guard:
         case AtMost(small, large):
             return Guard(builder.op("Less", builder.shape((small - large,)), builder.shape((1,))))
         case Unpadded(token_mask):
-            return Guard(_none(builder, _differs(builder, token_mask, token_mask.visible)))
+            return Guard(_none(builder, differs(builder, token_mask, token_mask.visible)))
         case RightPadded(token_mask) | Sortable(token_mask):
             return _with_lengths(builder, token_mask, in_order=isinstance(condition, RightPadded))
         case _:
@@ -41,12 +41,6 @@ def tested(builder: Builder, block: Block, condition: Condition) -> Guard:
 
 def _none(builder: Builder, flags: ir.Value) -> ir.Value:
     return builder.op("Less", builder.sum(builder.cast(flags, FLOAT)), builder.constant(0.5))
-
-
-def _differs(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
-    if token_mask.tensor.dtype == BOOL:
-        return holds(builder, token_mask, 1 - number)
-    return builder.op("Not", holds(builder, token_mask, number))
 
 
 def _with_lengths(builder: Builder, token_mask: TokenMask, *, in_order: bool) -> Guard:
@@ -59,7 +53,7 @@ def _with_lengths(builder: Builder, token_mask: TokenMask, *, in_order: bool) ->
     else:
         wrong = builder.op("Less", builder.sum(builder.cast(visible, INT64), 3), lengths)
     if token_mask.tensor.dtype != BOOL:
-        others = (_differs(builder, token_mask, number) for number in (0, 1))
+        others = (differs(builder, token_mask, number) for number in (0, 1))
         wrong = builder.op("Or", wrong, builder.op("And", *others))
     return Guard(_none(builder, wrong), builder.reshape(lengths, (batch, 1, 1, 1), (batch,)))
 

@@ -90,6 +90,10 @@ class View:
     def with_axes(self, axes: Iterable[Axis]) -> View:
         return View(self.base, self.base_shape, tuple(axes))
 
+    def with_rank(self, rank: int) -> View:
+        """Put axes of size 1 in front, as broadcasting does."""
+        return self.with_axes([*(() for _ in range(rank - len(self.axes))), *self.axes])
+
     def transpose(self, order: Sequence[int]) -> View:
         return self.with_axes(self.axes[axis] for axis in order)
 
@@ -114,7 +118,7 @@ class View:
         """Broadcast to `shape`, which the caller knows to be the result."""
         if len(shape) < len(self.axes):
             raise UnprovenError("an operand has more axes than its result")
-        view = self.with_axes(((),) * (len(shape) - len(self.axes)) + self.axes)
+        view = self.with_rank(len(shape))
         pairs = list(zip(view.shape, shape, strict=True))
         if any(old not in (1, new) for old, new in pairs):
             # Such an axis is either 1 or full, and only the run decides.

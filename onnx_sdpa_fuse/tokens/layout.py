@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.axes import AxisMap, axis_map
+from onnx_sdpa_fuse.facts.axes import AxisMap, axis_map, broadcasts
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import kind, label, operand
 from onnx_sdpa_fuse.symbolic import sizes
@@ -126,14 +126,17 @@ class Tokens:
             return None if index else TokenLayout(facts.view(value), strides)
         spots, shape = self.axes(strides, result), facts.shape(value)
         sources = {after: axis for axis, after in _token_axis_map(node, index, facts).items()}
-        if all(axis not in sources or shape[sources[axis]] == 1 for axis, _ in spots):
+        own_sizes = [shape[sources[axis]] for axis, _ in spots if axis in sources]
+        if not own_sizes or (set(own_sizes) == {1} and broadcasts(node)):
             return None
         if all(axis in sources and shape[sources[axis]] == result[axis] for axis, _ in spots):
             own = self.strides_at([(sources[axis], inner) for axis, inner in spots], shape)
             return TokenLayout(facts.view(value), own)
+        if not broadcasts(node):
+            raise UnprovenError(f"{label(node)} treats some tokens unlike the others")
         if kind(node) not in operators.BROADCASTING:
             raise UnprovenError(f"{label(node)} shares an input across the batch")
-        wide = [*[1] * (len(result) - len(shape)), *shape]
+        wide = list(View.of(None, shape).with_rank(len(result)).shape)
         for axis, _ in spots:
             wide[axis] = result[axis]
         return TokenLayout(

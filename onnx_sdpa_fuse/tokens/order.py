@@ -1,5 +1,6 @@
 """The nodes that move tokens. Indices count all the tokens of a batch, row by row."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,9 +38,32 @@ def holds(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
 
 
 def flags(builder: Builder, token_mask: TokenMask, tokens: Tokens) -> ir.Value:
-    """[batch, length]: 1 at real tokens and 0 at padding. The run fails if the mask is not that."""
-    real = builder.cast(holds(builder, token_mask, token_mask.visible), INT64)
+    """Return [batch, length] with 0 at padding and 1 elsewhere. A mask of another size fails."""
+    real = builder.cast(differs(builder, token_mask, 1 - token_mask.visible), INT64)
     return builder.op("Reshape", real, builder.shape((tokens.batch, tokens.length)))
+
+
+def differs(builder: Builder, token_mask: TokenMask, number: int) -> ir.Value:
+    if token_mask.tensor.dtype == BOOL:
+        return holds(builder, token_mask, 1 - number)
+    return builder.op("Not", holds(builder, token_mask, number))
+
+
+def holds_other_numbers(builder: Builder, token_mask: TokenMask) -> ir.Value | None:
+    """Return a scalar that is true if the mask holds anything but 0 and 1; None if it cannot."""
+    if token_mask.tensor.dtype == BOOL:
+        return None
+    others = builder.op("And", *(differs(builder, token_mask, number) for number in (0, 1)))
+    return builder.op("Greater", builder.sum(builder.cast(others, FLOAT)), builder.constant(0))
+
+
+def spoiled_if(
+    builder: Builder, is_wrong: ir.Value, rows: ir.Value, dtype: ir.DataType
+) -> ir.Value:
+    """Return `rows`, or NaN in their place: on CUDA, no node fails on account of its data."""
+    if not dtype.is_floating_point():
+        return rows
+    return builder.op("Where", is_wrong, builder.constant(math.nan, dtype), rows)
 
 
 def real_first(builder: Builder, real: ir.Value, tokens: Tokens) -> Order:

@@ -1,95 +1,190 @@
-"""Prove that nothing after a region lets its padded positions into a result that is not theirs."""
+"""Prove that nothing after a region lets its padded positions into a result that is not theirs.
+
+Skipping padding and sharing a cache both change what padded positions hold. From the region's
+exits to the model's outputs, each reader of such a value must keep the tokens apart, overwrite the
+padding, hide it as the keys of attention, or pick one token from each row.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.readers import entries_into
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.axes import axis_map
 from onnx_sdpa_fuse.facts.bias import Select, Tensor, TokenMask
 from onnx_sdpa_fuse.facts.masks import Masks
-from onnx_sdpa_fuse.graph.queries import is_private, is_used, kind, label, operand, readers
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.queries import (
+    graph_of,
+    kind,
+    label,
+    only_describes,
+    operand,
+    produced_by,
+    role_of,
+)
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.views import base_value
 from onnx_sdpa_fuse.tokens.layout import TokenStrides
-from onnx_sdpa_fuse.tokens.region import TokenRegion, operand_values
+from onnx_sdpa_fuse.tokens.region import TokenRegion, operand_values, token_results
 
-_PICKS = ("GatherND", "GatherElements")
-
-
-def check_padding_is_unread(unpadding: Unpadding, blocks: Sequence[Block]) -> None:
-    region, facts = unpadding.region, unpadding.region.facts
-    strides_of = {value: region.strides_of[value] for value in region.exits}
-    hiding = _blocks_that_hide(unpadding, blocks)
-    pending = [(node, value) for value, users in region.exits.items() for node in users]
-    for node, value in pending:
-        is_chosen = kind(node) in _PICKS or _picks_one_token(node, value, strides_of[value], region)
-        if is_chosen or value in hiding or not facts.is_live(node):
-            continue
-        try:
-            index = node.inputs.index(value)
-            after = {
-                each: region.tokens.after(node, index, strides_of[value], each, facts)
-                for each in node.outputs
-                if is_used(each)
-            }
-            is_masked = _is_masked(node, index, after, unpadding)
-        except UnprovenError as error:
-            raise Refusal(
-                node, f"{label(node)} reads padded positions, which would change."
-            ) from error
-        for each in () if is_masked else after.keys() - strides_of.keys():
-            strides_of[each] = after[each]
-            pending += [(reader, each) for reader in readers(each)]
+_MOST_FACTORS = 4
 
 
-def _blocks_that_hide(unpadding: Unpadding, blocks: Sequence[Block]) -> set[ir.Value]:
-    """The keys and values of cross attention under the same mask."""
-    alike = (block for block in blocks if _is_same(block.bare_mask.padding, unpadding.padding))
-    return {value for block in alike for value in operand_values(block)[1:] if is_private(value)}
+def check_padding_is_unread(
+    region: TokenRegion, padding: TokenMask, blocks: Sequence[Block]
+) -> None:
+    """Raise a `Refusal` that names a node through which padding would reach other tokens."""
+    _Readers(region, padding, blocks).check()
 
 
-def _is_same(one: TokenMask | None, other: TokenMask) -> bool:
-    return one is not None and (one.tensor.view.base, one.visible) == (
-        other.tensor.view.base,
-        other.visible,
-    )
+class _Readers:
+    def __init__(self, region: TokenRegion, padding: TokenMask, blocks: Sequence[Block]) -> None:
+        self._region, self._facts, self._tokens = region, region.facts, region.tokens
+        self._padding = mask_origin(padding, region.facts)
+        self._strides = {value: region.strides_of[value] for value in region.exits}
+        self._hidden = {
+            value
+            for block in blocks
+            if self._is_the_padding(block.bare_mask.padding) and block.keys == self._tokens.length
+            for value in operand_values(block)[1:]
+            if entries_into(block, value) and value is not operand_values(block)[0]
+        }
+
+    def check(self) -> None:
+        list(walk(self._region.exits, self._changed_results))
+
+    def _changed_results(self, value: ir.Value) -> Iterator[ir.Value]:
+        """Yield the values that differ at padded positions because `value` does."""
+        if value in self._hidden:
+            return
+        yield from self._leaving_a_branch(value)
+        users = self._region.exits.get(value)
+        for node, index in value.uses():
+            is_outside = users is None or node in users
+            if is_outside and self._facts.is_live(node) and not only_describes(node, value):
+                try:
+                    found = self._through(node, index, value)
+                except UnprovenError as error:
+                    raise _reads_padding(node) from error
+                yield from (self._note(each, strides, node) for each, strides in found.items())
+
+    def _note(self, value: ir.Value, strides: TokenStrides, node: ir.Node) -> ir.Value:
+        if self._strides.setdefault(value, strides) != strides:
+            raise _reads_padding(
+                node
+            )  # It pairs each token with every other, as a Gram matrix does.
+        return value
+
+    def _leaving_a_branch(self, value: ir.Value) -> Iterator[ir.Value]:
+        graph = graph_of(value)
+        if graph is self._region.graph and value.is_graph_output():
+            return
+        for holder in self._region.graph.all_nodes() if value.is_graph_output() else ():
+            if graph not in queries.subgraphs(holder):
+                continue
+            if kind(holder) != "If":
+                raise _reads_padding(holder)
+            for inner, outer in zip(graph.outputs, holder.outputs, strict=True):
+                if inner is not value:
+                    continue
+                if self._facts.raw(outer).shape is None or self._facts.shape(
+                    outer
+                ) != self._facts.shape(inner):
+                    raise _reads_padding(holder)
+                yield self._note(outer, self._strides[value], holder)
+
+    def _through(self, node: ir.Node, index: int, value: ir.Value) -> dict[ir.Value, TokenStrides]:
+        strides = self._strides[value]
+        if role_of(node, index) == "data" and self._picks_single_tokens(node, value, strides):
+            return {}
+        found = {
+            result: self._tokens.after(node, index, strides, result, self._facts)
+            for result in token_results(node)
+        }
+        return {} if self._overwrites_padding(node, index, found[node.outputs[0]]) else found
+
+    def _picks_single_tokens(self, node: ir.Node, value: ir.Value, strides: TokenStrides) -> bool:
+        """Whether `node` takes one token from each row, as a classifier takes the first."""
+        if kind(node) not in ("Gather", "Slice", "GatherElements", "GatherND"):
+            return False
+        shape, result = self._facts.shape(value), self._facts.shape(node.outputs[0])
+        token_axis, _ = self._tokens.axes(strides, shape)[-1]
+        kept = axis_map(node, 0, self._facts)
+        if token_axis in kept or shape[token_axis] not in (self._tokens.length, self._tokens.count):
+            return False
+        if kind(node) in ("Slice", "GatherElements"):
+            return result[token_axis] == 1
+        picks = sizes.product(size for axis, size in enumerate(result) if axis not in kept.values())
+        # Where the indices choose the row as well, there is one of them for each row.
+        chooses_rows = any(axis not in kept for axis, _ in self._tokens.axes(strides, shape)[:-1])
+        return picks == 1 or (chooses_rows and picks == self._tokens.batch)
+
+    def _overwrites_padding(self, node: ir.Node, index: int, strides: TokenStrides) -> bool:
+        """Whether `node` multiplies or selects by the padding mask, as mean pooling does."""
+        if kind(node) == "Mul":
+            return self._is_zero_at_padding(node, 1 - index, strides)
+        return kind(node) == "Where" and index > 0 and self._selects(node, 0, strides, index == 1)
+
+    def _is_zero_at_padding(
+        self, node: ir.Node, index: int, strides: TokenStrides, depth: int = 0
+    ) -> bool:
+        if self._selects(node, index, strides, keeps_on=True):
+            return True
+        factor, product = operand(node, index), produced_by(operand(node, index), "Mul")
+        layout = self._tokens.before(node, index, strides, self._facts)
+        if product is None or layout is None or depth > _MOST_FACTORS:
+            return False
+        return layout.view.shape == self._facts.shape(factor) and any(
+            self._is_zero_at_padding(product, each, layout.strides, depth + 1) for each in (0, 1)
+        )
+
+    def _selects(self, node: ir.Node, index: int, strides: TokenStrides, keeps_on: bool) -> bool:
+        """Whether one input of `node` is `keeps_on` at real tokens only."""
+        layout = self._tokens.before(node, index, strides, self._facts)
+        if layout is None:
+            return False
+        batch, tokens, rest = (rows := self._tokens.first(layout).apply(layout.view)).axes
+        view = rows.with_axes((batch, (), rest, tokens))  # As if it were a mask of scores.
+        dtype = self._facts.dtype(operand(node, index)) or FLOAT
+        step = Select(Tensor(view, dtype), keeps_on, -math.inf)
+        return self._is_the_padding(Masks(self._facts).meaning((step,), view.shape, False).padding)
+
+    def _is_the_padding(self, mask: TokenMask | None) -> bool:
+        return mask is not None and mask_origin(mask, self._facts) == self._padding
 
 
-def _picks_one_token(
-    node: ir.Node, value: ir.Value, strides: TokenStrides, region: TokenRegion
-) -> bool:
-    """As a classifier takes the first."""
-    facts, shape = region.facts, region.facts.shape(value)
-    if (
-        kind(node) not in ("Gather", "Slice")
-        or operand(node) is not value
-        or not facts.has_shape(node.outputs[0])
-    ):
-        return False
-    axis, result = region.tokens.axes(strides, shape)[-1][0], facts.shape(node.outputs[0])
-    return sizes.product(result) * shape[axis] == sizes.product(shape) or (
-        kind(node) == "Gather" and facts.axis(node) == axis and shape[axis] == region.tokens.count
-    )
+def mask_origin(mask: TokenMask, facts: Facts) -> tuple[ir.Value, bool]:
+    """Return the earliest spelling of `mask`, and whether that holds 0 at padding."""
+    value, is_zero = base_value(mask.tensor.view), bool(mask.visible)
+    while node := value.producer():
+        if kind(node) == "Not" or _compares_with_zero(node, facts):
+            is_zero = not is_zero
+        elif not _keeps_zeros(node, facts):
+            break
+        value = operand(node)
+    return facts.original(value), is_zero
 
 
-def _is_masked(
-    node: ir.Node, index: int, after: dict[ir.Value, TokenStrides], unpadding: Unpadding
-) -> bool:
-    """Whether `node` overwrites the padded positions of its input, as mean pooling does."""
-    if kind(node) not in ("Mul", "Where") or (kind(node), index) == ("Where", 0):
-        return False
-    facts, tokens = unpadding.region.facts, unpadding.region.tokens
-    position = 1 - index if kind(node) == "Mul" else 0
-    factor = tokens.before(node, position, after[node.outputs[0]], facts)
-    if factor is None:
-        return False
-    view = tokens.first(factor).apply(factor.view).transpose((0, 2, 1))
-    view = view.with_axes((view.axes[0], (), *view.axes[1:]))
-    step = Select(
-        Tensor(view, facts.dtype(operand(node, position)) or FLOAT), index != 2, -math.inf
-    )
-    return _is_same(Masks(facts).meaning((step,), view.shape, False).padding, unpadding.padding)
+def _compares_with_zero(node: ir.Node, facts: Facts) -> bool:
+    return kind(node) == "Equal" and facts.number(operand(node, 1)) == 0
+
+
+def _keeps_zeros(node: ir.Node, facts: Facts) -> bool:
+    """Whether `node` has zeros just where its input has, in the same order."""
+    if kind(node) in operators.CASTS:
+        source = facts.dtype(operand(node)) or FLOAT
+        return facts.dtype(node.outputs[0]) == BOOL or not source.is_floating_point()
+    return kind(node) in operators.RESHAPES | {"Identity"}
+
+
+def _reads_padding(node: ir.Node) -> Refusal:
+    return Refusal(node, f"{label(node)} reads padded positions, which would change.")

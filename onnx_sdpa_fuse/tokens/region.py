@@ -1,6 +1,7 @@
 """Prove that some blocks, and the layers around them, mix tokens only through attention."""
 
 import contextlib
+import itertools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -18,6 +19,7 @@ from onnx_sdpa_fuse.graph.queries import (
     label,
     only_describes,
     operand,
+    outputs_with_role,
     producers,
     readers,
 )
@@ -55,9 +57,12 @@ class TokenRegion:
         return TokenLayout(View.of(value, self.facts.shape(value)), self.strides_of[value])
 
 
-def find_region(blocks: Sequence[Block], facts: Facts) -> TokenRegion:
-    """Raises a `Refusal` that names the node which stands in the way."""
-    return _Finder(blocks, facts).find()
+def find_region(blocks: Sequence[Block], facts: Facts, cross: Sequence[Block] = ()) -> TokenRegion:
+    """Return the region around `blocks`, or raise a `Refusal` that names a node in the way.
+
+    The blocks in `cross` may stand within it too: only their queries are among its tokens.
+    """
+    return _Finder(blocks, facts, cross).find()
 
 
 def operand_values(block: Block) -> list[ir.Value]:
@@ -65,11 +70,12 @@ def operand_values(block: Block) -> list[ir.Value]:
 
 
 class _Finder:
-    def __init__(self, blocks: Sequence[Block], facts: Facts) -> None:
+    def __init__(self, blocks: Sequence[Block], facts: Facts, cross: Sequence[Block]) -> None:
+        self._cross = cross
         self._facts, self._graph = facts, graph_of(blocks[0].node)
         self._tokens = Tokens(blocks[0].batch, blocks[0].queries)
         self._region = TokenRegion(blocks, facts, self._tokens)
-        self._made_by = {each.value: block for block in blocks for each in block.results}
+        self._made_by = {each.value: block for block in (*blocks, *cross) for each in block.results}
         self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
         self._live = self._needed_for(self._graph.outputs)
         self._wanted: dict[ir.Value, TokenStrides] = {}  # The operands of the blocks.
@@ -77,7 +83,7 @@ class _Finder:
         self._deciding = set(queries.ancestors(_order_sources(blocks[0])))
 
     def find(self) -> TokenRegion:
-        for block in self._region.blocks:
+        for block in (*self._region.blocks, *self._cross):
             with blaming(block.node):
                 self._place_block(block)
         following, leading = self._following(), self._needed_for(self._wanted)
@@ -92,6 +98,11 @@ class _Finder:
         for block in region.blocks:
             if any(region.strides_of.get(v) != self._wanted[v] for v in operand_values(block)):
                 raise Refusal(block.node, "Its tokens are not those of the layers before it.")
+        for block in self._cross:
+            query, *others = operand_values(block)
+            is_following = any(each.producer() in following for each in others)
+            if region.strides_of.get(query) != self._wanted[query] or is_following:
+                raise Refusal(block.node, "Its queries, or its keys, come from other tokens.")
         region.exits = self._exits()
         return region
 
@@ -110,7 +121,7 @@ class _Finder:
         """The nodes that depend on the elements of a block's result, in their order."""
         found: dict[ir.Node, None] = {}
         for node in filter(self._live.__contains__, self._graph):
-            values = element_inputs(node)
+            values = itertools.filterfalse(_is_scale, element_inputs(node))
             is_following = any(each in self._made_by or each.producer() in found for each in values)
             if is_following:
                 found[node] = None
@@ -119,7 +130,8 @@ class _Finder:
     def _place_block(self, block: Block) -> None:
         if block.node.graph is not self._graph or self._tokens.length == 1:
             raise UnprovenError("the block stands in another graph, or has one token")
-        for role, value in zip(OPERANDS, operand_values(block), strict=True):
+        roles = OPERANDS[:1] if block in self._cross else OPERANDS
+        for role, value in zip(roles, operand_values(block), strict=False):
             self._wanted[value] = self._tokens.in_base(block.operand(role).view, 0, 2)
         width = block.heads * block.value_size
         rows = TokenStrides(0 if block.batch == 1 else block.queries * width, width)
@@ -134,11 +146,11 @@ class _Finder:
         found = {
             tuple(
                 self._tokens.after(node, at, strides_of[value], each, self._facts)
-                for each in _results(node)
+                for each in token_results(node)
             )
             for at, value in inputs
         }
-        others = (value for value in queries.reads(node) if value not in strides_of)
+        others = (v for v in queries.reads(node) if v not in strides_of and not _is_scale(v))
         is_late = any(v.producer() in following or v in self._made_by for v in others)
         if len(found) != 1 or is_late or queries.subgraphs(node):
             raise UnprovenError(f"{label(node)} mixes tokens, or may")
@@ -157,7 +169,7 @@ class _Finder:
     def _add(self, node: ir.Node, strides_of: Sequence[TokenStrides]) -> None:
         region = self._region
         region.entries |= self._inputs(node, strides_of[0])
-        region.strides_of |= dict(zip(_results(node), strides_of, strict=True))
+        region.strides_of |= dict(zip(token_results(node), strides_of, strict=True))
         for value in node.outputs:
             for use in value.uses():
                 region.entries.pop((use.node, use.idx), None)
@@ -174,7 +186,9 @@ class _Finder:
             for use, e in self._region.entries.items()
             if operand(*use).producer() is node
         )
-        found = [{strides for each, strides in wanted if each is value} for value in _results(node)]
+        found = [
+            {strides for each, strides in wanted if each is value} for value in token_results(node)
+        ]
         if not is_whole or any(len(each) != 1 for each in found) or queries.subgraphs(node):
             raise UnprovenError(f"{label(node)} is read in several ways")
         strides_of = [each.pop() for each in found]
@@ -185,7 +199,10 @@ class _Finder:
             if e.view.shape == self._facts.shape(operand(node, at))
         ]
         if not whole or any(
-            [self._tokens.after(node, at, each.strides, v, self._facts) for v in _results(node)]
+            [
+                self._tokens.after(node, at, each.strides, v, self._facts)
+                for v in token_results(node)
+            ]
             != strides_of
             for at, each in whole
         ):
@@ -267,5 +284,13 @@ def _order_sources(block: Block) -> list[ir.Value]:
     return [*map(base_value, views), *(each for each in sources if each is not None)]
 
 
-def _results(node: ir.Node) -> list[ir.Value]:
-    return [node.outputs[0], *filter(is_used, node.outputs[1:])]
+def token_results(node: ir.Node) -> list[ir.Value]:
+    """Return the results of `node` that hold tokens: the first, and the others that are read."""
+    others = (value for value in node.outputs[1:] if is_used(value) and not _is_scale(value))
+    return [node.outputs[0], *others]
+
+
+def _is_scale(value: ir.Value) -> bool:
+    """Whether `value` is a scale or zero point that dynamic quantisation finds for all tokens."""
+    node = value.producer()
+    return node is not None and value in outputs_with_role(node, "tensor_scale")

@@ -31,14 +31,19 @@ def is_default_scale(scale: float, head_size: Size, dtype: ir.DataType) -> bool:
 
 
 def fused_type(scores: Scores) -> ir.DataType:
-    """16 bits if the operands and the result have no more, and no bias needs more."""
+    """Return 16 bits if the operands have no more, the original rounds too, and the bias fits."""
     facts, second = scores.facts, scores.links[-1]
     on_path = {link.source: facts.dtype(link.source) for link in scores.links}
     for link in scores.links:
         check_supported(on_path[link.source], link.source.producer() or link.node)
     types = {traced.dtype for traced in scores.geometry.traced}
     half = types.pop() if len(types) == 1 else FLOAT
-    if half in HALF_TYPES and half in (on_path[second.source], _cast_after(second.result)):
+    rounded_to = (
+        on_path[scores.links[0].source],
+        on_path[second.source],
+        _cast_after(second.result),
+    )
+    if half in HALF_TYPES and half in rounded_to:
         is_bounded = half == ir.DataType.BFLOAT16 or query_scale_bound(scores) is not None
         return half if is_bounded and all(_fits(s, half, scores) for s in scores.bias) else FLOAT
     # A converter may leave one product in 16 bits. More bits than that do no harm.

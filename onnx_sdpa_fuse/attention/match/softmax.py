@@ -14,10 +14,11 @@ from onnx_sdpa_fuse.attention.match.paths import (
     paths_to_products,
 )
 from onnx_sdpa_fuse.attention.match.scores import Scores, refuse
-from onnx_sdpa_fuse.attention.match.surroundings import has_stored_operand, lies_between_products
+from onnx_sdpa_fuse.attention.match.surroundings import lies_between_products
 from onnx_sdpa_fuse.attention.results import find_results
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Scale, Tensor
+from onnx_sdpa_fuse.facts.contraction import has_stored_operand
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import kind, label, optional_input

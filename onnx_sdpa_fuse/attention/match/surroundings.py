@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.contraction import has_stored_operand
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import inputs_with_role, kind, operands, producers, readers
+from onnx_sdpa_fuse.graph.queries import kind, operands, producers, readers
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
 
@@ -17,10 +18,6 @@ _ENDS = (
 )
 _MOST_NODES = 1000
 _MOST_HEADS = 128
-
-
-def has_stored_operand(product: ir.Node, facts: Facts) -> bool:
-    return not facts.constants.isdisjoint(inputs_with_role(product, "data", "weights")[:2])
 
 
 def lies_between_products(node: ir.Node, facts: Facts) -> bool:

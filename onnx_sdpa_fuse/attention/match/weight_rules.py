@@ -67,6 +67,12 @@ def _multiply(scores: Scores, link: Link) -> None:
         scores.second_mask = step
 
 
+def _add(scores: Scores, link: Link) -> None:
+    """tf2onnx writes `where(mask, weights, 0)` as `mask * weights + (1 - mask) * 0`."""
+    if any(scores.constant(other) != 0 for other in link.others):
+        raise refuse(link, "changes the weights in a way no kernel offers")
+
+
 def _hides_the_same(scores: Scores, step: Select, *, reads_inputs: bool) -> int | None:
     """The step of the bias that hides just the keys which `step` zeroes, and decides alone."""
 
@@ -143,6 +149,7 @@ def _detach_sink(scores: Scores, link: Link) -> None:
 RULES: dict[str, StepRule] = {
     **PASSING,
     **dict.fromkeys(("Mul", "Div"), _multiply),
+    "Add": _add,
     "Slice": _detach_sink,
     "Where": _where,
 }

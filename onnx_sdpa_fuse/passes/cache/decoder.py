@@ -1,30 +1,39 @@
 """A decoder on a shared cache, as nodes.
 
-The buffer holds each row's real tokens from its start, with no padding between them. So the new
-tokens of a run move to the front of their rows before the first layer, and back after the last.
+The buffer holds each row's real tokens from its start, with no padding between them. So if the
+decoder has a mask, the new tokens of a run move to the front of their rows before the first
+layer, and back after the last.
 """
 
 import dataclasses
-import math
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.facts.bias import Band, TokenMask
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import operand
+from onnx_sdpa_fuse.graph.queries import input_with_role, kind, operand, outputs_with_role
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
-from onnx_sdpa_fuse.passes.cache.positions import Positions
+from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
+from onnx_sdpa_fuse.passes.cache.angles import SlotTables, emit_slot_tables
+from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length
+from onnx_sdpa_fuse.passes.cache.positions import PastReaders
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
 from onnx_sdpa_fuse.routes.plan import Plan
-from onnx_sdpa_fuse.routes.targets.base import Counts
+from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.views import base_value
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens import order
+from onnx_sdpa_fuse.tokens.layout import Tokens
+from onnx_sdpa_fuse.tokens.order import Order
 from onnx_sdpa_fuse.tokens.region import TokenRegion
 
 
@@ -32,14 +41,18 @@ from onnx_sdpa_fuse.tokens.region import TokenRegion
 class Decoder:
     capacity: int
     plans: Sequence[Plan]
-    region: TokenRegion
+    facts: Facts
+    tokens: Tokens
     buffers: Mapping[ir.Value, ir.Value]  # Each past, and its present.
-    positions: Positions
-
-    @property
-    def has_many_rows(self) -> bool:
-        """Only a batch needs its new tokens counted by row, which rules out the fastest kernel."""
-        return self.region.tokens.batch != 1
+    past_readers: PastReaders
+    # The input that masks padding and the layers that it applies to, if there is one.
+    mask: TokenMask | None
+    region: TokenRegion | None
+    positions: ir.Value | None  # The input that holds them, if there is one.
+    # Whether each row's new tokens are counted. That lets a batch add several tokens to its past,
+    # and rules out the fastest kernels.
+    counts_by_row: bool
+    slot_tables: Mapping[Block, SlotTables]
 
     @property
     def window(self) -> int | None:
@@ -47,123 +60,174 @@ class Decoder:
         windows = (plan.routes[0].form.window or self.capacity for plan in self.plans)
         return min((each for each in windows if each < self.capacity), default=None)
 
+    @property
+    def takes_one_token(self) -> bool:
+        """Whether it was traced on one token, and so has no causal mask."""
+        return self.plans[0].block.mask.band == Band() and self.tokens.length != 1
+
 
 def emit_decoder(decoder: Decoder, analyses: Analyses, edit: Edit) -> None:
-    region, builder = decoder.region, edit.builder(decoder.region.graph)
-    mask = _Mask(builder, decoder)
-    counts = mask.counts()
-    for value, position in decoder.positions.values.items():
-        edit.replace(value, position(builder, mask.columns))
-    for node, index in decoder.positions.sizes:
-        data = region.facts.data(operand(node, index))
-        edit.replace_input(
-            node, index, builder.reshape(builder.shape(tuple(data.flat)), (data.size,), data.shape)
-        )
-    for plan in decoder.plans:
-        fold_shape_readers(edit, analyses, plan.block.bypassed)
-    real_first = order.real_first(builder, builder.cast(mask.new, INT64), region.tokens)
-    for plan in decoder.plans:
-        served = _with_moved_positions(builder, plan.block, region, real_first)
-        emitted = RouteEmitter(builder, served, plan.routes[0]).emit(counts, plan.context)
-        outputs = (
-            (decoder.buffers[base_value(each)] for each in plan.block.cache.past)
-            if plan.block.cache
-            else ()
-        )
-        found = dict(zip(outputs, emitted.present, strict=True)) | replacements(
-            builder, plan.block, emitted
-        )
-        for old, new in found.items():
-            edit.replace(old, new)
-
-    def finish(original: ir.Value, rows: ir.Value) -> ir.Value:
-        return mask.finished(rows, region.facts.dtype(original) or FLOAT)
-
-    order.reorder(edit, region, real_first, finish=finish)
-    for block in region.blocks:
-        for past in map(base_value, block.cache.past if block.cache else ()):
-            assert isinstance(block.head_size, int)
-            batch = (past.shape or [None])[0]
-            shape = ir.Shape([batch, block.kv_heads, decoder.capacity, block.head_size])
-            past.shape = decoder.buffers[past].shape = shape
+    _Emitter(decoder, analyses, edit).emit()
 
 
-def _with_moved_positions(
-    builder: Builder, block: Block, region: TokenRegion, real_first: order.Order
-) -> Block:
-    """An operator that rotates reads the positions past the node at which they enter the region."""
-    entry = region.entries.get((block.rotary.node, 1)) if block.rotary else None
-    if block.rotary is None or entry is None:
-        return block
-    positions = order.moved(builder, entry, region.tokens, real_first)
-    return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=positions))
+class _Emitter:
+    def __init__(self, decoder: Decoder, analyses: Analyses, edit: Edit) -> None:
+        self._decoder, self._analyses, self._edit = decoder, analyses, edit
+        self._facts, self._tokens = decoder.facts, decoder.tokens
+        self._builder = edit.builder(analyses.model.graph)
+        self._fill = self._read_fill()
+        self._tables: dict[tuple[View, ...], tuple[ir.Value, ...]] = {}
+        self._order: Order | None = None
+        if self._fill.real_new is not None and self._tokens.length != 1:
+            real = self._builder.cast(self._fill.real_new, INT64)
+            self._order = order.real_first(self._builder, real, self._tokens)
 
+    def _read_fill(self) -> Fill:
+        decoder, builder, positions = self._decoder, self._builder, self._decoder.positions
+        if decoder.mask is not None:
+            view = self._facts.view(positions).with_rank(2) if positions else None
+            reader = MaskReader(builder, decoder.mask, self._tokens, decoder.capacity)
+            return reader.fill(view, decoder.window)
+        if positions is None:
+            past = ir.val(PAST_LENGTH, INT64, [1])
+            self._analyses.model.graph.inputs.append(past)
+        else:
+            flat = builder.op("Reshape", builder.cast(positions, INT64), builder.shape((-1,)))
+            past = builder.slice(flat, 0, 0, 1)
+        return from_length(builder, past, self._tokens, decoder.capacity)
 
-class _Mask:
-    """What the attention mask says, computed on the device. Counts are exact in float32."""
+    def emit(self) -> None:
+        decoder = self._decoder
+        self._replace_readers_of_the_past()
+        for plan in decoder.plans:
+            fold_shape_readers(self._edit, self._analyses, plan.block.bypassed)
+        for plan in decoder.plans:
+            self._emit_block(plan)
+        if decoder.region is not None and self._order is not None:
+            order.reorder(self._edit, decoder.region, self._order, finish=self._without_padding)
+        self._edit.afterwards(lambda _: self._declare_sizes())
 
-    def __init__(self, builder: Builder, decoder: Decoder) -> None:
-        self._builder, self._decoder = builder, decoder
-        padding, tokens = decoder.region.blocks[0].mask.padding, decoder.region.tokens
-        assert padding is not None
-        self._width = padding.tensor.view.shape[3]
-        flags = builder.cast(order.holds(builder, padding, padding.visible), FLOAT)
-        batch = padding.tensor.view.shape[0]
-        self.real = builder.reshape(flags, padding.tensor.view.shape, (batch, self._width))
-        self._end = self._filled_columns()
-        steps = builder.op("Range", *map(builder.scalar, (-tokens.length, 0, 1)))
-        self.columns = builder.op("Add", steps, builder.cast(self._end, INT64))
-        self.new = builder.op("Gather", self.real, self.columns, axis=1)
+    def _replace_readers_of_the_past(self) -> None:
+        builder, readers = self._builder, self._decoder.past_readers
+        for value, position in readers.positions.items():
+            self._edit.replace(value, position(builder, self._fill.columns))
+        for node, index in readers.sizes:
+            data = self._facts.data(operand(node, index))
+            vector = builder.shape(tuple(data.flat))
+            self._edit.replace_input(node, index, builder.reshape(vector, (data.size,), data.shape))
 
-    def counts(self) -> Counts:
-        builder, decoder = self._builder, self._decoder
-        keys, new = self._per_row(self.real), self._per_row(self.new)
-        if decoder.has_many_rows:
-            return Counts(keys, new, decoder.capacity)
+    @functools.cached_property
+    def _is_batch_prompt(self) -> Size:
+        """1 if several rows each have several new tokens, and they are not counted; else 0."""
+        if self._decoder.counts_by_row or self._decoder.takes_one_token:
+            return 0
+        return sizes.derive("min", (self._tokens.batch - 1) * (self._tokens.length - 1), 1)
+
+    @functools.cached_property
+    def _counts(self) -> Counts:
+        builder, fill, capacity = self._builder, self._fill, self._decoder.capacity
+        length = builder.cast(builder.on_device(self._tokens.length), FLOAT)
+        if self._decoder.counts_by_row:
+            new = builder.op("Expand", length, builder.shape((self._tokens.batch,)))
+            if fill.real_new is not None:
+                new = builder.op("Reshape", builder.sum(fill.real_new, 1), builder.shape((-1,)))
+            return Counts(builder.op("Add", fill.real_past, new), new, capacity)
         # Padding counts as keys: it stands after the real ones, and the next run overwrites it.
-        length = builder.cast(builder.on_device(decoder.region.tokens.length), FLOAT)
-        keys = builder.op("Add", builder.op("Sub", keys, new), length)
-        return Counts(keys, None, decoder.capacity)
+        # The operator takes a batch's tokens only as a first prompt, whose total is its length.
+        total = capacity - self._is_batch_prompt * (capacity - self._tokens.length)
+        past = fill.real_past
+        if self._is_batch_prompt != 0:
+            past = builder.op("Where", self._flag(self._is_batch_prompt), builder.constant(0), past)
+        return Counts(builder.op("Add", past, length), None, total)
 
-    def _per_row(self, flags: ir.Value) -> ir.Value:
-        builder = self._builder
-        return builder.op("Reshape", builder.sum(flags, 1), builder.shape((-1,)))
+    def _flag(self, size: Size) -> ir.Value:
+        return self._builder.cast(self._builder.on_device(size), BOOL)
 
-    def _filled_columns(self) -> ir.Value:
-        """All of a narrower mask. One as wide as the cache is filled up to its last real token."""
-        builder, width, length = self._builder, self._width, self._decoder.region.tokens.length
-        excess = sizes.derive("max", width - self._decoder.capacity + 1, 0)
-        if not self._decoder.has_many_rows:
-            # The operator would take a prompt of the whole capacity to have no holes.
-            excess += 2 * sizes.derive("max", length - self._decoder.capacity + 1, 0)
-        choices = builder.shape((width, length))
-        fewest = builder.op("Gather", choices, builder.scalar(excess))
-        if node := fewest.producer():  # This fails on the host, before anything is written.
-            node.name = f"{node.name}: the attention mask is wider than the shared cache"
-        one = builder.scalar(1)
-        fewest = builder.op("Range", fewest, builder.op("Add", fewest, one), one)
-        numbers = builder.cast(builder.op("Range", *map(builder.scalar, (1, width + 1, 1))), FLOAT)
-        last = builder.op("ReduceMax", builder.op("Mul", self.real, numbers), keepdims=0)
-        return builder.op("Max", last, builder.cast(fewest, FLOAT))
+    def _emit_block(self, plan: Plan) -> None:
+        block, builder = plan.block, self._builder
+        assert block.cache is not None
+        counts = self._counts._replace(tables=self._slot_tables(block))
+        served = block if counts.tables else self._with_moved_positions(block)
+        output, present = RouteEmitter(builder, served, plan.routes[0]).emit(counts, plan.context)
+        rows = builder.rows(output)
+        if counts.queries and self._fill.real_new and self._analyses.has_dynamic_scales:
+            # Its rows for padding are undefined, and would enter the next layer's scale.
+            is_real = self._is_among_the_first(counts.queries)
+            rows = builder.op("Where", is_real, rows, builder.constant(0, block.dtype))
+        if plan is self._decoder.plans[-1]:
+            rows = self._spoiled_by_problems(rows, block.dtype)
+        found = replacements(builder, block, Emitted(View.by_head(rows, output.shape), present))
+        outputs = (self._decoder.buffers[base_value(each)] for each in block.cache.past)
+        for old, new in (dict(zip(outputs, present, strict=True)) | found).items():
+            self._edit.replace(old, new)
 
-    def finished(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """The operator leaves its rows for padding undefined, so they become zeros."""
-        builder, window = self._builder, self._decoder.window
-        is_real = builder.op("Reshape", builder.cast(self.new, BOOL), builder.shape((-1, 1)))
-        rows = builder.op("Where", is_real, rows, builder.constant(0, dtype))
-        if window is None or not dtype.is_floating_point():
-            return rows
-        is_long = builder.op("Greater", self._end, builder.constant(window))
-        is_wrong = builder.op("And", is_long, self._has_holes())
-        return builder.op("Where", is_wrong, builder.constant(math.nan, dtype), rows)
-
-    def _has_holes(self) -> ir.Value:
-        """The original's window counts the padding in such a row, and the buffer's does not."""
-        builder, one = self._builder, self._builder.scalar(1)
-        before, after = (builder.op("CumSum", self.real, one, reverse=each) for each in (0, 1))
-        is_between = builder.op(
-            "Min", before, after, builder.op("Sub", builder.constant(1), self.real)
-        )
+    def _is_among_the_first(self, counts: ir.Value) -> ir.Value:
+        """Return [batch, length, 1]: true at as many tokens of each row as `counts` says."""
+        builder, length = self._builder, self._tokens.length
+        ends = builder.op("Reshape", builder.cast(counts, INT64), builder.shape((-1, 1, 1)))
         return builder.op(
-            "Greater", builder.op("ReduceMax", is_between, keepdims=0), builder.constant(0)
+            "Less", builder.reshape(builder.range(length), (length,), (length, 1)), ends
         )
+
+    def _slot_tables(self, block: Block) -> tuple[ir.Value, ...]:
+        found = self._decoder.slot_tables.get(block)
+        if found is None or block.rotary is None:
+            return ()
+        if block.rotary.tables not in self._tables:
+            tables = emit_slot_tables(self._builder, found, block.rotary, self._facts)
+            self._tables[block.rotary.tables] = tables
+        return self._tables[block.rotary.tables]
+
+    def _with_moved_positions(self, block: Block) -> Block:
+        """An operator that rotates reads the positions past the node at which they enter."""
+        region = self._decoder.region
+        if block.rotary is None or region is None or self._order is None:
+            return block
+        entry = region.entries.get((block.rotary.node, 1))
+        if entry is None:
+            return block
+        moved = order.moved(self._builder, entry, self._tokens, self._order)
+        return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=moved))
+
+    def _spoiled_by_problems(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
+        builder, fill = self._builder, self._fill
+        problems = list(fill.problems)
+        if self._decoder.slot_tables and fill.miscounts is not None:
+            problems.append(fill.miscounts)
+        if self._is_batch_prompt != 0:
+            has_past = builder.cast(builder.op("ReduceMax", fill.real_past), BOOL)
+            problems.append(builder.op("And", has_past, self._flag(self._is_batch_prompt)))
+        if not problems:
+            return rows
+        is_wrong = functools.reduce(functools.partial(builder.op, "Or"), problems)
+        return order.spoiled_if(builder, is_wrong, rows, dtype)
+
+    def _without_padding(self, original: ir.Value, rows: ir.Value) -> ir.Value:
+        """The operator may leave its rows for padding undefined, so they become zeros."""
+        builder, dtype = self._builder, self._facts.dtype(original) or FLOAT
+        assert self._fill.real_new is not None
+        is_real = builder.cast(self._fill.real_new, BOOL)
+        is_real = builder.op("Reshape", is_real, builder.shape((-1, 1)))
+        return builder.op("Where", is_real, rows, builder.constant(0, dtype))
+
+    def _declare_sizes(self) -> None:
+        decoder, graph = self._decoder, self._analyses.model.graph
+        for node in (each for each in graph if kind(each) == operators.GROUP_QUERY):
+            for part in ("key", "value"):
+                past = input_with_role(node, f"past_{part}")
+                if past is not None and past in decoder.buffers:
+                    _, heads, _, size = self._facts.shape(past)
+                    assert isinstance(heads, int) and isinstance(size, int)
+                    (present,) = outputs_with_role(node, f"present_{part}")
+                    batch = (past.shape or [None])[0]
+                    past.shape = present.shape = ir.Shape([batch, heads, decoder.capacity, size])
+        for value in graph.inputs if decoder.takes_one_token else ():
+            if (
+                value.shape is not None
+                and value not in decoder.buffers
+                and self._facts.has_shape(value)
+            ):
+                pairs = zip(value.shape, self._facts.shape(value), strict=True)
+                value.shape = ir.Shape(
+                    [1 if size == self._tokens.length else dim for dim, size in pairs]
+                )

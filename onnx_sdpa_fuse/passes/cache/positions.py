@@ -1,6 +1,6 @@
 """What a decoder computes from the length of its past, which a shared buffer no longer shows."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -12,10 +12,12 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.elements import Elements
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
+    graph_of,
     kind,
     label,
     operand,
@@ -30,49 +32,74 @@ from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.indices import mentions
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
-from onnx_sdpa_fuse.tokens.region import TokenRegion, Use, operand_values
+from onnx_sdpa_fuse.tokens.layout import Tokens
+from onnx_sdpa_fuse.tokens.region import Use, operand_values
 
 # From the column of the mask at which each new token stands, to a value that replaces another.
 Position: TypeAlias = Callable[[Builder, ir.Value], ir.Value]
 
 
 @dataclass
-class Positions:
-    values: dict[ir.Value, Position] = field(default_factory=dict)
+class PastReaders:
+    """The values that must be computed in another way."""
+
+    positions: dict[ir.Value, Position] = field(default_factory=dict)
     # Sizes that do not depend on the past, but are read off it or off the mask.
     sizes: list[Use] = field(default_factory=list)
 
 
-def find_positions(region: TokenRegion, buffers: Container[ir.Value]) -> Positions:
+def find_past_readers(
+    blocks: Sequence[Block], facts: Facts, buffers: Container[ir.Value], mask: ir.Value | None
+) -> PastReaders:
     """Raises a `Refusal` for any other use of the past, or of its length."""
-    return _Finder(region, buffers).find()
+    return _Finder(blocks, facts, buffers, mask).find()
+
+
+def _source(value: ir.Value, batch: Size, facts: Facts) -> ir.Value:
+    """Return the tensor that `value` is an elementwise function of, or a running sum."""
+    if node := produced_by(value, "Reshape"):
+        return _source(operand(node), batch, facts) if _is_idle(node, batch, facts) else value
+    if node := produced_by(value, *operators.POINTWISE, *operators.BROADCASTING, "CumSum"):
+        inputs = (each for each in operands(node) if facts.number(each) is None)
+        varying = {_source(each, batch, facts) for each in inputs}
+        if len(varying) == 1 and not attribute(node, "reverse"):
+            return varying.pop()
+    return value
+
+
+def _is_idle(reshape: ir.Node, batch: Size, facts: Facts) -> bool:
+    """So is GPT-2's `mask.view(batch, -1)`: the mask of a shared cache has a row for each."""
+    source = operand(reshape)
+    if not (facts.has_shape(source) and facts.has_shape(reshape.outputs[0])):
+        return False
+    before, after = facts.shape(source), facts.shape(reshape.outputs[0])
+    by_row = len(before) == len(after) == 2 and after[0] == batch
+    return before == after or (by_row and source.is_graph_input())
 
 
 class _Finder:
-    def __init__(self, region: TokenRegion, buffers: Container[ir.Value]) -> None:
-        self._region, self._facts, self._buffers = region, region.facts, buffers
-        padding = region.blocks[0].mask.padding
-        assert padding is not None
-        self._mask = self._source(base_value(padding.tensor.view))
-        self._past = region.blocks[0].past
-        lengths = (
-            self._past,
-            padding.tensor.view.shape[3],
-            *(block.past for block in region.blocks),
-        )
-        own = sizes.symbols(region.tokens.count)
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        facts: Facts,
+        buffers: Container[ir.Value],
+        mask: ir.Value | None,
+    ) -> None:
+        self._blocks, self._facts, self._buffers, self._mask = blocks, facts, buffers, mask
+        self._tokens = Tokens(blocks[0].batch, blocks[0].queries)
+        self._past = blocks[0].past
+        lengths = [block.past for block in blocks]
+        lengths += facts.shape(mask)[1:] if mask else ()
+        own = sizes.symbols(self._tokens.count)
         self._stale = {symbol for each in lengths for symbol in sizes.symbols(each)} - own
 
-    def find(self) -> Positions:
-        region, found = self._region, Positions()
-        if not self._mask.is_graph_input() or self._facts.rank(self._mask) != 2 or not self._stale:
-            raise Refusal(
-                region.blocks[0].node,
-                "Its mask is no input of batch by tokens, or its past cannot grow.",
-            )
-        made = {each.value: block for block in region.blocks for each in block.results}
-        presents = {v for block in region.blocks if block.cache for v in block.cache.present}
-        outputs = region.graph.outputs
+    def find(self) -> PastReaders:
+        blocks, found = self._blocks, PastReaders()
+        if not self._stale:
+            raise Refusal(blocks[0].node, "Its past has a static length, and so cannot grow.")
+        made = {each.value: block for block in blocks for each in block.results}
+        presents = {v for block in blocks if block.cache for v in block.cache.present}
+        outputs = graph_of(blocks[0].node).outputs
         starts = [v for v in outputs if base_value(trace(v, self._facts).view) not in presents]
 
         def needed(item: ir.Node | Block) -> list[ir.Node | Block]:
@@ -97,7 +124,7 @@ class _Finder:
         )
         return value in self._buffers or any(sizes.symbols(each) & self._stale for each in found)
 
-    def _visit(self, node: ir.Node, found: Positions) -> list[ir.Value]:
+    def _visit(self, node: ir.Node, found: PastReaders) -> list[ir.Value]:
         """Returns the inputs that `node` still needs."""
         inputs = queries.reads(node)
         if not any(map(self._is_stale, inputs)):
@@ -108,13 +135,11 @@ class _Finder:
             ]
             found.sizes += [use for use in uses if self._is_read_off_the_past(operand(*use))]
             return [each for each in inputs if not self._facts.is_size(each)]
-        if self._is_stale(node.outputs[0]) or (
-            node in self._region.nodes and kind(node) != "Gather"
-        ):
+        if self._is_stale(node.outputs[0]):
             raise UnprovenError(f"{label(node)} depends on the length of the past")
         if kind(node) == "Gather" and self._is_a_prefix(operand(node), self._facts.axis(node)):
             return [operand(node, 1)]  # Longer than before, it holds the same rows.
-        found.values[node.outputs[0]] = self._sliced(node) or self._counted(node)
+        found.positions[node.outputs[0]] = self._sliced(node) or self._counted(node)
         return []
 
     def _is_read_off_the_past(self, size: ir.Value) -> bool:
@@ -127,30 +152,9 @@ class _Finder:
 
         return walk(producers([size]), earlier)
 
-    def _source(self, value: ir.Value) -> ir.Value:
-        """The tensor that `value` is an elementwise function of, or a running sum."""
-        if node := produced_by(value, "Reshape"):
-            return self._source(operand(node)) if self._is_idle(node) else value
-        if node := produced_by(value, *operators.POINTWISE, *operators.BROADCASTING, "CumSum"):
-            varying = {
-                self._source(each) for each in operands(node) if self._facts.number(each) is None
-            }
-            if len(varying) == 1 and not attribute(node, "reverse"):
-                return varying.pop()
-        return value
-
-    def _is_idle(self, reshape: ir.Node) -> bool:
-        """So is GPT-2's `mask.view(batch, -1)`: the mask of a shared cache has a row for each."""
-        source, facts = operand(reshape), self._facts
-        if not (facts.has_shape(source) and facts.has_shape(reshape.outputs[0])):
-            return False
-        before, after = facts.shape(source), facts.shape(reshape.outputs[0])
-        by_row = len(before) == len(after) == 2 and after[0] == self._region.tokens.batch
-        return before == after or (by_row and source.is_graph_input())
-
     def _is_a_prefix(self, value: ir.Value, axis: int) -> bool:
         """Whether `value` starts as it did along `axis`, however long the mask and the buffer."""
-        source = self._source(value)
+        source = _source(value, self._tokens.batch, self._facts)
         if source is self._mask or source in self._facts.constants:
             return axis == 1 or source is not self._mask
         cut = produced_by(source, "Slice")
@@ -162,7 +166,7 @@ class _Finder:
 
     def _offset(self, first: Size | None) -> Size:
         """How far `first` is ahead of the first new token's column."""
-        first = first and sizes.assuming(first, dict(self._region.blocks[0].mask.padding_sizes))
+
         if first is None or sizes.symbols(first - self._past) & self._stale:
             raise UnprovenError("it does not start at the first new token")
         return first - self._past
@@ -173,7 +177,7 @@ class _Finder:
         if len(ranges) != 1 or not self._is_a_prefix(operand(node), axis := next(iter(ranges))):
             return None
         offset, (_, _, step) = self._offset(ranges[axis].start), ranges[axis]
-        if step != 1 or self._facts.shape(node.outputs[0])[axis] != self._region.tokens.length:
+        if step != 1 or self._facts.shape(node.outputs[0])[axis] != self._tokens.length:
             return None
         return lambda builder, columns: builder.op(
             "Gather", operand(node), _shifted(builder, columns, offset), axis=axis
@@ -181,7 +185,7 @@ class _Finder:
 
     def _counted(self, node: ir.Node) -> Position:
         """The new tokens' positions, counted on from the past."""
-        value, length = node.outputs[0], self._region.tokens.length
+        value, length = node.outputs[0], self._tokens.length
         shape, dtype = self._facts.shape(value), self._facts.dtype(value)
         elements = Elements(self._facts)
         index = elements.anywhere(value)

@@ -1,8 +1,8 @@
-"""The pass: convert every block of a decoder, or refuse the whole model."""
+"""The pass: convert every block of a decoder that has a cache, or refuse the whole model."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -10,13 +10,19 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block, NotAttention
 from onnx_sdpa_fuse.backends.releases import SHARED_CACHE
 from onnx_sdpa_fuse.errors import ConversionError
-from onnx_sdpa_fuse.facts.bias import Tensor
+from onnx_sdpa_fuse.facts.bias import Band, Tensor, TokenMask
 from onnx_sdpa_fuse.facts.layouts import trace
-from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import graph_of, label, name_of
+from onnx_sdpa_fuse.facts.masks import Masks, reads_of
+from onnx_sdpa_fuse.facts.store import Facts, fresh
+from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, kind, label, name_of, only_describes
 from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.graph.tensors import INT64
+from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH, find_first_step_buffers
+from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder
-from onnx_sdpa_fuse.passes.cache.positions import find_positions
+from onnx_sdpa_fuse.passes.cache.first_step import start_buffers
+from onnx_sdpa_fuse.passes.cache.positions import find_past_readers
 from onnx_sdpa_fuse.report.data import Finding, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
@@ -24,20 +30,69 @@ from onnx_sdpa_fuse.routes import findings
 from onnx_sdpa_fuse.routes.context import check_can_be_fused, context_of
 from onnx_sdpa_fuse.routes.plan import MaskForm, Plan, Route
 from onnx_sdpa_fuse.routes.targets.registry import TARGETS
-from onnx_sdpa_fuse.symbolic.views import base_value
-from onnx_sdpa_fuse.tokens.region import find_region
+from onnx_sdpa_fuse.symbolic.sizes import Shape
+from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.tokens.layout import Tokens
+from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread, mask_origin
+from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
+
+_NO_BIAS = (
+    "It adds a position bias, which onnxruntime takes on a shared cache only in its unfused kernel."
+)
+
+
+def count_positions_from_the_past(analyses: Analyses) -> Proposal:
+    """Prepare a decoder whose causal mask compares the keys with an input such as cache_position.
+
+    That input will tell how full the cache is, so it counts on from the past by definition.
+    """
+    facts, interface = analyses.main_facts, analyses.interface
+    unproven = [block for block in analyses.blocks if block.cache and block.mask.band is None]
+    if not unproven or interface.token_mask or unproven[0].node.graph is not analyses.model.graph:
+        return Proposal()
+    block = unproven[0]
+    inputs = [each for each in interface.positions if facts.shape(each) == (block.queries,)]
+
+    def emit(edit: Edit) -> None:
+        builder = edit.builder(analyses.model.graph)
+        counted = builder.op("Range", *map(builder.scalar, (block.past, block.keys, 1)))
+        for value in inputs:
+            typed = builder.cast(counted, facts.dtype(value) or INT64)
+            for node, index in value.uses():
+                if not only_describes(node, value):
+                    edit.replace_input(node, index, typed)
+
+    return Proposal(emit=emit if inputs else None, only_prepares=True)
 
 
 def share_cache(analyses: Analyses) -> Proposal:
-    cached = [block for block in analyses.blocks if block.cache]
-    if not cached and not analyses.interface.pasts:
-        return Proposal(["The model has no growing cache, so --shared-cache changes nothing."])
     try:
-        decoder = _decoder(cached, analyses)
+        return _proposal(analyses)
     except Refusal as refusal:
         reason = refusal.reason.rstrip(".")
         where = "" if name_of(refusal.node) in reason else f" at {label(refusal.node)}"
         raise ConversionError(f"its cache cannot be shared{where}: {reason}") from refusal
+
+
+def _proposal(analyses: Analyses) -> Proposal:
+    model, wanted = analyses.model, analyses.options.shared_cache
+    shared = analyses.interface.shared_cache
+    if shared and shared.capacity != wanted:
+        raise ConversionError(f"its cache is shared already, at {shared.capacity:,} tokens")
+    if shared or find_first_step_buffers(model):
+        return Proposal(["The cache is shared already, so --shared-cache changes nothing."])
+    cached = [block for block in analyses.blocks if block.cache]
+    if not cached and not analyses.interface.pasts:
+        unchanged = Proposal(["The model has no growing cache, so --shared-cache changes nothing."])
+        return start_buffers(analyses) or unchanged
+    if not cached and _can_share_as_it_is(analyses):
+        note = "Its GroupQueryAttention nodes take a shared cache as they are, of any capacity."
+        return Proposal([note])
+    _check_all_attention_is_open(analyses)
+    if not cached:
+        raise Refusal(model.graph[-1], "No attention appends its keys and values to a past.")
+    analyses = _with_a_fitting_mask(analyses, cached[0])
+    decoder = _decoder(analyses)
     return Proposal(
         list(_findings(decoder)),
         functools.partial(emit_decoder, decoder, analyses),
@@ -45,61 +100,186 @@ def share_cache(analyses: Analyses) -> Proposal:
     )
 
 
-def _decoder(cached: list[Block], analyses: Analyses) -> Decoder:
-    graph, capacity = analyses.model.graph, analyses.options.shared_cache
-    assert capacity is not None
+def _can_share_as_it_is(analyses: Analyses) -> bool:
+    """onnxruntime-genai's builder writes such models: they never look at the size of a past."""
+    uses = [use for past in analyses.interface.pasts for use in past.value.uses()]
+    return all(kind(node) == operators.GROUP_QUERY and not is_emitted(node) for node, _ in uses)
+
+
+def _check_all_attention_is_open(analyses: Analyses) -> None:
     for node, match in analyses.matches:
         if isinstance(match, Refusal) and not isinstance(match, NotAttention):
             raise match
-        if node.graph is not graph and isinstance(match, list):
+        if node.graph is not analyses.model.graph and isinstance(match, list):
             raise Refusal(
                 node, "It stands in a branch or loop. Export the decoder without merging."
             )
-    if not cached:
-        raise Refusal(graph[-1], "No attention appends its keys and values to a past.")
-    facts, plans = analyses.facts[graph], [_plan(block, cached[0], analyses) for block in cached]
+
+
+def _with_a_fitting_mask(analyses: Analyses, block: Block) -> Analyses:
+    """Take the mask to have a row for each sequence, and a column for each old and new token.
+
+    Exporters give it dimensions of its own, and then little follows for the bias or the positions.
+    """
+    facts, interface = analyses.main_facts, analyses.interface
+    cases = Masks(facts).cases(block.bias, block.shape, reads_inputs=True)
+    masks = {read.value for read in reads_of(cases) if read.value in interface.masks}
+    if len(masks) != 1 or facts.rank(mask := masks.pop()) != 2 or facts.rank(interface.tokens) < 2:
+        return analyses
+    batch, length, *_ = facts.shape(interface.tokens)
+    rows, width = facts.shape(mask)
+    if isinstance(width, int) or width == length:
+        return analyses
+    facts.equalities.equate(width, block.past + length)
+    if not isinstance(rows, int):
+        facts.equalities.equate(rows, batch)
+    return analyses.after_edit()
+
+
+def _decoder(analyses: Analyses) -> Decoder:
+    facts, capacity = analyses.main_facts, analyses.options.shared_cache
+    assert capacity is not None
+    cached = [block for block in analyses.blocks if block.cache]
+    first, tokens = cached[0], Tokens(cached[0].batch, cached[0].queries)
+    forms = [_form(block, first) for block in cached]
     buffers = {past: present for block in cached for past, present in _buffers(block, facts)}
     if len(buffers) != 2 * len(cached):
-        raise Refusal(cached[0].node, "Its blocks share their caches.")
-    region = find_region(cached, facts)
-    for block in cached:
-        feeders = (*block.unrotated, block.joined_qkv)
-        if any(base_value(view) not in region.strides_of for view in feeders if view):
-            raise Refusal(block.node, "Its query, key and value are not made by its layer.")
-    return Decoder(capacity, plans, region, buffers, find_positions(region, buffers))
+        raise Refusal(first.node, "Its blocks share their caches.")
+    mask = _mask(first, analyses)
+    positions = _positions(analyses, tokens, has_mask=mask is not None)
+    counts_by_row = tokens.batch != 1 and tokens.length != 1 and not analyses.options.fast
+    counts_by_row = counts_by_row and first.mask.band != Band()
+    tables = {}
+    if analyses.options.fast and mask and positions:
+        tables = _slot_tables(cached, positions, facts, capacity)
+    plans = [
+        # In a first prompt, the CPU's kernel rotates every row by the positions of the first.
+        _plan(
+            block,
+            form,
+            analyses,
+            may_rotate=counts_by_row or tokens.batch == 1 or tokens.length == 1 or block in tables,
+        )
+        for block, form in zip(cached, forms, strict=True)
+    ]
+    region = _region(cached, analyses) if mask else None
+    readers = find_past_readers(
+        cached, facts, buffers, base_value(mask.tensor.view) if mask else None
+    )
+    return Decoder(
+        capacity=capacity,
+        plans=plans,
+        facts=facts,
+        tokens=tokens,
+        buffers=buffers,
+        past_readers=readers,
+        mask=mask,
+        region=region,
+        positions=positions,
+        counts_by_row=counts_by_row,
+        slot_tables={
+            p.block: tables[p.block]
+            for p in plans
+            if p.block in tables and p.routes[0].changes.folds_rotary
+        },
+    )
 
 
-def _plan(block: Block, first: Block, analyses: Analyses) -> Plan:
-    mask, target = block.mask, TARGETS[operators.GROUP_QUERY]
-    if mask.band is None or mask.band.offset is None or block.second_mask:
+def _form(block: Block, first: Block) -> MaskForm:
+    mask = block.mask
+    if block.position_bias:
+        raise Refusal(block.node, _NO_BIAS)
+    if (
+        mask.band is None
+        or block.second_mask
+        or (mask.band == Band()) != (first.mask.band == Band())
+    ):
         raise Refusal(block.node, "Its bias is not proven to be a causal mask with padding.")
-    if mask.padding is None:
-        raise Refusal(block.node, "No attention mask is proven to tell how full its cache is.")
+    if mask.token_masks and mask.padding is None:
+        raise Refusal(block.node, "Its attention mask is not proven to hide just the padding.")
     if mask.padding != first.mask.padding:
         raise Refusal(block.node, "Its attention mask is not that of the other blocks.")
+    # Without a causal mask, the model takes one token at a time, for which any mask is causal.
+    offset = block.past if mask.band.offset is None else mask.band.offset
+    return MaskForm(offset=offset, window=mask.band.window, takes_feeders=True)
+
+
+def _plan(block: Block, form: MaskForm, analyses: Analyses, *, may_rotate: bool) -> Plan:
     check_can_be_fused(block, analyses.options)
-    context = dataclasses.replace(context_of(block, analyses, mask_readers=1), is_steady=False)
-    form = MaskForm(offset=mask.band.offset, window=mask.band.window, takes_feeders=True)
+    target = TARGETS[operators.GROUP_QUERY]
+    context = context_of(block, analyses, mask_readers=1)
+    context = dataclasses.replace(context, is_steady=analyses.options.lengths == "steady")
     objections = target.objections(block, form, context)
     if any(isinstance(each.factor, Tensor) for each in block.query_scales):
         objections.append("a factor on its query differs by token")
     if objections:
         raise Refusal(block.node, f"{target.operator} cannot serve it: {objections[0]}.")
-    return Plan(
-        block, context, (Route(target.operator, form, target.changes(block, form, context)),)
-    )
+    if block.rotary and not may_rotate:
+        form = dataclasses.replace(form, takes_feeders=False)
+    route = Route(target.operator, form, target.changes(block, form, context))
+    return Plan(block, context, (route,))
+
+
+def _mask(block: Block, analyses: Analyses) -> TokenMask | None:
+    """Return the input that masks padding, with the sizes that it has at run time."""
+    if block.mask.padding is None:
+        return None
+    facts = analyses.main_facts
+    value, is_zero = mask_origin(block.mask.padding, facts)
+    dtype, is_input = facts.dtype(value), value.is_graph_input()
+    if not is_input or dtype is None or facts.rank(value) != 2:
+        raise Refusal(block.node, "Its mask is no input of batch by tokens.")
+    view = View.of(value, (block.batch, fresh(value, 1)))
+    return TokenMask(Tensor(view, dtype), int(is_zero))
+
+
+def _positions(analyses: Analyses, tokens: Tokens, *, has_mask: bool) -> ir.Value | None:
+    """Return the input that holds the new tokens' positions. Beside a mask, they have rows."""
+    shapes: list[Shape] = [(tokens.batch, tokens.length), (1, tokens.length)]
+    if not has_mask:
+        shapes.append((tokens.length,))
+    inputs = analyses.interface.positions
+    return next((each for each in inputs if analyses.main_facts.shape(each) in shapes), None)
+
+
+def _slot_tables(
+    blocks: Sequence[Block], positions: ir.Value, facts: Facts, capacity: int
+) -> dict[Block, SlotTables]:
+    found: dict[tuple[View, ...], SlotTables | None] = {}
+    rotating = [(block, block.rotary.tables) for block in blocks if block.rotary]
+    for block, tables in rotating:
+        if tables not in found:
+            found[tables] = slot_tables(block, positions, facts, capacity)
+    return {block: each for block, tables in rotating if (each := found[tables])}
+
+
+def _region(cached: list[Block], analyses: Analyses) -> TokenRegion | None:
+    """Return the layers in which the new tokens move. A single token stays where it is."""
+    if cached[0].queries == 1:
+        return None
+    cross = [
+        block
+        for block in analyses.blocks
+        if not block.cache and block.mask.band == Band() and block.queries != block.keys
+    ]
+    region = find_region(cached, analyses.main_facts, cross)
+    for block in cached:
+        feeders = (*block.unrotated, block.joined_qkv)
+        if any(base_value(view) not in region.strides_of for view in feeders if view):
+            raise Refusal(block.node, "Its query, key and value are not made by its layer.")
+    assert cached[0].mask.padding is not None
+    check_padding_is_unread(region, cached[0].mask.padding, analyses.blocks)
+    return region
 
 
 def _buffers(block: Block, facts: Facts) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """Each past with its present, which must be an input and an output just as they are."""
+    """Yield each past with its present, which must be an input and an output just as they are."""
     assert block.cache is not None
     for view, present in zip(block.cache.past, block.cache.present, strict=True):
         past, graph = base_value(view), graph_of(block.node)
         outputs = [each for each in graph.outputs if trace(each, facts).view == facts.view(present)]
-        if not (past.is_graph_input() and view == facts.view(past) and len(outputs) == 1) or (
-            view.shape[1],
-            view.shape[3],
-        ) != (block.kv_heads, block.head_size):
+        is_plain = past.is_graph_input() and view == facts.view(past) and len(outputs) == 1
+        if not is_plain or (view.shape[1], view.shape[3]) != (block.kv_heads, block.head_size):
             raise Refusal(block.node, "Its cache is changed on its way into or out of the model.")
         yield past, outputs[0]
 
@@ -107,15 +287,31 @@ def _buffers(block: Block, facts: Facts) -> Iterator[tuple[ir.Value, ir.Value]]:
 def _findings(decoder: Decoder) -> Iterator[Finding]:
     for plan in decoder.plans:
         yield findings.of_routes(plan)
-    block = decoder.plans[0].block
+    block, backend = decoder.plans[0].block, decoder.plans[0].context.backend
     yield Rewrite("shared cache", name_of(block.node), operators.GROUP_QUERY)
-    yield (
-        f"Bind one buffer of {decoder.capacity:,} positions as each past and its present. The mask"
-        f" ends with the new tokens, or is filled up with zeros to {decoder.capacity:,}."
-    )
-    if decoder.has_many_rows and decoder.plans[0].context.backend.is_cuda:
-        yield "If the batch is always 1, fix that in the export: steps then run a faster kernel."
-    if decoder.window:
+    capacity = f"{decoder.capacity:,} positions"
+    yield f"Bind one buffer of {capacity} as each past and its present. {_how_full(decoder)}"
+    if decoder.takes_one_token:
+        yield "It has no causal mask, so it now takes exactly one token in each run."
+    elif decoder.tokens.batch != 1 and decoder.tokens.length != 1 and not decoder.counts_by_row:
+        yield "A batch above 1 takes several tokens only in its first run. Later, they give NaN."
+    elif decoder.counts_by_row and backend.is_cuda:
+        yield "With --fast, or with a batch fixed at 1 in the export, steps run a faster kernel."
+    if decoder.slot_tables:
+        yield "The positions must count each row's real tokens from 0. Any others give NaN."
+    if decoder.window and decoder.mask:
         yield f"Past {decoder.window:,} tokens, padding between real tokens makes the outputs NaN."
-    if not block.is_half and decoder.plans[0].context.backend.is_cuda:
+    if not block.is_half and backend.is_cuda:
         yield "In float32 the attention has no CUDA kernel. For a GPU, add --float16."
+
+
+def _how_full(decoder: Decoder) -> str:
+    if decoder.mask is None and decoder.positions is not None:
+        return f"The first element of '{decoder.positions.name}' says how many are filled."
+    if decoder.mask is None:
+        return f"The new input '{PAST_LENGTH}', one int64, says how many are filled."
+    taken = "its positions say so" if decoder.positions else "the mask is not filled up"
+    return (
+        "The mask ends with the new tokens, or is filled up with zeros after them. A run is taken"
+        f" to hold a real token, and to end in padding in every row only if {taken}."
+    )

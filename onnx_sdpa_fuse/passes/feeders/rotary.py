@@ -10,6 +10,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.match.feeders import projection_behind
 from onnx_sdpa_fuse.attention.readers import entries_into
+from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, exceeds_the_grid
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -36,6 +37,8 @@ def rotary_embeddings(block: Block, site: Site) -> Iterator[Match]:
             found += filter(None, [rotation_behind(view, site)])
         except UnprovenError as error:
             errors.append(error)
+    if found and exceeds_the_grid(block.batch):
+        raise UnprovenError(f"its batch is above the {LARGEST_GRID:,} that CUDA kernels take")
     try:
         turns = _on_wide_heads(found, block, site)
     except UnprovenError:

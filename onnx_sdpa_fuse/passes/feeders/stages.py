@@ -90,7 +90,7 @@ def _projected_tensors(analyses: Analyses) -> Iterator[ir.Value]:
 
 
 def tidy_feeders(analyses: Analyses) -> Proposal:
-    blocks, is_whole = analyses.blocks, analyses.options.layers
+    blocks, is_whole = analyses.blocks, analyses.options.fuses_layers
     terms = (step.term.view for block in blocks for step in block.bias if isinstance(step, Add))
     biases = _after_the_last_products(map(base_value, terms))
     windows = _upstream(_projected_tensors(analyses), lambda node: kind(node) in _WINDOWING)

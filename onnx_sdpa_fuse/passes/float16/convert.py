@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.errors import ConversionError
-from onnx_sdpa_fuse.facts.ranges import LARGEST, SMALLEST, Calibration, Magnitudes
+from onnx_sdpa_fuse.errors import ConversionError, UnmeasurableError
+from onnx_sdpa_fuse.facts.ranges import LARGEST, SMALLEST, Calibration, Magnitudes, TrialResult
 from onnx_sdpa_fuse.graph import validation
 from onnx_sdpa_fuse.graph.copies import Copier, copy_of
 from onnx_sdpa_fuse.graph.edit import Edit
@@ -16,7 +16,7 @@ from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES, stored_tensor
 from onnx_sdpa_fuse.passes.float16.meanings import HEAVY, is_lookup
 from onnx_sdpa_fuse.passes.float16.precisions import PrecisionChooser, Precisions
 from onnx_sdpa_fuse.passes.float16.retyping import retype
-from onnx_sdpa_fuse.report.data import Conversion, Finding
+from onnx_sdpa_fuse.report.data import Conversion, Declined, Finding
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
@@ -27,13 +27,26 @@ _FAILURE = "no safe conversion to float16 was found"
 def convert_to_float16(
     analyses: Analyses, calibrate: Callable[[Analyses], Calibration]
 ) -> Proposal:
-    if notice := _nothing_to_convert(analyses):
-        return Proposal([notice])
-    calibration = calibrate(analyses)
+    """Convert the model. Under `--fast` alone, one that cannot be converted stays as it is."""
+    is_demanded = analyses.options.float16
+    if reason := _nothing_to_convert(analyses):
+        return Proposal(
+            [f"{reason}, so {'--float16 changes nothing' if is_demanded else 'its types stay'}."]
+        )
+    try:
+        return _proposal(analyses, calibrate(analyses))
+    except (ConversionError, UnmeasurableError) as error:
+        if is_demanded:
+            raise
+        return Proposal([Declined("float16", "the model", "the model", f"{error}.")])
+
+
+def _proposal(analyses: Analyses, calibration: Calibration) -> Proposal:
     magnitudes = Magnitudes(calibration.extremes)
-    precisions = _safe_precisions(analyses, calibration, magnitudes)
-    findings: list[Finding] = [_conversion(analyses, precisions, calibration, magnitudes)]
-    findings += analyses.backend.float16_advice
+    precisions, trial = _safe_precisions(analyses, calibration, magnitudes)
+    findings: list[Finding] = [_conversion(analyses, precisions, calibration, magnitudes, trial)]
+    if not analyses.backend.gains_from_float16:
+        findings.append("On the CPU, float16 halves the file, but most layers run slower in it.")
     return Proposal(findings, _emitter(analyses, precisions, magnitudes))
 
 
@@ -48,10 +61,10 @@ def _nothing_to_convert(analyses: Analyses) -> str | None:
             stored = filter(None, map(stored_tensor, operands(node)))
             weights[facts.dtype(node.outputs[0])] += 1 + sum(tensor.size for tensor in stored)
     if sum(weights[each] for each in HALF_TYPES) >= max(weights[FLOAT], 1):
-        return "The model is in 16 bits already, so --float16 changes nothing."
-    return (
-        None if weights[FLOAT] else "The model has no float32 layers, so --float16 changes nothing."
-    )
+        return "The model is in 16 bits already"
+    if analyses.has_dynamic_scales and not analyses.options.float16:
+        return "The model's int8 layers run only on the CPU, and in float32"
+    return None if weights[FLOAT] else "The model has no float32 layers"
 
 
 def _emitter(
@@ -65,23 +78,24 @@ def _emitter(
 
 def _safe_precisions(
     analyses: Analyses, calibration: Calibration, magnitudes: Magnitudes
-) -> Precisions:
-    """The first that stays close to the original; or else, the first that is usable."""
+) -> tuple[Precisions, TrialResult]:
+    """Return the first precisions that stay close to the original, or else the first usable."""
     chooser, tried = PrecisionChooser(analyses, magnitudes), []
     for spreads in (True, False):
         precisions = chooser.choose(spreads=spreads)
-        if not any(kind(node) in HEAVY | {"Gather"} for node in precisions.half_nodes):
+        facts = analyses.main_facts
+        if not any(kind(node) in HEAVY or is_lookup(node, facts) for node in precisions.half_nodes):
             reasons = dict.fromkeys(each.reason for each in precisions.kept.values())
             raise ConversionError(f"{_FAILURE}: every layer needs float32, {' or '.join(reasons)}")
         logger.info("Trying the conversion")
-        fit = calibration.trial(*_converted_copy(analyses, precisions, calibration))
-        if fit.is_close:
-            return precisions
-        tried.append((precisions, fit.problem))
-    for precisions, problem in tried:
-        if problem is None:
-            return precisions
-    raise ConversionError(f"{_FAILURE}: {tried[-1][1]}")
+        trial = calibration.trial(*_converted_copy(analyses, precisions, calibration))
+        if trial.is_close:
+            return precisions, trial
+        tried.append((precisions, trial))
+    for precisions, trial in tried:
+        if trial.problem is None:
+            return precisions, trial
+    raise ConversionError(f"{_FAILURE}: {trial.problem}")
 
 
 def _converted_copy(
@@ -100,7 +114,11 @@ def _converted_copy(
 
 
 def _conversion(
-    analyses: Analyses, precisions: Precisions, calibration: Calibration, magnitudes: Magnitudes
+    analyses: Analyses,
+    precisions: Precisions,
+    calibration: Calibration,
+    magnitudes: Magnitudes,
+    trial: TrialResult,
 ) -> Conversion:
     graph = analyses.model.graph
     values = (value for node in graph.all_nodes() for value in node.outputs)
@@ -116,4 +134,8 @@ def _conversion(
         caches=tuple(str(value.name) for value in caches),
         inputs=calibration.inputs,
         has_given_inputs=bool(analyses.options.inputs),
+        largest_error=trial.error,
+        lowest_cosine=trial.cosine,
+        accepted_on_cosine=not trial.is_close,
+        pinned_choices=calibration.choices,
     )

@@ -1,14 +1,16 @@
-"""The nodes that need float32 for what they compute, whatever their range."""
+"""The nodes that need float32 for what they compute, whatever range a sample gave them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.contraction import has_stored_operand, summed_size
 from onnx_sdpa_fuse.facts.ranges import Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import (
-    MICROSOFT,
+    element_inputs,
     inputs_with_role,
     kind,
     operand,
@@ -16,39 +18,52 @@ from onnx_sdpa_fuse.graph.queries import (
     produced_by,
     producers,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.passes.float16.small_values import around_small_values
 
+NORMS_REASON = "inside norms and sums"
+GROWTH_REASON = "for integers, and values that grow with the length"
 _ANGLES = "for positions and angles"
 _SIZES = "for sizes and indices"
-NORMS_REASON = "inside norms and sums"
-_EPSILON = "for a tiny constant"
+_SMALL = "for small values before a logarithm, a division or a root"
 _QUANTISED = "beside quantised values"
 
 _SUMS = (operators.REDUCTIONS | {"CumSum"}) - {"ReduceMax", "ReduceMin"}
 # The operators that gain most from 16 bits, from which float16 spreads.
-HEAVY = (
-    operators.CONTRACTIONS
-    | operators.ATTENTIONS
-    | {"Conv", "ConvTranspose", f"{MICROSOFT}.MatMulNBits"}
+HEAVY = frozenset(
+    name
+    for name in operators.MIXING | operators.ATTENTIONS
+    if FLOAT16 in operators.record(name).cuda and not operators.record(name).needs_float32
 )
+# A product that sums fewer terms than this weighs coordinates, as Fourier features do.
+_FEWEST_LEARNED_TERMS = 5
+# Above this, float16 rounds an angle by more than 0.03.
+_LARGEST_ROUNDED_ANGLE = 64
 
 
 def is_lookup(node: ir.Node, facts: Facts) -> bool:
-    """An embedding."""
-    table = operand(node) if kind(node) == "Gather" else None
-    return table is not None and table in facts.constants and len(facts.raw(table).shape or ()) > 1
+    """Whether `node` is an embedding."""
+    if kind(node) not in ("Gather", operators.QUANTISED_GATHER):
+        return False
+    table = operand(node)
+    return table in facts.constants and len(facts.raw(table).shape or ()) > 1
 
 
 def needing_float32(
-    nodes: list[ir.Node], facts: Facts, magnitudes: Magnitudes
+    nodes: list[ir.Node], growing: Container[ir.Value], facts: Facts, magnitudes: Magnitudes
 ) -> dict[ir.Node, str]:
-    """`nodes` are in running order. Returns why, for each node that does."""
+    """Say why, for each node that does. `nodes` are in running order, and later reasons win."""
     found = dict.fromkeys(_beside_quantised(nodes), _QUANTISED)
-    found |= _around_statistics(nodes, facts, magnitudes)
+    reading = (n for n in nodes if any(value in growing for value in element_inputs(n)))
+    making = (n for n in nodes if any(value in growing for value in n.outputs))
+    found |= {n: GROWTH_REASON for n in (*making, *reading) if not queries.subgraphs(n)}
+    found |= dict.fromkeys(around_small_values(nodes, facts), _SMALL)
+    found |= dict.fromkeys(_around_statistics(nodes, facts), NORMS_REASON)
     angles = [node.outputs[0] for node in nodes if kind(node) in ("Sin", "Cos")]
-    found |= dict.fromkeys(_leading_up_to(angles, facts), _ANGLES)
-    return found | dict.fromkeys(_leading_up_to(_places(nodes, facts), facts), _SIZES)
+    found |= dict.fromkeys(_leading_up_to(angles, facts, magnitudes), _ANGLES)
+    found |= dict.fromkeys(_leading_up_to(_places(nodes, facts), facts, magnitudes), _SIZES)
+    return {node: reason for node, reason in found.items() if kind(node) not in operators.CASTS}
 
 
 def _places(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Value]:
@@ -59,48 +74,48 @@ def _places(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Value]:
             yield operand(node)
 
 
-def _leading_up_to(values: Iterable[ir.Value], facts: Facts) -> Iterator[ir.Node]:
+def _leading_up_to(
+    values: Iterable[ir.Value], facts: Facts, magnitudes: Magnitudes
+) -> Iterator[ir.Node]:
     """Yield the float32 nodes before `values`, as far back as a learned layer."""
 
     def sources(wanted: Iterable[ir.Value]) -> list[ir.Node]:
         nodes = producers(value for value in wanted if facts.dtype(value) == FLOAT)
         return [node for node in nodes if not _is_learned(node, facts)]
 
-    return walk(sources(values), lambda node: sources(operands(node)))
+    def earlier(node: ir.Node) -> list[ir.Node]:
+        return [] if kind(node) in operators.ATTENTIONS else sources(queries.needs(node))
+
+    def is_large(node: ir.Node) -> bool:
+        return (magnitudes.of(node.outputs[0]) or 0) > _LARGEST_ROUNDED_ANGLE
+
+    for node in walk(sources(values), earlier):
+        yield node
+        yield from (each for each in node.predecessors() if kind(each) in HEAVY and is_large(each))
 
 
 def _is_learned(node: ir.Node, facts: Facts) -> bool:
-    """Unlike the product of positions and frequencies, it has a whole matrix of weights."""
-    if kind(node) not in HEAVY and not is_lookup(node, facts):
+    """Unlike a product of positions and frequencies, a learned layer sums over many channels."""
+    if kind(node) not in operators.MIXING or not has_stored_operand(node, facts):
         return False
-    shapes = (facts.raw(value).shape or () for value in operands(node) if value in facts.constants)
-    return any(sum(size != 1 for size in shape) > 1 for shape in shapes)
+    terms = summed_size(node, facts) if kind(node) in operators.CONTRACTIONS else None
+    return not isinstance(terms, int) or terms >= _FEWEST_LEARNED_TERMS
 
 
-def _around_statistics(
-    nodes: list[ir.Node], facts: Facts, magnitudes: Magnitudes
-) -> dict[ir.Node, str]:
-    """From the squares before a sum, or from an epsilon, to the node that applies the result."""
-    found: dict[ir.Node, str] = {}
-    statistics: dict[ir.Value, str] = {}
+def _around_statistics(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Node]:
+    """Yield the nodes from the squares before a sum to the one that applies the result."""
+    statistics: set[ir.Value] = set()
     for node in nodes:
         floats = [value for value in operands(node) if facts.dtype(value) == FLOAT]
         varying = [value for value in floats if value not in facts.constants]
-        reasons = [statistics[value] for value in varying if value in statistics]
-        has_epsilon = any(map(magnitudes.is_too_small, set(floats) - set(varying)))
         if kind(node) in _SUMS and floats:
-            found[node] = statistics[node.outputs[0]] = NORMS_REASON
-            found |= dict.fromkeys(
-                filter(None, [produced_by(floats[0], "Pow", "Mul")]), NORMS_REASON
-            )
-        elif reasons and kind(node) not in HEAVY:
-            found[node] = reasons[0]
-            statistics |= dict.fromkeys(
-                node.outputs if len(reasons) == len(varying) else (), reasons[0]
-            )
-        elif has_epsilon and kind(node) in ("Add", "Max", "Clip"):
-            found[node] = statistics[node.outputs[0]] = _EPSILON
-    return found
+            yield node
+            yield from filter(None, [produced_by(floats[0], "Pow", "Mul")])
+            statistics.add(node.outputs[0])
+        elif not statistics.isdisjoint(varying) and kind(node) not in HEAVY:
+            yield node
+            if statistics.issuperset(varying):
+                statistics.update(node.outputs)
 
 
 def _beside_quantised(nodes: list[ir.Node]) -> Iterator[ir.Node]:

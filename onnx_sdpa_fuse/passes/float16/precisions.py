@@ -5,6 +5,7 @@ results, as far as neither meaning nor range forbids it. Whatever comes before t
 as positions and masks, stays as it is.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -14,22 +15,32 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
-from onnx_sdpa_fuse.facts.bias import Scale
+from onnx_sdpa_fuse.facts.bias import Add, Scale
 from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.copies import Copier
 from onnx_sdpa_fuse.graph.queries import (
+    element_inputs,
+    in_running_order,
     inputs_with_role,
     is_used,
     kind,
     name_of,
     outputs_with_role,
+    producers,
     readers,
     role_of,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.passes.float16.meanings import HEAVY, NORMS_REASON, is_lookup, needing_float32
+from onnx_sdpa_fuse.passes.float16.growth import growing_values, is_cut_from_a_steep_table
+from onnx_sdpa_fuse.passes.float16.meanings import (
+    GROWTH_REASON,
+    HEAVY,
+    NORMS_REASON,
+    is_lookup,
+    needing_float32,
+)
 from onnx_sdpa_fuse.report.data import KeptWide
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic.views import base_value
@@ -87,10 +98,14 @@ class PrecisionChooser:
         self._backend = analyses.backend
         self._magnitudes = magnitudes
         self._facts = analyses.facts[self._graph]
-        self._nodes = [node for node in self._graph.all_nodes() if self._facts.is_live(node)]
+        self._nodes = list(filter(self._facts.is_live, in_running_order(self._graph)))
         self._blocks = analyses.blocks
         self._caches = analyses.interface.keys_and_values
-        self._meanings = needing_float32(self._nodes, self._facts, magnitudes)
+        self._growing = growing_values(self._nodes, self._facts, analyses.interface.masks)
+        self._meanings = needing_float32(self._nodes, self._growing, self._facts, magnitudes)
+        # These go into the fused node, and a Cast among them would hide a cache from it.
+        self._bypassed = {node for block in self._blocks for node in producers(block.bypassed)}
+        self._is_steep = functools.cache(is_cut_from_a_steep_table)
         self._precisions, self._spreads = Precisions(), True
         self._settled: dict[ir.Node, bool] = {}  # Whether each node of a block is float16.
         self._widened: set[ir.Value] = set()  # The inside of norms whose input is float16.
@@ -112,10 +127,9 @@ class PrecisionChooser:
         self._forward(self._graph)
         self._backward()
         for node, reason in self._meanings.items():
-            if (
-                node not in self._precisions.half_nodes
-                and node.outputs[0] not in self._facts.constants
-            ):
+            is_float = self._facts.dtype(node.outputs[0]) == FLOAT
+            is_varying = node.outputs[0] not in self._facts.constants
+            if node not in self._precisions.half_nodes and is_float and is_varying:
                 self._precisions.kept.setdefault(node, self._kept(node, reason))
         return self._precisions
 
@@ -129,6 +143,9 @@ class PrecisionChooser:
         first, *steps, second = block.path
         ends = [base_value(block.operand(name).view) for name in OPERANDS] + [second.outputs[0]]
         if not all(map(self._fits, ends)):
+            return
+        if self._has_growing_term(block):
+            self._meanings |= dict.fromkeys(block.path, GROWTH_REASON)
             return
         unmasked = itertools.takewhile(
             lambda node: not self._masks_of(node, block), (first, *steps)
@@ -148,6 +165,13 @@ class PrecisionChooser:
                 -LARGEST if kind(node) in ("Max", "Clip") else -math.inf if keeps_infinity else FILL
             )
             self._precisions.masks |= {(node, index): fill for index in self._masks_of(node, block)}
+
+    def _has_growing_term(self, block: Block) -> bool:
+        """Whether something that grows with the position enters the scores, as ALiBi does."""
+        entering = (v for node in block.path for v in element_inputs(node))
+        outer = [value for value in entering if value.producer() not in block.path]
+        biases = [base_value(step.term.view) for step in block.bias if isinstance(step, Add)]
+        return not self._growing.isdisjoint(outer) or any(map(self._is_steep, biases))
 
     def _round_inputs(self, block: Block) -> None:
         first, *steps, _ = block.path
@@ -190,6 +214,7 @@ class PrecisionChooser:
                 self._decide(node, None if self._settled[node] else self._kept(node, _TOO_LARGE))
             elif inputs and (is_layer or any(v in half or v in self._widened for v in inputs)):
                 is_light = kind(node) in operators.COPYING or not self._widened.isdisjoint(inputs)
+                is_light = is_light or node in self._bypassed
                 is_cautious = not (self._spreads or is_layer or is_light or node in self._meanings)
                 self._decide(
                     node, self._kept(node, _CAUTION) if is_cautious else self._objection(node)
@@ -205,6 +230,7 @@ class PrecisionChooser:
         for at, value in enumerate(node.outputs):
             if kind(node) == "If":
                 is_half = any(body.outputs[at] in half for body in bodies) and self._fits(value)
+                is_half = is_half and value not in self._growing
                 is_half = self._is_cache(value) or (is_half and not value.is_graph_output())
             else:
                 is_carried = at < len(node.inputs) - 2
@@ -267,5 +293,6 @@ class PrecisionChooser:
 
 
 def _only_shifts(node: ir.Node, value: ir.Value) -> bool:
-    """A tiny bias may as well lose digits."""
-    return value in inputs_with_role(node, "bias")
+    """A tiny summand may lose its digits: what counts is the sum, which is judged by itself."""
+    is_summand = kind(node) in ("Add", "Sub") and value in node.inputs
+    return is_summand or value in inputs_with_role(node, "bias", "projection_bias")

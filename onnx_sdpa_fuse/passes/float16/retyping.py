@@ -59,6 +59,7 @@ class _Retyper:
         for node, position, dtype in uses:
             node.replace_input_with(position, self._for_input(node, position, dtype))
         for node in casts:
+            self._keep_its_result_type(node)
             self._bypass_if_idle(node)
         for value in self._half:
             if value.type is not None or kind(value.producer()) == operators.PACKED_MULTI_HEAD:
@@ -84,6 +85,13 @@ class _Retyper:
         for body in queries.subgraphs(node):
             condition = [False] if len(body.outputs) > len(are_half) else []  # That of a Loop.
             yield body, condition + are_half
+
+    def _keep_its_result_type(self, cast: ir.Node) -> None:
+        """A CastLike must not follow its second input to float16."""
+        if kind(cast) == "CastLike" and operand(cast, 1) in self._half:
+            cast.op_type = "Cast"
+            cast.attributes.add(ir.AttrInt64("to", FLOAT))
+            cast.resize_inputs(1)
 
     def _bypass_if_idle(self, cast: ir.Node) -> None:
         """The model's own Cast to float16, of what is float16 now."""

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, kind, operand, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
@@ -36,6 +37,8 @@ def _written_out_gelu(site: Site) -> Match | None:
 
 
 def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
+    if is_tanh and not site.facts.rank(site.result):
+        raise UnprovenError("the fused node takes no scalar")
     if site.analyses.backend.is_onnxruntime:
         operator = _TANH if is_tanh else _GELU
         return found.replaced("GELU", operator, lambda builder, x, _: builder.call(operator, x))

@@ -34,6 +34,7 @@ from onnx_sdpa_fuse.symbolic import sizes
 _MOST_NODES = 40
 _MOST_NODES_TO_MARK = 16
 _MOST_TERMS = 24
+_CANCELLING = 0.01  # A term that shrinks to this share of itself has cancelled.
 _FUNCTIONS = ("Erf", "Tanh", "Sigmoid", "Sqrt")
 _STEPS = (
     operators.CASTS
@@ -250,9 +251,9 @@ def _applied(node: ir.Node, first: Formula, others: list[Formula]) -> Formula:
         case name, _ if name in _FUNCTIONS:
             return Formula.of(Call(name, first))
         case "Add", [second]:
-            return first + second
+            return _sum(node, first, second)
         case "Sub", [second]:
-            return first - second
+            return _sum(node, first, second * -1)
         case "Mul", [second]:
             return first * second
         case "Div", [second]:
@@ -262,6 +263,16 @@ def _applied(node: ir.Node, first: Formula, others: list[Formula]) -> Formula:
         case "Max", [second] if not (first.items and second.items):
             return Formula.of(Call("Relu", first + second))
     raise UnprovenError(f"{label(node)} is no part of a known formula")
+
+
+def _sum(node: ir.Node, first: Formula, second: Formula) -> Formula:
+    """A term that cancels has rounded the others, and `(x + 2**23) - 2**23` does so on purpose."""
+    total = first + second
+    left = dict(total.items)
+    for term, coefficient in (*first.items, *second.items):
+        if abs(left.get(term, 0.0)) < abs(coefficient) * _CANCELLING:
+            raise UnprovenError(f"{label(node)} takes away what an earlier node added")
+    return total
 
 
 def _power(base: Formula, exponent: float) -> Formula:

@@ -4,8 +4,11 @@ import dataclasses
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.linear import Linear, added_bias, is_linear_result, linear_behind
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
@@ -59,52 +62,64 @@ def _transposed_tokens(site: Site) -> Match | None:
 
 def _patch_embedding(site: Site) -> Match | None:
     """A convolution whose patches do not overlap is a linear layer on them."""
-    facts, tokens = site.facts, trace(site.result, site.facts)
+    facts = site.facts
+    if not facts.has_shape(site.result):
+        return None
+    tokens = trace(site.result, facts)
     conv = produced_by(tokens.passed[0], "Conv")
-    if (
-        conv is None
-        or not all(map(is_private, tokens.passed[:-1]))
-        or facts.rank(operand(conv)) != 4
-    ):
+    if conv is None or not all(map(is_private, tokens.passed[:-1])) or not _has_patches(conv):
         return None
-    (batch, channels, *sides), weights = facts.shape(operand(conv)), operand(conv, 1)
-    (width, _, *kernel), (_, _, rows, columns) = facts.shape(weights), facts.shape(conv.outputs[0])
-    is_plain = attribute(conv, "group", 1) == 1 and not any(attribute(conv, "pads", ()))
-    is_tiled = (
-        sides == [rows * kernel[0], columns * kernel[1]]
-        and list(attribute(conv, "strides", (1, 1))) == kernel
-    )
-    is_dense = set(attribute(conv, "dilations", (1,))) == {1} and kernel != [1, 1]
-    if not (is_plain and is_tiled and is_dense and weights in facts.constants):
+    batch, width, *grid = facts.shape(conv.outputs[0])
+    count = sizes.product(grid)
+    has_channels_last = tokens.view.axes[-1:] == ((Factor(width, count),),)
+    if not has_channels_last or tokens.view.base is not facts.original(conv.outputs[0]):
         return None
-    image = facts.view(operand(conv)).reshape(
-        (batch, channels, rows, kernel[0], columns, kernel[1])
-    )
-    inputs, bias = channels * sizes.product(kernel), optional_input(conv, 2)
-    layer = Linear(
-        image.transpose((0, 2, 4, 1, 3, 5)).reshape((batch, rows * columns, inputs)),
-        facts.view(weights).reshape((width, inputs)).transpose((1, 0)),
-        facts.view(bias) if bias else None,
-        (),
-    )
+    layer = _on_patches(conv, facts)
 
     def emit(builder: Builder) -> list[ir.Value]:
-        result = View.of(layer.emit(builder), (batch, rows * columns, width))
+        result = View.of(layer.emit(builder), layer.shape).reshape((batch, count, width))
         return [builder.view(tokens.view.apply(result.transpose((0, 2, 1))))]
 
-    is_a_layout = tokens.view.base is facts.original(conv.outputs[0]) and tokens.view.axes[-1:] == (
-        (Factor(width, rows * columns),),
-    )
+    return Match("patch embedding", "MatMul", [site.result], emit, tokens.passed[:-1])
+
+
+def _has_patches(conv: ir.Node) -> bool:
+    """Whether each step of the convolution takes in new pixels only, and more than one."""
+    kernel = list(attribute(conv, "kernel_shape") or (operand(conv, 1).shape or ())[2:])
+    is_plain = attribute(conv, "group", 1) == 1 and not any(attribute(conv, "pads", ()))
+    is_dense = set(attribute(conv, "dilations", (1,))) == {1}
     return (
-        Match("patch embedding", "MatMul", [site.result], emit, tokens.passed[:-1])
-        if is_a_layout
-        else None
+        is_plain
+        and is_dense
+        and set(kernel) != {1}
+        and list(attribute(conv, "strides", ())) == kernel
     )
+
+
+def _on_patches(conv: ir.Node, facts: Facts) -> Linear:
+    image, weights, bias = operand(conv), operand(conv, 1), optional_input(conv, 2)
+    batch, channels, *sides = facts.shape(image)
+    width, _, *kernel = facts.shape(weights)
+    _, _, *grid = facts.shape(conv.outputs[0])
+    if sides != [count * side for count, side in zip(grid, kernel, strict=True)]:
+        raise UnprovenError("its patches are not proven to cover the whole image")
+    if weights not in facts.constants:
+        raise UnprovenError("its weights are not stored")
+    pairs = [size for pair in zip(grid, kernel, strict=True) for size in pair]
+    grid_axes = [2 + 2 * axis for axis in range(len(grid))]
+    kernel_axes = [axis + 1 for axis in grid_axes]
+    patches = facts.view(image).reshape((batch, channels, *pairs))
+    patches = patches.transpose((0, *grid_axes, 1, *kernel_axes))
+    inputs = channels * sizes.product(kernel)
+    # With one patch for each image, a product on rank 3 would be a batch of vector products.
+    rows = (batch,) if sizes.product(grid) == 1 else (batch, sizes.product(grid))
+    matrix = facts.view(weights).reshape((width, inputs)).transpose((1, 0))
+    return Linear(patches.reshape((*rows, inputs)), matrix, facts.view(bias) if bias else None, ())
 
 
 TRANSPOSED_RULE = Rule("linear layer", ("MatMul", "Add"), _transposed_tokens)
 RULES = [
     TRANSPOSED_RULE,
     Rule("linear layer", ("Reshape",), _gemm_on_tokens),
-    Rule("patch embedding", ("Transpose",), _patch_embedding),
+    Rule("patch embedding", operators.REARRANGING, _patch_embedding),
 ]

@@ -38,7 +38,7 @@ def _with_residual(site: Site) -> Match | None:
     backend, dtype = site.analyses.backend, facts.dtype(total) or FLOAT
     if addition is None or addition.graph is not norm.graph:
         return None
-    if not backend.runs(operator, dtype) or backend.drawbacks(operator, dtype):
+    if not backend.has(operator) or backend.drawbacks(operator, dtype):
         return None
     shape = facts.shape(total)
     x, skip = sorted(operands(addition), key=lambda each: _precedence(each, shape, facts))

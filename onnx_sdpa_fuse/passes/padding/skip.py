@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.backends.kernels import Kernel, is_aligned
+from onnx_sdpa_fuse.backends.kernels import Kernel, exceeds_the_grid, is_aligned
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
@@ -74,31 +74,21 @@ def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding])
         if not region.nodes.keys().isdisjoint(other.region.nodes):
             raise Refusal(group[0].node, "Its layers are also those of blocks with another mask.")
     _check_sizes(unpadding)
-    check_padding_is_unread(unpadding, analyses.blocks)
+    check_padding_is_unread(region, unpadding.padding, analyses.blocks)
     return unpadding
 
 
 def _runs_unpadded(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
-    """Other blocks get their padding back, and are fused as usual."""
-    backend = analyses.backend
-    is_able = (
-        backend.is_cuda
-        and backend.has(operators.PACKED_MULTI_HEAD)
-        and analyses.options.target == "auto"
-    )
-    is_plain = block.ignores_order and not (block.cap or block.is_grouped or block.query_scales)
-    # A T4 has a kernel that ignores any other scale.
-    is_usual = (
-        block.has_default_scale
-        and block.head_size == block.value_size
-        and is_aligned(block.head_size)
-    )
-    if (
-        not (is_able and is_plain and is_usual and block.dtype in (FLOAT, FLOAT16))
-        or block.second_mask
-    ):
+    """Whether the block can take real tokens only. Others get their padding back."""
+    if not analyses.backend.has(operators.PACKED_MULTI_HEAD) or analyses.options.target != "auto":
         return False
-    return has_plain_rows(block, region)
+    has_extras = block.cap or block.is_grouped or block.query_scales or block.second_mask
+    if has_extras or not block.ignores_order or exceeds_the_grid(block.batch):
+        return False
+    has_usual_heads = block.head_size == block.value_size and is_aligned(block.head_size)
+    # A T4 has a kernel that ignores any other scale.
+    is_usual = block.has_default_scale and has_usual_heads and block.dtype in (FLOAT, FLOAT16)
+    return is_usual and has_plain_rows(block, region)
 
 
 def _check_sizes(unpadding: Unpadding) -> None:

@@ -15,7 +15,7 @@ from onnx_sdpa_fuse.graph.queries import kind, name_of, operand, readers, role_o
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
-from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
 from onnx_sdpa_fuse.tokens.order import Order
@@ -80,6 +80,10 @@ class _Emitter:
             builder.op("Reshape", builder.op("NonZero", flat), builder.shape((-1,))), back
         )
         self._real = Tokens(1, fresh(self._order.forth, 0))
+        # Unpadded attention has no bias, and so cannot weigh tokens by a mask that holds 0.5.
+        self._is_graded = (
+            order.holds_other_numbers(builder, unpadding.padding) if unpadding.unpadded else None
+        )
 
     def _number(self, number: int) -> ir.Value:
         return self._builder.constant(number, INT64)
@@ -138,6 +142,9 @@ class _Emitter:
 
     def _restored(self, layout: TokenLayout) -> ir.Value:
         rows = order.by_token(self._builder, self._unpadded(layout), self._real)
+        if self._is_graded is not None:
+            dtype = self._region.facts.dtype(base_value(layout.view)) or FLOAT
+            rows = order.spoiled_if(self._builder, self._is_graded, rows, dtype)
         rows = order.picked(self._builder, rows, self._order.back, order.RESTORES)
         return order.laid_out(self._builder, rows, layout, self._tokens)
 

@@ -53,7 +53,7 @@ class Attention(Target):
             repeats_heads=block.is_grouped
             and not (block.is_half or folds or one_query or block.has_fixed_cache),
             stacks_groups=block.is_grouped and form.bias and one_query,
-            pads_keys=form.bias and is_ragged and not (folds or one_query),
+            pads_keys=form.bias and is_ragged and not (folds or one_query or context.is_decoding),
             pads_heads=base.has_odd_heads(block) and not (folds or one_query),
         )
 

@@ -20,6 +20,7 @@ from onnx_sdpa_fuse.backends.kernels import (
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.routes.plan import AtMost, Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
 FLOAT32_HINT = "float32: --float16 brings flash attention"
@@ -27,11 +28,13 @@ PLAN_COST = "cuDNN would build a plan, of 45 ms or more, for every new length"
 
 
 class Counts(NamedTuple):
-    """How many keys each row has; with a shared cache, as floats, and how many are new."""
+    """How many keys each row has, and what else a shared cache must tell the operator."""
 
     keys: ir.Value
-    queries: ir.Value | None = None
-    capacity: int | None = None
+    queries: ir.Value | None = None  # How many of each row's new tokens are real.
+    total: Size | None = None  # The length to announce; None unless the cache is shared.
+    # Cosines and sines for each slot of the cache, in place of those of the block's own rotation.
+    tables: tuple[ir.Value, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """com.microsoft GroupQueryAttention: flash attention with sliding windows and sinks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -9,8 +9,8 @@ from onnx_sdpa_fuse.attention.block import Block, Rotary
 from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Kernel
 from onnx_sdpa_fuse.backends.releases import WINDOW
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute
-from onnx_sdpa_fuse.graph.tensors import INT32
+from onnx_sdpa_fuse.graph.queries import attribute
+from onnx_sdpa_fuse.graph.tensors import FLOAT, INT32
 from onnx_sdpa_fuse.routes.plan import AtMost, Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.routes.targets import base
 from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted, Operands, Target
@@ -75,27 +75,28 @@ class GroupQueryAttention(Target):
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
     ) -> Emitted:
-        counts, sink = operands.counts, None
+        counts = operands.counts
+        is_shared = counts is not None and counts.total is not None
+        total = block.keys if counts is None or counts.total is None else counts.total
+        inputs = {
+            **dict(zip(("query", "key", "value"), _tokens(builder, block, operands), strict=True)),
+            **dict(zip(("past_key", "past_value"), operands.past, strict=False)),
+            "lengths": builder.cast(_last_keys(builder, block, counts), INT32),
+            "size": builder.cast(builder.scalar(total), INT32),
+        }
+        rotary = block.rotary if operands.changes.folds_rotary else None
+        if rotary:
+            inputs |= _angles(builder, block, rotary, total, counts.tables if counts else ())
         if block.sink is not None:
             by_head = block.sink.view.with_axes(block.sink.view.axes[1:2])
-            sink = builder.converted(by_head, block.sink.dtype, block.dtype)
-        total = counts.capacity if counts and counts.capacity else block.keys
-        rotary = block.rotary if operands.changes.folds_rotary else None
-        # Counts of new tokens keep it off cuDNN too, and flash is faster without a window.
-        window = form.window if counts and counts.queries else _window(block, form, context)
-        inputs = [
-            *_tokens(builder, block, operands),
-            *(operands.past or (None, None)),
-            builder.cast(_last_keys(builder, block, counts), INT32),
-            builder.cast(builder.scalar(total), INT32),
-            *(_angles(builder, rotary, total, block.dtype) if rotary else (None,) * 3),
-            *(None, sink, None, None, None, None),
-            builder.cast(counts.queries, INT32) if counts and counts.queries else None,
-        ]
-        output, *present = builder.node(
-            "GroupQueryAttention",
-            *inputs,
-            domain=MICROSOFT,
+            inputs["sinks"] = builder.converted(by_head, block.sink.dtype, block.dtype)
+        window = _window(block, form, context)
+        if counts and counts.queries:
+            inputs["query_lengths"] = builder.cast(counts.queries, INT32)
+            window = form.window  # These keep it off cuDNN too, and flash is faster without one.
+        output, *present = builder.results(
+            self.operator,
+            *map(inputs.get, operators.record(self.operator).inputs),
             outputs=3,  # CUDA needs the present even without a past.
             num_heads=block.heads,
             kv_num_heads=block.kv_heads,
@@ -106,7 +107,7 @@ class GroupQueryAttention(Target):
             rotary_interleaved=attribute(rotary.node, "interleaved") if rotary else None,
         )
         output.dtype = block.dtype
-        if (node := output.producer()) and counts and counts.capacity:
+        if is_shared and (node := output.producer()):
             node.doc_string = _SHARES_ITS_CACHE
         return Emitted(base.from_rows(output, operands), tuple(present[: len(operands.past)]))
 
@@ -119,7 +120,12 @@ def _can_rotate(block: Block) -> bool:
 def _tokens(builder: Builder, block: Block, operands: Operands) -> Iterable[ir.Value | None]:
     if operands.changes.joins_operands and block.joined_qkv is not None:
         return builder.view(block.joined_qkv), None, None
-    return map(builder.rows, (operands.query, operands.key, operands.value))
+    query, key, value = map(builder.rows, (operands.query, operands.key, operands.value))
+    if not operands.changes.folds_rotary:
+        # On CUDA, onnxruntime would fold a RotaryEmbedding before the query into this node as it
+        # loads, and then crash or read the wrong angles. It does not look through a Reshape.
+        query = builder.op("Reshape", query, builder.shape((0, 0, -1)))
+    return query, key, value
 
 
 def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Value:
@@ -127,14 +133,17 @@ def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Valu
         return builder.op(
             "Expand", builder.on_device(block.keys - 1), builder.shape((block.batch,))
         )
-    return builder.op("Relu", builder.op("Sub", counts.keys, builder.constant(1)))
+    last = builder.op("Sub", counts.keys, builder.constant(1, counts.keys.dtype or FLOAT))
+    return builder.op("Relu", last) if counts.queries else last  # Only then can a row be empty.
 
 
 def _angles(
-    builder: Builder, rotary: Rotary, total: Size, dtype: ir.DataType
-) -> Iterator[ir.Value]:
-    yield from (builder.long_table(table, total, dtype) for table in rotary.tables)
-    yield rotary.positions
+    builder: Builder, block: Block, rotary: Rotary, total: Size, by_slot: tuple[ir.Value, ...]
+) -> dict[str, ir.Value]:
+    if by_slot:
+        return dict(zip(("cos", "sin"), by_slot, strict=True))
+    cos, sin = (builder.long_table(table, total, block.dtype) for table in rotary.tables)
+    return {"cos": cos, "sin": sin, "positions": rotary.positions}
 
 
 def _window(block: Block, form: MaskForm, context: Context) -> int | None:

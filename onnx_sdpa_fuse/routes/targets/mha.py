@@ -67,6 +67,8 @@ class MultiHeadAttention(Target):
             found.append(f"without cuDNN, a bias needs a multiple of {ALIGNMENT} queries")
         if form.bias and sizes.at_most(block.keys, _SMALL_WINDOW):
             found.append("with a bias on so few keys, it takes three times as long")
+        if form.bias and context.is_decoding:
+            found.append("with a bias, each step would copy the keys to align them")
         if form.bias and block.cache:
             found.append("a past with a bias can abort its run")
         if form.bias and block.has_wide_scores:
