@@ -8,8 +8,15 @@ import numpy as np
 
 from tests.support import MASK_STYLES, ROOT, feed_for, rule
 
-_NEAR_MISS = re.compile(r"# near miss: (.*)\n#   becomes: (.*)\n#   expect: (.*)")
+_NEAR_MISS = re.compile(r"(# near miss: .*\n(?:#   (?:becomes|and): .*\n)+)#   expect: (.*)")
+_REPLACEMENT = re.compile(r"(?:near miss|and): (.*)\n#   becomes: (.*)")
 _FIELD = re.compile(r'(\w+)=("[^"]*"|\[.*?\]|\S+)')
+_OPTIONS = {
+    "layers": {"layers": True},
+    "padding": {"skip_padding": True},
+    "float16": {"float16": True},
+    "cache": {"shared_cache": 16},
+}
 
 
 class Entry(NamedTuple):
@@ -26,16 +33,18 @@ class Entry(NamedTuple):
         return rule(self.name, *self.replacements)
 
     @property
+    def verb(self):
+        return self.outcome.split()[0]
+
+    @property
     def refusal(self):
-        return (
-            json.loads(self.outcome.removeprefix("refused"))
-            if self.outcome.startswith("refused")
-            else None
-        )
+        """The words that the reason must have, if the outcome is a refusal."""
+        words = re.match(r'\w+ ("[^"]*")', self.outcome)
+        return json.loads(words[1]) if words else None
 
     @property
     def options(self):
-        return {"layers": True} if self.folder == "layers" else {}
+        return _OPTIONS.get(self.folder, {}) | self.settings.get("options", {})
 
     @property
     def kinds(self):
@@ -44,19 +53,19 @@ class Entry(NamedTuple):
 
     @property
     def counts(self):
-        return {name: number for name, number in self._settings.items() if name[0].isupper()}
+        return {name: number for name, number in self.settings.items() if name[0].isupper()}
 
     @property
-    def _settings(self):
+    def settings(self):
         return {name: json.loads(text) for name, text in _FIELD.findall(self.outcome)}
 
     @property
     def tolerance(self):
-        return self._settings.get("tolerance", 1e-4)
+        return self.settings.get("tolerance", 1e-4)
 
     @property
     def fields(self):
-        return {"blocks": 1} | {k: v for k, v in self._settings.items() if k != "tolerance"}
+        return {"blocks": 1} | {k: v for k, v in self.settings.items() if k != "tolerance"}
 
 
 def _entries():
@@ -66,11 +75,20 @@ def _entries():
         yield Entry(path.stem, (), outcome, path.parent.name)
         near_misses = _NEAR_MISS.findall(text)
         assert 0 < len(near_misses) == text.count("# near miss"), path.name
-        for old, new, outcome in near_misses:
-            yield Entry(path.stem, ((old, new),), outcome, path.parent.name)
+        for changes, outcome in near_misses:
+            yield Entry(path.stem, tuple(_REPLACEMENT.findall(changes)), outcome, path.parent.name)
 
 
-ENTRIES = list(_entries())
+def entries_of(folder, *verbs):
+    """The entries of one folder, as a list for each of `verbs`. It may have no other outcome."""
+    entries = [entry for entry in ALL_ENTRIES if entry.folder == folder]
+    assert {entry.verb for entry in entries} == set(verbs), "unknown or unused outcome"
+    return [[entry for entry in entries if entry.verb == verb] for verb in verbs]
+
+
+ALL_ENTRIES = list(_entries())
+# These keep every output as it is. The other folders have tests beside those of their pass.
+ENTRIES = [entry for entry in ALL_ENTRIES if entry.folder in ("attention", "feeders", "layers")]
 FUSED = [entry for entry in ENTRIES if entry.outcome.startswith("fused")]
 REFUSED = [entry for entry in ENTRIES if entry.refusal is not None]
 UNCHANGED = [entry for entry in ENTRIES if entry.outcome == "unchanged"]

@@ -60,17 +60,18 @@ def test_wrong_causal_alignment_is_found():
     assert "P=5" in result.problem
 
 
-def _with_tail(tail):
+def _with_tail(tail, scale=0.3):
     return rule(
         "textbook",
         ("y = MatMul(weights, v)", f"heads = MatMul(weights, v)\n{tail}"),
-        ("{0.25}", "{0.3}, float gain = {1e7}"),
+        ("{0.25}", f"{{{scale}}}, float gain = {{1e7}}"),
     )
 
 
 def test_unstable_model_is_judged_by_its_blocks():
-    model = _with_tail("large = Mul(heads, gain)\ny = Sin(large)")
-    result = verify(model, fuse_sdpa(model, target="mha"))
+    """The scales differ in the last digits, since a kernel may round just as the original does."""
+    tail = "large = Mul(heads, gain)\ny = Sin(large)"
+    result = verify(_with_tail(tail), fuse_sdpa(_with_tail(tail, 0.300001), target="mha"))
     assert (result.passed, result.judged_by_blocks) == (True, True)
 
 

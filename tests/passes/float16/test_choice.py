@@ -11,7 +11,8 @@ from tests.passes.float16.support import cast_pairs, converted, kept, stored_typ
 SQUARE, X, Y = (WIDTH, WIDTH), f"float[B,S,{WIDTH}] x", f"float[B,S,{WIDTH}] y"
 INTEGERS = np.random.default_rng(0).integers(-100, 100, SQUARE).astype(np.int8)
 SCALED = "u = Mul(h, k) v = MatMul(u, w) z = Div(v, k)"
-GUARDED = "r = Relu(h) d = Add(r, k) z = Div(r, d)"
+GUARDED = "r = Relu(h) d = Add(r, k) s = Mul(r, h) z = Div(s, d)"
+INDEXED = "a = Mul(h, k) i = Cast <to = 7> (a) z = GatherElements <axis = 2> (h, i)"
 NORM = "s = Mul(h, h) m = {} d = Add(m, k) r = Sqrt(d) z = Div(h, r)"
 
 
@@ -23,18 +24,14 @@ NORM = "s = Mul(h, h) m = {} d = Add(m, k) r = Sqrt(d) z = Div(h, r)"
         (SCALED, 100.0, "", ""),
         (SCALED, 1e-7, "tiny values", "uv"),
         (SCALED, 1e-2, "", ""),
-        (GUARDED, 1e-12, "a tiny constant", "dz"),
+        (GUARDED, 1e-12, "small values before", "rdz"),
         (GUARDED, 1.0, "", ""),
         (NORM.format("ReduceMean(s, last)"), 1.0, "norms", "smdrz"),
         (NORM.format("ReduceMax(s, last)"), 1.0, "", ""),
         ("a = Mul(h, k) z = Sin(a)", 3.0, "angles", "az"),
         ("a = Mul(h, k) z = Tanh(a)", 3.0, "", ""),
-        (
-            "a = Mul(h, k) i = Cast <to = 7> (a) f = CastLike(i, h) z = Add(h, f)",
-            0.01,
-            "sizes",
-            "a",
-        ),
+        ("z = Add(h, k)", 1e-6, "", ""),  # A tiny bias only loses its own digits.
+        (INDEXED, 0.01, "sizes", "a"),
         ("a = Mul(h, k) z = Softsign(a)", 3.0, "float16 kernel", "z"),
         ("u = Add(h, k) z = Sub(u, k)", 4000.0, "only layers", "u"),  # The sum drowns `h`.
         ("u = Add(h, k) z = Sub(u, k)", 1.0, "", ""),
