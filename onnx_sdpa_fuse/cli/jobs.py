@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
+from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.check import loads
 from onnx_sdpa_fuse.check.benchmark import Benchmark, benchmark
 from onnx_sdpa_fuse.check.equivalents import needs_cuda
@@ -222,7 +223,7 @@ class Job:
     ) -> None:
         if (path := relative.with_name(genai.NAME)) in self._generated:
             return
-        for_cuda = options.fast and options.device == "cuda"
+        for_cuda = options.fast and backend_for(options).is_cuda
         try:
             found = genai.configuration(model, self._source / relative, for_cuda=for_cuda)
         except UnprovenError as error:
