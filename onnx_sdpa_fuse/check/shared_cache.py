@@ -24,12 +24,14 @@ class CacheLayout:
         self.takes_chunks = shared is None or shared.takes_chunks
         self.mask: str | None = None
         self.tokens, self.positions = "", list[str]()
+        self._reads_positions = False  # Whether they help to tell where the mask ends.
         if shared is not None:
             interface = analyses_of(model).interface
             mask = interface.cache_mask
             self.mask = None if mask is None else str(mask.name)
             self.tokens = str(interface.tokens.name)
             self.positions = [str(each.name) for each in interface.positions]
+            self._reads_positions = any(each in shared.fill_inputs for each in interface.positions)
         self._shapes = {str(value.name): value.shape for value in model.graph.inputs}
         # The outputs of a first step that are filled up to a capacity.
         self._started = {str(e.name): e.shape for e in find_first_step_buffers(model)}
@@ -78,7 +80,7 @@ class CacheLayout:
         if PAST_LENGTH in self._shapes:
             shared[PAST_LENGTH] = np.array([past.shape[2]], np.int64)
         # Batches of two get the mask that is filled up, where the model can tell its end.
-        if self.mask and len(mask) == 2 and (mask[:, -1].any() or self.positions):
+        if self.mask and len(mask) == 2 and (mask[:, -1].any() or self._reads_positions):
             room = self.buffers[0].capacity - mask.shape[1]
             shared[self.mask] = np.pad(feed[self.mask], ((0, 0), (0, room)))
         return shared

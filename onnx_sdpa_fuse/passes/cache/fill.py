@@ -76,6 +76,9 @@ class MaskReader:
         """Return the width, through a node that fails on the host if it exceeds the capacity."""
         builder, one = self._builder, self._builder.scalar(1)
         excess = sizes.derive("max", self._width - self._capacity, 0)
+        if self._tokens.batch == 1:
+            # The operator would take a prompt of the whole capacity to have no holes.
+            excess += sizes.derive("max", self._tokens.length + 1 - self._capacity, 0)
         width = builder.op("Gather", builder.shape((self._width,)), builder.scalar(excess))
         name_failure(width, "the attention mask is wider than the shared cache")
         return builder.cast(builder.op("Range", width, builder.op("Add", width, one), one), FLOAT)

@@ -70,15 +70,17 @@ class Loop:
                 "e" if "float16" in each.type else "f",
             )
             for each in inputs
-            if "past" in each.name
+            if "past" in each.name and len(each.shape) == 4
         }
 
     def run(self, ids, mask, *, fills_mask=False):
         """The first output. `mask` covers the past and the new tokens."""
-        positions = np.maximum(mask.cumsum(1) - 1, 0)[:, -ids.shape[1] :]
+        past = mask.shape[1] - ids.shape[1]
+        positions = np.maximum(mask.cumsum(1) - 1, 0)[:, past:]
         if fills_mask:
             mask = np.pad(mask, ((0, 0), (0, self._capacity - mask.shape[1])))
         feed = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+        feed["past_sequence_length"] = np.array([past])
         feed = {name: np.ascontiguousarray(feed[name]) for name in feed.keys() & self._names}
         if self._capacity:
             return self._run_in_place(feed)

@@ -134,11 +134,10 @@ def test_names_stay_and_a_cuda_graph_can_replay_the_step():
     ("replacement", "words"),
     [
         (("x2 = Tanh(y1)", "x2 = CumSum(y1, one)"), "mixes tokens"),
-        (("keep = And(is_past, is_real)", "keep = Identity(is_past)"), "how full"),
         (("LessOrEqual(keys, rows)", "GreaterOrEqual(keys, rows)"), "causal mask"),
         (("Gather(places, queries)", "Gather(places, total)"), "length of the past"),
     ],
-    ids=["tokens mixed", "mask unread", "not causal", "past measured"],
+    ids=["tokens mixed", "not causal", "past measured"],
 )
 def test_a_refused_model_is_left_whole(replacement, words):
     model = ir.from_proto(decoder(replacement))
@@ -146,6 +145,13 @@ def test_a_refused_model_is_left_whole(replacement, words):
     with pytest.raises(FuseError, match=words):
         fuse_sdpa(model, shared_cache=CAPACITY, layers=True)
     assert ir.to_proto(model).graph == before.graph
+
+
+def test_a_decoder_that_reads_no_mask_gets_an_input_for_the_length():
+    model = decoder(("keep = And(is_past, is_real)", "keep = Identity(is_past)"))
+    assert fuse_sdpa(model, shared_cache=CAPACITY).graph.input[-1].name == "past_sequence_length"
+    for pair in both(model, PROMPT_MASKS["unpadded"]):
+        assert_close(*pair, 1e-4)
 
 
 def test_verify_and_benchmark_run_a_prompt_and_steps():
