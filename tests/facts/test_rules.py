@@ -251,6 +251,12 @@ def projection(c, kind):
         c.op(kind, x, c.constant(np.ones((16, 5)), np.uint8), c.constant(1, np.float32))
 
 
+def one_hot(c, kind):
+    depth = c.int(2, 4)
+    indices = c.random.integers(-depth, depth, c.shape(1, 2))
+    c.op(kind, indices, depth, [0, c.int(1, 5)], axis=c.pick(-1, 0))
+
+
 FILL = onnx.numpy_helper.from_array(np.array([7]))
 MAKERS = {
     **dict.fromkeys(operators.POINTWISE | operators.SOFTMAXES | {"Dropout"}, unary()),
@@ -283,12 +289,14 @@ MAKERS = {
     ),
     "Mod": lambda c, kind: broadcasting(*[np.int64 if c.has_values else None] * 2, fmod=1)(c, kind),
     "Not": unary(bool),
+    "OneHot": one_hot,
     "Pad": pad,
     "Pow": broadcasting(np.float32, np.float32),
     "Range": count,
     "Reshape": reshape,
     "ScatterND": with_shape(lambda c, shape: (c.tensor(shape), [[0]], c.tensor([1, *shape[1:]]))),
     "Shape": with_shape(lambda c, s: (c.input(s), {"start": c.int(-4, 2), "end": c.int(-2, 4)})),
+    "Size": lambda c, kind: c.op(kind, c.input(c.shape())),
     "Slice": slice_,
     "Split": split,
     "Squeeze": squeeze,
