@@ -25,6 +25,8 @@ from onnx_sdpa_fuse.passes.feeders.stages import fuse_feeders, join_projections,
 from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.layers import stages
 from onnx_sdpa_fuse.passes.padding.skip import skip_padding
+from onnx_sdpa_fuse.passes.plain.types import declare_types
+from onnx_sdpa_fuse.passes.plain.weights import store_weights
 from onnx_sdpa_fuse.passes.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.runtime.bfloat16 import CpuKernels
 from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
@@ -69,7 +71,7 @@ def _passes(options: Options, backend: Backend) -> Iterator[Pass]:
     yield fuse_attention
     if layers or options.shared_cache:
         yield stages.fold_shapes
-    yield from (cpu_kernels.restore, fit_runtime)
+    yield from (cpu_kernels.restore, declare_types, store_weights, fit_runtime)
 
 
 def _prepare_for_float16(analyses: Analyses) -> Proposal:

@@ -67,7 +67,7 @@ class Linear:
         return dataclasses.replace(self, source=self.source.reshape((*rows, self.weights.shape[0])))
 
     def emit(self, builder: Builder) -> ir.Value:
-        """onnxruntime cuts or joins the weights as it loads them, so the file keeps its own."""
+        """Nodes cut or join the weights, and the last pass stores what those give."""
         product = builder.op("MatMul", builder.view(self.source), builder.view(self.weights))
         return builder.op("Add", product, builder.view(self.bias)) if self.bias else product
 

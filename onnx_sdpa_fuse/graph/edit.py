@@ -114,6 +114,7 @@ def _namer(model: ir.Model) -> Callable[[str], str]:
     """Names that no earlier run of this tool has used."""
     taken = [value.name or "" for node in queries.all_nodes(model) for value in node.outputs]
     taken += [part for node in queries.all_nodes(model) for part in (node.name or "").split("/")]
+    taken += [name for graph, _ in queries.all_graphs(model.graph) for name in graph.initializers]
     prefix = queries.PREFIX
     while any(name.startswith(prefix) for name in taken):
         prefix += "_"
