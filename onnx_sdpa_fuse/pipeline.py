@@ -30,6 +30,7 @@ from onnx_sdpa_fuse.passes.plain.weights import store_weights
 from onnx_sdpa_fuse.passes.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.runtime.bfloat16 import CpuKernels
 from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
+from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
 from onnx_sdpa_fuse.report.data import (
     Conversion,
     Declined,
@@ -71,7 +72,8 @@ def _passes(options: Options, backend: Backend) -> Iterator[Pass]:
     yield fuse_attention
     if layers or options.shared_cache:
         yield stages.fold_shapes
-    yield from (cpu_kernels.restore, declare_types, store_weights, fit_runtime)
+    yield from (cpu_kernels.restore, part_transposed_products)
+    yield from (declare_types, store_weights, fit_runtime)
 
 
 def _prepare_for_float16(analyses: Analyses) -> Proposal:

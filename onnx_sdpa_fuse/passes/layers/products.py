@@ -36,10 +36,7 @@ def _gemm_on_tokens(site: Site) -> Match | None:
 
 
 def _transposed_tokens(site: Site) -> Match | None:
-    """The Transpose goes after the layer, where the next one often cancels it.
-
-    Before a float16 layer, it also crashes onnxruntime 1.32 as the model loads on the CPU.
-    """
+    """The Transpose goes after the layer, where the next one often cancels it."""
     facts, biased = site.facts, added_bias(site.result, site.facts)
     product = produced_by(biased.before if biased else site.result, "MatMul")
     transpose = produced_by(operand(product), "Transpose") if product else None
@@ -48,12 +45,10 @@ def _transposed_tokens(site: Site) -> Match | None:
     layer = linear_behind(site.result, facts)
     source = facts.view(operand(transpose))
     order = permutation(transpose, len(source.axes))
-    if order[0] == 0:
+    if order[0] == 0 or order[-1] != len(order) - 1:
         return None
 
     def emit(builder: Builder) -> list[ir.Value]:
-        if order[-1] != len(order) - 1:  # A Reshape then stands between the two.
-            return [dataclasses.replace(layer, source=source.transpose(order)).emit(builder)]
         result = dataclasses.replace(layer, source=source).emit(builder)
         return [builder.op("Transpose", result, perm=tuple(order))]
 

@@ -22,8 +22,8 @@ fuse_idioms = rule_pass(
         *reductions.RULES,
     ]
 )
-# What must go before any conversion, with or without `--layers`: idle Casts, a Transpose on which
-# onnxruntime crashes, and a written-out LayerNorm, which it would fuse to a node of mixed types.
+# What must go before any conversion, with or without `--layers`: idle Casts, Transposes between
+# layers, and a written-out LayerNorm, which onnxruntime would fuse to a node of mixed types.
 before_float16 = rule_pass(
     [norms.LAYER_NORM_RULE, idle.CAST_RULE, products.TRANSPOSED_RULE], only_prepares=True
 )
