@@ -16,9 +16,20 @@ import transformers
 
 from onnx_sdpa_fuse.check.sessions import CUDA, best_provider
 
-from . import blocks, fixed_cache, generation, measure, new_lengths, scaling, variants, whole
+from . import (
+    blocks,
+    families,
+    fixed_cache,
+    generation,
+    measure,
+    new_lengths,
+    scaling,
+    variants,
+    whole,
+)
 
 SUITES = {
+    "families": families,
     "blocks": blocks,
     "models": whole,
     "lengths": new_lengths,

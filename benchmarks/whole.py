@@ -99,10 +99,10 @@ def _feed(group, cell):
     return measure.text_feed(*cell)
 
 
-class _Exported:
+class Exported:
     """`bound` gives a run on the device's memory, a way to change an input, and the output."""
 
-    def __init__(self, path, provider, is_captured):
+    def __init__(self, path, provider, is_captured=False):
         settings = {"enable_cuda_graph": 1} if is_captured else {}
         self._session = measure.open_session(path, provider, **settings)
 
@@ -190,7 +190,7 @@ def _prepared(folder, provider, group):
             runners[variant] = (
                 _Compiled(group)
                 if variant == COMPILED
-                else _Exported(path, provider, variant == CAPTURED)
+                else Exported(path, provider, variant == CAPTURED)
             )
         except FuseError as error:
             failures += [

@@ -10,8 +10,8 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends import releases
-from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
+from onnx_sdpa_fuse.check.equivalents import cuda_operators
 from onnx_sdpa_fuse.check.ranges import Ranges
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries, validation
@@ -24,6 +24,7 @@ from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, sha
 from onnx_sdpa_fuse.passes.feeders.stages import fuse_feeders, join_projections, tidy_feeders
 from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.layers import stages
+from onnx_sdpa_fuse.passes.layers.images import stages as images
 from onnx_sdpa_fuse.passes.padding.skip import skip_padding
 from onnx_sdpa_fuse.passes.plain.types import declare_types
 from onnx_sdpa_fuse.passes.plain.weights import store_weights
@@ -50,7 +51,9 @@ logger = logging.getLogger(__name__)
 _Entry = TypeVar("_Entry")
 
 
-def _passes(options: Options, backend: Backend) -> Iterator[Pass]:
+def _passes(start: Analyses) -> Iterator[Pass]:
+    """Yield each pass once those before it have changed the model."""
+    model, options, backend = start.model, start.options, start.backend
     layers = options.fuses_layers
     is_whole = any((options.float16, layers, options.skip_padding, options.shared_cache))
     cpu_kernels = CpuKernels()
@@ -58,8 +61,13 @@ def _passes(options: Options, backend: Backend) -> Iterator[Pass]:
     yield from (expose.spell_out_sdpa, cpu_kernels.note_original, respell_softmax)
     if layers:
         yield from (stages.drop_idle_nodes, stages.fuse_idioms)
+    if start.is_for_cuda_alone:
+        yield stages.move_biases
     if options.float16 or (options.fast and backend.gains_from_float16):
-        yield from (_prepare_for_float16, functools.partial(convert_to_float16, calibrate=Ranges))
+        yield from (_prepare_for_float16, store_weights)
+        yield functools.partial(convert_to_float16, calibrate=Ranges)
+    if start.is_for_cuda_alone and images.has_images(model):
+        yield from images.PASSES
     yield from (fuse_feeders, tidy_feeders)
     if layers or options.shared_cache:
         yield join_projections
@@ -70,6 +78,8 @@ def _passes(options: Options, backend: Backend) -> Iterator[Pass]:
     if options.shared_cache:
         yield from (count_positions_from_the_past, share_cache)
     yield fuse_attention
+    if start.is_for_cuda_alone:
+        yield stages.join_on_cuda
     if layers or options.shared_cache:
         yield stages.fold_shapes
     yield from (cpu_kernels.restore, part_transposed_products)
@@ -114,7 +124,7 @@ def _commit_all(analyses: Analyses) -> list[Proposal]:
     proposals: list[Proposal] = []
     backup = None
     try:
-        for decide in _passes(options, analyses.backend):
+        for decide in _passes(analyses):
             proposals.append(proposal := decide(analyses))
             if proposal.emit and (proposal.only_prepares or may_fail) and backup is None:
                 backup = copy_of(model)
@@ -161,6 +171,7 @@ def _report(before: Analyses, proposals: list[Proposal]) -> Report:
         if is_rewritten
         else None,
         notes=tuple(dict.fromkeys(entries(str))),
+        cuda_operators=tuple(cuda_operators(model)),
         rewrites=entries(Rewrite),
         declined=entries(Declined),
         near_misses=entries(NearMiss),

@@ -13,6 +13,7 @@ _REPLACEMENT = re.compile(r"(?:near miss|and): (.*)\n#   becomes: (.*)")
 _FIELD = re.compile(r'(\w+)=("[^"]*"|\[.*?\]|\S+)')
 _OPTIONS = {
     "layers": {"layers": True},
+    "fast": {"fast": True},
     "padding": {"skip_padding": True},
     "float16": {"float16": True},
     "cache": {"shared_cache": 16},

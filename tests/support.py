@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
+from onnx_sdpa_fuse.check.equivalents import replace_cuda_operators
 from onnx_sdpa_fuse.check.sessions import CPU, CUDA, best_provider
 from onnx_sdpa_fuse.symbolic import sizes
 
@@ -75,6 +77,17 @@ def session(model, provider=CPU, *, optimise=True):
     return ort.InferenceSession(
         source, options, [(provider, {"use_tf32": 0} if provider == CUDA else {})]
     )
+
+
+def with_equivalents(model):
+    """A copy in which the operators of CUDA alone are written out."""
+    copy = ir.from_proto(model)
+    replace_cuda_operators(copy)
+    return ir.to_proto(copy)
+
+
+def runnable(model):
+    return model if PROVIDER == CUDA else with_equivalents(model)
 
 
 def visible_keys(shape, style, random):

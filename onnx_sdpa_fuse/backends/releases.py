@@ -20,6 +20,7 @@ HALF_EXTREMES = "Min and Max in float16"
 INFINITE_ROOT = "the root of infinity"
 # Before, the optimiser aborts the process on one that follows a sum.
 UNSHIFTED_NORM = "LayerNormalization without a shift"
+GAIN_BY_ROW = "LayerNormalization with a gain for each row"
 # Operators have their first release in their records.
 FIRST_RELEASE = {
     FULL_MULTI_HEAD: Release(1, 23),
@@ -28,6 +29,7 @@ FIRST_RELEASE = {
     UNSHIFTED_NORM: Release(1, 19),
     HALF_EXTREMES: Release(1, 20),
     INFINITE_ROOT: Release(1, 21),
+    GAIN_BY_ROW: Release(1, 32),
 }
 _BY_OPSET = {
     22: Release(1, 21),

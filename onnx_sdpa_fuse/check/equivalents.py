@@ -1,22 +1,31 @@
 """The operators that only CUDA runs, spelled so that the CPU can check the rest of the model."""
 
+from collections.abc import Callable, Sequence
+
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.store import fresh
-from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph import images, queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
     graph_of,
+    input_with_role,
+    inputs_with_role,
     is_emitted,
     kind,
     operand,
     operands,
     opset_of,
+    settings_of,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
+from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, INT64
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.views import View
+
+_HIDDEN = -1e30
 
 
 def cuda_operators(model: ir.Model) -> list[str]:
@@ -32,31 +41,119 @@ def replace_cuda_operators(model: ir.Model) -> None:
     edit = Edit(model, opset_of(model))
     for node in queries.all_nodes(model):
         if kind(node) in EQUIVALENTS and is_emitted(node):
-            equivalent = EQUIVALENTS[kind(node)](edit.builder(graph_of(node)), node)
-            edit.replace(node.outputs[0], equivalent)
+            results = EQUIVALENTS[kind(node)](edit.builder(graph_of(node)), node)
+            for old, new in zip(node.outputs, results, strict=False):
+                edit.replace(old, new)
     edit.commit()
 
 
-def _within_rows(builder: Builder, node: ir.Node) -> ir.Value:
-    """Attention over all the tokens, with a bias that keeps each to its own row."""
-    count, width = fresh(operand(node), 0), fresh(operand(node), 1)
-    starts = builder.cast(operand(node, 5), INT64)
-    places = builder.reshape(builder.range(count), (count,), (count, 1))
-    rows = builder.sum(builder.cast(builder.op("Less", places, starts), INT64), 1)
-    is_alike = builder.op("Equal", rows, builder.op("Transpose", rows))
-    bias = builder.op("Where", is_alike, builder.constant(0), builder.constant(-1e30))
-    tensors = (
-        builder.reshape(builder.cast(each, FLOAT), (count, width), (1, count, width))
-        for each in operands(node)[:3]
+def _packed_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    (offsets,) = inputs_with_role(node, "offsets")
+    length, count = fresh(offsets, 1), fresh(operand(node), 0)
+    given = input_with_role(node, "attention_bias")
+    bias = builder.constant(0) if given is None else builder.cast(given, FLOAT)
+    flat = builder.op("Reshape", offsets, builder.shape((-1,)))
+    rows = _attend_by_row(builder, node, length, bias)
+    return [builder.op("Gather", rows, builder.slice(flat, 0, 0, count))]
+
+
+def _paged_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    """The tool emits it with an empty past, so the pages play no part in the result."""
+    (bounds,) = inputs_with_role(node, "size")
+    longest = builder.op("Gather", builder.cast(bounds, INT64), builder.scalar(0))
+    places = builder.op("Range", builder.scalar(0), longest, builder.scalar(1))
+    length = fresh(places, 0)
+    is_future = builder.op("Less", builder.reshape(places, (length,), (length, 1)), places)
+    bias = builder.op("Where", is_future, builder.constant(_HIDDEN), builder.constant(0))
+    _, is_real = _by_row(builder, node, length)
+    flags = builder.op("Reshape", is_real, builder.shape((-1,)))
+    return [builder.op("Compress", _attend_by_row(builder, node, length, bias), flags, axis=0)]
+
+
+def _by_row(builder: Builder, node: ir.Node, length: Size) -> tuple[ir.Value, ir.Value]:
+    """Return [batch, length] twice: the token at each place of a row, and if it is real."""
+    (bounds,) = inputs_with_role(node, "starts")
+    column = builder.op("Reshape", builder.cast(bounds, INT64), builder.shape((-1, 1)))
+    starts, ends = builder.slice(column, 0, 0, -1), builder.slice(column, 0, 1, fresh(bounds, 0))
+    tokens = builder.op("Add", starts, builder.range(length))
+    is_real = builder.op("Less", tokens, ends)
+    return builder.op("Where", is_real, tokens, starts), is_real
+
+
+def _attend_by_row(builder: Builder, node: ir.Node, length: Size, bias: ir.Value) -> ir.Value:
+    """Pad the rows on the right, attend, and return [batch * length, channels]."""
+    tokens, is_real = _by_row(builder, node, length)
+    batch, width, heads = fresh(tokens, 0), fresh(operand(node), 1), attribute(node, "num_heads")
+    kv_heads = attribute(node, "kv_num_heads", heads)
+    query, key, value = (
+        builder.op("Gather", builder.cast(each, FLOAT), tokens) for each in operands(node)[:3]
     )
+
+    def repeated(rows: ir.Value) -> ir.Value:
+        by_head = builder.op("Reshape", rows, builder.shape((0, 0, kv_heads, 1, -1)))
+        every = builder.op("Expand", by_head, builder.shape((heads // kv_heads, 1)))
+        return builder.op("Reshape", every, builder.shape((0, 0, -1)))
+
+    keys = View.of(is_real, (batch, length)).reshape((batch, 1, 1, length))
+    is_visible = builder.view(keys.expand((batch, 1, length, length)))
     output = builder.call(
         operators.MULTI_HEAD,
-        *(*tensors, None, None, builder.reshape(bias, (count, count), (1, 1, count, count))),
-        num_heads=attribute(node, "num_heads"),
+        query,
+        repeated(key),
+        repeated(value),
+        None,
+        None,
+        builder.op("Where", is_visible, bias, builder.constant(_HIDDEN)),
+        num_heads=heads,
+        scale=attribute(node, "scale"),
     )
-    return builder.cast(
-        builder.reshape(output, (1, count, width), (count, width)), node.outputs[0].dtype or FLOAT
-    )
+    rows = builder.op("Reshape", output, builder.shape((-1, width)))
+    return builder.cast(rows, node.outputs[0].dtype or FLOAT)
 
 
-EQUIVALENTS = {operators.PACKED_MULTI_HEAD: _within_rows}
+def _convolution(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    image, weights = (images.to_first(builder, each) for each in operands(node))
+    return [images.to_last(builder, builder.op("Conv", image, weights, **settings_of(node)))]
+
+
+def _group_norm(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    """Also gives the sum that a SkipGroupNorm normalises."""
+    total, gain, shift, *summands = operands(node)
+    for each in summands:
+        total = builder.op("Add", total, each)
+    groups, first = attribute(node, "groups"), images.to_first(builder, builder.cast(total, FLOAT))
+    normed = builder.op(
+        "InstanceNormalization",
+        builder.op("Reshape", first, builder.shape((0, groups, -1))),
+        builder.constant([1] * groups),
+        builder.constant([0] * groups),
+        epsilon=attribute(node, "epsilon"),
+    )
+    normed = images.to_last(builder, builder.op("Reshape", normed, builder.op("Shape", first)))
+    result = builder.op("Add", builder.op("Mul", normed, gain), shift)
+    if attribute(node, "activation"):
+        result = builder.op("Mul", result, builder.op("Sigmoid", result))
+    return [builder.cast(result, FLOAT16), total]
+
+
+def _bias_add(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    x, bias, skip = operands(node)
+    return [builder.op("Add", builder.op("Add", x, bias), skip)]
+
+
+def _bias_split_gelu(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    both = builder.op("Add", *operands(node))
+    pairs = builder.op("Reshape", both, builder.shape((0, 0, 2, -1)))
+    up, gate = (builder.op("Gather", pairs, builder.scalar(each), axis=2) for each in (0, 1))
+    return [builder.op("Mul", up, builder.call("com.microsoft.Gelu", gate))]
+
+
+EQUIVALENTS: dict[str, Callable[[Builder, ir.Node], Sequence[ir.Value]]] = {
+    operators.PACKED_MULTI_HEAD: _packed_attention,
+    operators.PAGED_ATTENTION: _paged_attention,
+    operators.NHWC_CONV: _convolution,
+    operators.GROUP_NORM: _group_norm,
+    operators.SKIP_GROUP_NORM: _group_norm,
+    operators.BIAS_ADD: _bias_add,
+    operators.BIAS_SPLIT_GELU: _bias_split_gelu,
+}

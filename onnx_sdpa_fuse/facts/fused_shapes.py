@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.shape_rules import Partial, Rule, same_shape
+from onnx_sdpa_fuse.facts.shape_rules import Partial, Rule, convolved, same_shape
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
@@ -17,7 +17,7 @@ from onnx_sdpa_fuse.graph.queries import (
     optional_input,
 )
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 
 
 class _Heads(NamedTuple):
@@ -92,9 +92,27 @@ def _skip_norm(node: ir.Node, facts: Facts) -> list[Partial]:
     return [shape, (*shape[:-1], 1), (*shape[:-1], 1), shape]
 
 
+def _halved(node: ir.Node, facts: Facts) -> list[Partial]:
+    *rows, width = facts.shape(operand(node))
+    return [(*rows, sizes.derive("quotient", width, 2))]
+
+
+def _nhwc_conv(node: ir.Node, facts: Facts) -> list[Partial]:
+    def first(shape: Shape) -> Shape:
+        return *shape[:1], *shape[-1:], *shape[1:-1]
+
+    image, weights = (first(facts.shape(operand(node, index))) for index in (0, 1))
+    batch, channels, *sides = convolved(node, image, weights, facts)
+    return [(batch, *sides, channels)]
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(operators.SKIP_NORMS, _skip_norm),
-    **dict.fromkeys(("RotaryEmbedding", operators.ROTARY, "com.microsoft.GroupNorm"), same_shape),
+    **dict.fromkeys(("RotaryEmbedding", operators.ROTARY, operators.GROUP_NORM), same_shape),
+    operators.SKIP_GROUP_NORM: lambda node, facts: [facts.shape(operand(node))] * 2,
+    operators.NHWC_CONV: _nhwc_conv,
+    operators.BIAS_ADD: same_shape,
+    operators.BIAS_SPLIT_GELU: _halved,
     operators.STANDARD_ATTENTION: _attend("q_num_heads", "kv_num_heads"),
     operators.MULTI_HEAD: _attend("num_heads", "num_heads"),
     operators.GROUP_QUERY: _group_query,

@@ -7,6 +7,7 @@ Operators without a rule go to onnx's own inference.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
@@ -238,10 +239,15 @@ def _reduce(node: ir.Node, facts: Facts) -> list[Partial]:
 
 
 def _convolve(node: ir.Node, facts: Facts) -> list[Partial]:
-    axis_in(facts.rank(operand(node)), 2, node)
-    batch, given, *space = facts.shape(operand(node))
-    _check_counts(node, facts.shape(operand(node)), facts.shape(operand(node, 1)))
-    channels, per_group, *kernel = facts.shape(operand(node, 1))
+    return [convolved(node, facts.shape(operand(node)), facts.shape(operand(node, 1)), facts)]
+
+
+def convolved(node: ir.Node, image: Shape, weights: Shape, facts: Facts) -> Partial:
+    """Return the shape that a convolution gives. All three have their channels first."""
+    axis_in(len(image), 2, node)
+    _check_counts(node, image, weights)
+    batch, given, *space = image
+    channels, per_group, *kernel = weights
     facts.equalities.equate(given, per_group * attribute(node, "group", 1))
     if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise UnprovenError(f"{label(node)} chooses its own padding")
@@ -254,7 +260,28 @@ def _convolve(node: ir.Node, facts: Facts) -> list[Partial]:
         span = padded - dilations[axis] * (kernel[axis] - 1) - 1 + strides[axis]
         space[axis] = sizes.derive("floor", span, strides[axis])
     # Where the formula alone does not show a size to be positive, a new symbol serves better.
-    return [[batch, channels, *(size if sizes.at_most(1, size) else None for size in space)]]
+    return [batch, channels, *(size if sizes.at_most(1, size) else None for size in space)]
+
+
+def _resize(node: ir.Node, facts: Facts) -> list[Partial]:
+    is_plain = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    mode = attribute(node, "coordinate_transformation_mode")
+    if not is_plain or attribute(node, "axes") is not None or mode == "tf_crop_and_resize":
+        raise UnprovenError(f"{label(node)} crops, or names its axes")
+    if (wanted := optional_input(node, 3)) is not None:
+        if len(facts.sizes(wanted)) != facts.rank(operand(node)):
+            raise UnprovenError(f"{label(node)} lacks a size for each axis")
+        return [facts.sizes(wanted)]
+    shape, scales = facts.shape(operand(node)), facts.data(operand(node, 2))
+    if scales.shape != (len(shape),):
+        raise UnprovenError(f"{label(node)} lacks a scale for each axis")
+
+    def scaled(size: Size, scale: float) -> Size | None:
+        if isinstance(size, int):
+            return int(np.float32(size) * np.float32(scale))
+        return size * int(scale) if scale >= 1 and scale.is_integer() else None
+
+    return [list(map(scaled, shape, scales.tolist()))]
 
 
 def shape_slice(node: ir.Node, facts: Facts) -> Shape:
@@ -280,6 +307,7 @@ RULES: dict[str, Rule] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "Resize": _resize,
     "Shape": lambda node, facts: [[len(shape_slice(node, facts))]],
     "Size": lambda node, facts: [[]],
     "Slice": _slice,

@@ -66,6 +66,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
+def settings_of(node: ir.Node) -> dict[str, Any]:
+    """Return the attributes of `node`, as a builder takes them."""
+    return {name: each.value for name, each in node.attributes.items()}
+
+
 def axis_in(rank: int, axis: int, node: ir.Node) -> int:
     """`axis` counted from the front."""
     if not -rank <= axis < rank:

@@ -39,6 +39,8 @@ _ON_SIZES: dict[str, Any] = {"computes_sizes": True}
 _WIDE: dict[str, Any] = {"needs_float32": True}
 _BASIC = _ON_CUDA | _ON_SIZES
 _CUDA_ONLY: dict[str, Any] = {"cpu": NO_KERNEL, "cuda": FLOAT32_AND_16}
+# These were measured and tested on this release only.
+_FOR_FAST: dict[str, Any] = _CUDA_ONLY | _ON_CUDA | {"first_release": Release(1, 32)}
 
 # Layout and copies.
 _add("Identity", Family.IDENTITY, axes=Axes.ALL, cpu=ALL_FLOATS, **_BASIC)
@@ -107,6 +109,8 @@ _add("IsNaN", Family.POINTWISE, axes=Axes.ALL, result_type=_BOOL)
 _add("IsInf", Family.POINTWISE, axes=Axes.ALL, result_type=_BOOL, **_WIDE)
 _add("Clip", Family.POINTWISE, "data setting...", axes=Axes.ALL)
 _add("ms.FastGelu ms.BiasGelu", Family.POINTWISE, "data bias", axes=Axes.BROADCAST)
+_add("ms.BiasAdd", Family.OTHER, "data bias data", axes=Axes.BROADCAST, **_FOR_FAST)
+_add("ms.BiasSplitGelu", Family.OTHER, "data bias", axes=Axes.ALL_BUT_LAST, **_FOR_FAST)
 
 # Sums and choices along an axis.
 _add("ReduceMax ReduceMin", Family.REDUCTION, "data size", axes=Axes.NOT_REDUCED)
@@ -174,6 +178,7 @@ _add(
     cuda=NO_KERNEL,
 )
 _add("Conv ConvTranspose", Family.CONVOLUTION, "data weights bias")
+_add("ms.NhwcConv", Family.CONVOLUTION, "data weights bias", **_FOR_FAST)
 _add("ConvInteger", Family.CONVOLUTION, "data weights data_zero_point zero_points", cuda=NO_KERNEL)
 
 # Quantisation.
@@ -213,7 +218,13 @@ _add(
 _add("BatchNormalization", Family.OTHER, "data gain bias setting...")
 _add("InstanceNormalization", Family.OTHER, "data gain bias", lost_at_opset_22="CUDA")
 _add("GroupNormalization", Family.OTHER, "data gain bias", **_WIDE)
-_add("ms.GroupNorm", Family.OTHER, "data float32_gain float32_bias", **_CUDA_ONLY)
+_add(
+    "ms.GroupNorm ms.SkipGroupNorm",
+    Family.OTHER,
+    "data float32_gain float32_bias data bias",
+    limits_batch=True,
+    **_FOR_FAST,
+)
 
 # Images.
 _add("AveragePool GlobalAveragePool GlobalMaxPool", Family.OTHER)
@@ -281,6 +292,16 @@ _add(
     first_release=Release(1, 28),
     limits_batch=True,
     **_CUDA_ONLY,
+)
+_add(
+    "ms.PagedAttention",
+    Family.OTHER,
+    "query key value key_pages value_pages starts lengths indices cos sin slots sinks query_gain"
+    " key_gain key_scale value_scale size",
+    limits_batch=True,
+    cpu=NO_KERNEL,
+    cuda=HALVES_ONLY,
+    first_release=Release(1, 32),
 )
 
 # The rest.

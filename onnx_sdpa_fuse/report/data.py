@@ -119,3 +119,4 @@ class ReportData:
     tool_version: str = __version__
     options: dict[str, object] = field(default_factory=dict)
     near_misses: tuple[Declined, ...] = ()
+    cuda_operators: tuple[str, ...] = ()  # Those of the result that the CPU cannot run.

@@ -27,7 +27,7 @@ def render(report: ReportData, *, explain: bool = False, shown: Container[str] =
         _declined(report.near_misses) if explain else [],
         [
             line
-            for note in (_needs(report), _capture(report, explain), *notes)
+            for note in (_needs(report), _cuda_only(report), _capture(report, explain), *notes)
             for line in paragraph(note)
         ],
     ]
@@ -129,6 +129,12 @@ def _needs(report: ReportData) -> str:
     opset += f", up from {report.opset_before}" * (report.opset_before != report.opset_after)
     domains = [f"{each} ({opset})" if each == "ai.onnx" else each for each in report.domains]
     return f"Uses {' and '.join(domains)}. Needs onnxruntime {report.oldest_onnxruntime} or later."
+
+
+def _cuda_only(report: ReportData) -> str:
+    if not report.cuda_operators:
+        return ""
+    return "The result runs only on CUDA. For the CPU, make it with --device cpu."
 
 
 def _capture(report: ReportData, explain: bool) -> str:

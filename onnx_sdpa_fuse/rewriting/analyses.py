@@ -59,6 +59,11 @@ class Analyses:
     def interface(self) -> Interface:
         return describe(self.model, self.facts, self.blocks)
 
+    @property
+    def is_for_cuda_alone(self) -> bool:
+        """Whether the result may hold the operators that `--fast` takes from CUDA."""
+        return self.options.fast and self.backend.has(operators.NHWC_CONV)
+
     @functools.cached_property
     def has_joined_layers(self) -> bool:
         """Whether onnxruntime joins quantised layers from several nodes as it loads the model.

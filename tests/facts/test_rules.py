@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.check.equivalents import EQUIVALENTS
 from onnx_sdpa_fuse.facts import fused_shapes, shape_rules, value_rules
 from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.symbolic import sizes
@@ -153,6 +154,14 @@ def slice_(c, kind):
     c.op(kind, c.tensor(shape), starts, stops, axes, steps)
 
 
+def resize(c, kind):
+    shape = c.shape()
+    if c.int(0, 1):
+        return c.op(kind, c.tensor(shape), "", "", [c.int(1, 6) for _ in shape])
+    scales = [c.pick(1, 2, 3, 1.7) for _ in shape]
+    return c.op(kind, c.tensor(shape), "", c.constant(scales, np.float32))
+
+
 def gather(c, kind):
     shape = c.shape(1, 2)
     axis = c.axis(shape)
@@ -294,6 +303,7 @@ MAKERS = {
     "Pow": broadcasting(np.float32, np.float32),
     "Range": count,
     "Reshape": reshape,
+    "Resize": resize,
     "ScatterND": with_shape(lambda c, shape: (c.tensor(shape), [[0]], c.tensor([1, *shape[1:]]))),
     "Shape": with_shape(lambda c, s: (c.input(s), {"start": c.int(-4, 2), "end": c.int(-2, 4)})),
     "Size": lambda c, kind: c.op(kind, c.input(c.shape())),
@@ -309,7 +319,7 @@ MAKERS = {
     "Unsqueeze": unsqueeze,
     "Where": broadcasting(bool, None, None),
 }
-ONLY_ON_CUDA = {"com.microsoft.GroupNorm"}
+ONLY_ON_CUDA = EQUIVALENTS.keys()
 SHAPE_RULES = shape_rules.RULES | fused_shapes.RULES
 
 

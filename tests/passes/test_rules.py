@@ -108,6 +108,6 @@ def test_rewrite_keeps_the_outputs_in_each_runtime(entry):
 @pytest.mark.parametrize("entry", REWRITTEN, ids=str)
 def test_rewrite_keeps_the_outputs_in_float16(entry):
     model = support.to_float16(entry.model)
-    if not entry.replacements:
+    if not (entry.replacements or entry.settings.get("float32_only")):
         assert entry.kinds <= {each.kind for each in analyze(model, **entry.options).rewrites}
     assert_same_outputs(model, fuse_sdpa(model, **entry.options), feeds_for(model), 2e-2)

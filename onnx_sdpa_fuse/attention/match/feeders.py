@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.graph.queries import (
     operand,
     operands,
     produced_by,
+    settings_of,
 )
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import Part, View, base_value
@@ -59,8 +60,7 @@ def _rotary(block: Block, facts: Facts) -> Rotary:
 
 
 def _settings(rotation: ir.Node, facts: Facts) -> tuple[object, ...]:
-    attributes = {name: each.value for name, each in rotation.attributes.items()}
-    return attributes | {"num_heads": 0}, *map(facts.original, operands(rotation)[1:])
+    return settings_of(rotation) | {"num_heads": 0}, *map(facts.original, operands(rotation)[1:])
 
 
 def projection_behind(view: View, facts: Facts) -> Linear:

@@ -89,13 +89,23 @@ def _projected_tensors(analyses: Analyses) -> Iterator[ir.Value]:
             yield base_value(linear_behind(base_value(block.value.view), facts).source)
 
 
+def _nodes_on_tokens(analyses: Analyses) -> set[ir.Node]:
+    """A matrix with one row for each image is so small that more products only cost launches."""
+    return {
+        node
+        for graph, facts in analyses.facts.items()
+        for node in graph
+        if any(facts.has_shape(each) and facts.rank(each) > 2 for each in node.outputs)
+    }
+
+
 def tidy_feeders(analyses: Analyses) -> Proposal:
     blocks, is_whole = analyses.blocks, analyses.options.fuses_layers
     terms = (step.term.view for block in blocks for step in block.bias if isinstance(step, Add))
     biases = _after_the_last_products(map(base_value, terms))
     windows = _upstream(_projected_tensors(analyses), lambda node: kind(node) in _WINDOWING)
     # Under `layers`, gated feed-forward blocks are split as well. A decoder's query never is.
-    cuts = set(analyses.model.graph.all_nodes()) if is_whole else _cuts_before(blocks)
+    cuts = _cuts_before(blocks) | (_nodes_on_tokens(analyses) if is_whole else set())
     cuts -= _cuts_before(block for block in blocks if block.cache or block.has_fixed_cache)
     cuts -= _cuts_of_earlier_runs(analyses)
     rules = [

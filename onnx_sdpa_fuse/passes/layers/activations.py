@@ -6,6 +6,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, kind, operand, operands
@@ -18,6 +19,7 @@ _GELU, _WITH_BIAS, _TANH, _QUICK = (
     f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
 )
 _STANDARD_OPSET = 20
+_SHORTEST_RUN = 256  # BiasGelu gives each run a block of threads.
 
 
 def _is_gelu(found: Expansion, gate: Call) -> bool:
@@ -94,10 +96,32 @@ def _with_bias(site: Site) -> Match | None:
     return Match("GELU with its bias", operator, values, emit)
 
 
+def _on_runs(site: Site) -> Match | None:
+    """After a convolution, the last axis may vary. Zeros can be added to any run of elements."""
+    facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result)
+    is_exact = kind(site.node) != _TANH and attribute(site.node, "approximate") != "tanh"
+    if not (is_exact and site.analyses.backend.is_cuda and dtype in (FLOAT, *HALF_TYPES)):
+        return None
+    shape = facts.shape(x)
+    fitting = [size for size in shape if isinstance(size, int) and size >= _SHORTEST_RUN]
+    if not fitting:
+        return None
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        runs = builder.op("Reshape", x, builder.shape((-1, fitting[0])))
+        result = builder.call(_WITH_BIAS, runs, builder.constant(np.zeros(fitting[0]), dtype))
+        return [builder.op("Reshape", result, builder.op("Shape", x))]
+
+    return Match("GELU with its bias", _WITH_BIAS, [site.result], emit)
+
+
 _ENDS = ("Mul", "Add", "Div", "Cast")
 WRITTEN_OUT = [
     Rule("GELU", _ENDS, _written_out_gelu),
     Rule("SiLU", _ENDS, _written_out_silu),
     Rule("GELU", ("Erf",), left_over("GELU")),
 ]
-WITH_BIAS = [Rule("GELU with its bias", ("Gelu", _GELU, _TANH), _with_bias)]
+WITH_BIAS = [
+    Rule("GELU with its bias", operators.GELUS, _with_bias),
+    Rule("GELU with its bias", operators.GELUS, _on_runs),
+]

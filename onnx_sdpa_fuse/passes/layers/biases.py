@@ -26,10 +26,10 @@ def bias_before(value: ir.Value, facts: Facts) -> Biased | None:
 
 
 def _only_moves_tokens(node: ir.Node, facts: Facts) -> bool:
-    source, result = operand(node), node.outputs[0]
-    if kind(node) not in operators.REARRANGING | {"Gather", "Slice"} or not facts.has_shape(source):
+    if kind(node) not in operators.REARRANGING | {"Gather", "Slice"}:
         return False
-    if facts.shape(source)[-1:] != facts.shape(result)[-1:]:
+    source, result = operand(node), node.outputs[0]
+    if not facts.has_shape(source) or facts.shape(source)[-1:] != facts.shape(result)[-1:]:
         return False
     if kind(node) in operators.RESHAPES:
         return True

@@ -5,6 +5,7 @@ import dataclasses
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.backends.kernels import is_aligned
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.linear import Linear, added_bias, is_linear_result, linear_behind
@@ -64,6 +65,8 @@ def _patch_embedding(site: Site) -> Match | None:
     conv = produced_by(tokens.passed[0], "Conv")
     if conv is None or not all(map(is_private, tokens.passed[:-1])) or not _has_patches(conv):
         return None
+    if site.analyses.is_for_cuda_alone and _has_aligned_channels(conv, facts):
+        return None  # With its channels last, the convolution needs no copy of its input.
     batch, width, *grid = facts.shape(conv.outputs[0])
     count = sizes.product(grid)
     has_channels_last = tokens.view.axes[-1:] == ((Factor(width, count),),)
@@ -76,6 +79,11 @@ def _patch_embedding(site: Site) -> Match | None:
         return [builder.view(tokens.view.apply(result.transpose((0, 2, 1))))]
 
     return Match("patch embedding", "MatMul", [site.result], emit, tokens.passed[:-1])
+
+
+def _has_aligned_channels(conv: ir.Node, facts: Facts) -> bool:
+    shape = facts.shape(operand(conv))
+    return len(shape) == 4 and is_aligned(shape[1])
 
 
 def _has_patches(conv: ir.Node) -> bool:

@@ -2,10 +2,14 @@
 
 from onnx_sdpa_fuse.passes.layers import (
     activations,
+    cuda_biases,
     idle,
+    modulation,
+    norm_biases,
     norms,
     products,
     reductions,
+    scales,
     shapes,
     skip_norms,
 )
@@ -20,14 +24,19 @@ fuse_idioms = rule_pass(
         *activations.WRITTEN_OUT,
         *(rule.sparing_emitted() for rule in products.RULES),
         *reductions.RULES,
+        *scales.RULES,
     ]
 )
+# This sees the norms and linear layers that the last pass has made.
+move_biases = rule_pass(norm_biases.RULES)
 # What must go before any conversion, with or without `--layers`: idle Casts, Transposes between
 # layers, and a written-out LayerNorm, which onnxruntime would fuse to a node of mixed types.
 before_float16 = rule_pass(
     [norms.LAYER_NORM_RULE, idle.CAST_RULE, products.TRANSPOSED_RULE], only_prepares=True
 )
 # Rules that join those new nodes with their neighbours. They see the final types.
-join_neighbours = rule_pass([*skip_norms.RULES, *activations.WITH_BIAS])
+join_neighbours = rule_pass([*modulation.RULES, *skip_norms.RULES, *activations.WITH_BIAS])
+# Biases that no other node has taken.
+join_on_cuda = rule_pass(cuda_biases.RULES)
 # This comes last: a computed shape often proves two sizes equal, and a folded one does not.
 fold_shapes = rule_pass(shapes.RULES)

@@ -3,21 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.backends.kernels import Kernel, exceeds_the_grid, is_aligned
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
-from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding, has_plain_rows
+from onnx_sdpa_fuse.passes.padding.forms import form_of
+from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding
 from onnx_sdpa_fuse.report.data import Declined, Finding, Rewrite, RouteReport
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes.findings import fused_block
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread
-from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
+from onnx_sdpa_fuse.tokens.region import find_region
 
 _TITLE = "skipped padding"
 
@@ -35,7 +33,7 @@ def skip_padding(analyses: Analyses) -> Proposal:
             )
             continue
         unpaddings.append(unpadding)
-        findings += _findings(unpadding, analyses)
+        findings += _findings(unpadding)
     if not groups:
         findings.append(_nothing_to_skip(analyses))
 
@@ -67,28 +65,14 @@ def _nothing_to_skip(analyses: Analyses) -> Finding:
 
 def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding]) -> Unpadding:
     region = find_region(group, analyses.facts[graph_of(group[0].node)])
-    unpadding = Unpadding(
-        region, [block for block in group if _runs_unpadded(block, region, analyses)]
-    )
+    forms = {block: form for block in group if (form := form_of(block, region, analyses))}
+    unpadding = Unpadding(region, forms)
     for other in earlier:
         if not region.nodes.keys().isdisjoint(other.region.nodes):
             raise Refusal(group[0].node, "Its layers are also those of blocks with another mask.")
     _check_sizes(unpadding)
     check_padding_is_unread(region, unpadding.padding, analyses.blocks)
     return unpadding
-
-
-def _runs_unpadded(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
-    """Whether the block can take real tokens only. Others get their padding back."""
-    if not analyses.backend.has(operators.PACKED_MULTI_HEAD) or analyses.options.target != "auto":
-        return False
-    has_extras = block.cap or block.is_grouped or block.query_scales or block.second_mask
-    if has_extras or not block.ignores_order or exceeds_the_grid(block.batch):
-        return False
-    has_usual_heads = block.head_size == block.value_size and is_aligned(block.head_size)
-    # A T4 has a kernel that ignores any other scale.
-    is_usual = block.has_default_scale and has_usual_heads and block.dtype in (FLOAT, FLOAT16)
-    return is_usual and has_plain_rows(block, region)
 
 
 def _check_sizes(unpadding: Unpadding) -> None:
@@ -106,26 +90,16 @@ def _check_sizes(unpadding: Unpadding) -> None:
             raise Refusal(node, f"The shape that {label(node)} gives is unproven.")
 
 
-def _findings(unpadding: Unpadding, analyses: Analyses) -> Iterator[Finding]:
+def _findings(unpadding: Unpadding) -> Iterator[Finding]:
     yield Rewrite(_TITLE, name_of(unpadding.region.blocks[0].node), "")
-    for block in unpadding.unpadded:
-        kernels = (
-            Kernel.of("flash", "flash")
-            if block.is_half
-            else Kernel.of("memory-efficient", "memory-efficient")
-        )
-        route = RouteReport(
-            "always",
-            operators.PACKED_MULTI_HEAD,
-            "real tokens only",
-            *kernels[:2],
-            "",
-            kernels.turing,
-        )
-        yield fused_block(block, (route,), {})
+    for block, form in unpadding.unpadded.items():
+        if form.kernel is not None:
+            hopper, ampere, turing, _ = form.kernel(block)
+            route = RouteReport(
+                "always", form.needs, "real tokens only", hopper, ampere, "", turing
+            )
+            yield fused_block(block, (route,), {})
     yield (
         "Outputs at padded positions are finite, and otherwise meaningless. So is whatever is"
         " pooled from the first token of a left-padded row."
     )
-    if unpadding.unpadded:
-        yield "The result runs only on CUDA. For the CPU, make it with --device cpu."

@@ -2,14 +2,11 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
-from onnx_sdpa_fuse.check.equivalents import replace_cuda_operators
-from onnx_sdpa_fuse.check.sessions import CUDA
 from tests.passes.attention.test_sorting import ROTARY, encoder, feeds_for
-from tests.support import PROVIDER, assert_close, count, example, rule, session
+from tests.support import PROVIDER, assert_close, count, example, rule, runnable, session
 
 TOKEN_FLAGS = (
     "number = Cast <to = 1> (flags) last = Constant <value_ints = [2]> ()"
@@ -19,11 +16,7 @@ ALONG_TOKENS = "tokens = Constant <value_ints = [1]> ()"
 
 
 def skipping(model, **options):
-    """The result, with a stand-in for what this machine cannot run."""
-    fused = fuse_sdpa(ir.from_proto(model), skip_padding=True, **options)
-    if PROVIDER != CUDA:
-        replace_cuda_operators(fused)
-    return ir.to_proto(fused)
+    return runnable(fuse_sdpa(model, skip_padding=True, **options))
 
 
 def is_skipped(model):
@@ -74,8 +67,7 @@ def assert_real_tokens_are_right(model, fused):
 def test_only_cuda_gets_its_packed_operator(device, packed):
     options = {"skip_padding": True, "device": device}
     assert count(fuse_sdpa(example("encoder"), **options), "PackedMultiHeadAttention") == packed
-    notes = " ".join(analyze(example("encoder"), **options).notes)
-    assert ("only on CUDA" in notes) == bool(packed)
+    assert ("only on CUDA" in str(analyze(example("encoder"), **options))) == bool(packed)
 
 
 def test_layers_see_only_the_real_tokens():

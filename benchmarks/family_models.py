@@ -1,0 +1,196 @@
+"""Model families at their published widths, with seeded random weights, and their inputs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import transformers as tf
+
+from . import measure
+
+
+class Scale(NamedTuple):
+    """On a CPU, the models have few layers and the inputs are small."""
+
+    is_small: bool
+
+    def layers(self, count):
+        return min(count, 2) if self.is_small else count
+
+    def batch(self, count):
+        return min(count, 2) if self.is_small else count
+
+    def size(self, full, small):
+        return small if self.is_small else full
+
+
+class Family(NamedTuple):
+    title: str
+    build: Callable  # From a `Scale` to a torch module.
+    feed: Callable  # From a `Scale` to its inputs by name.
+    is_traced: bool = False  # By the TorchScript exporter at opset 17; else by dynamo at 20.
+    is_padded: bool = False
+
+
+def _text(batch, length, padding="unpadded"):
+    def feed(scale):
+        arrays = measure.text_feed(
+            scale.batch(batch), scale.size(length, min(length, 256)), padding
+        )
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    return feed
+
+
+def _images(batch, side, small=224):
+    def feed(scale):
+        pixels = scale.size(side, small)
+        return {"pixel_values": torch.randn(scale.batch(batch), 3, pixels, pixels)}
+
+    return feed
+
+
+def _model(kind, layers, **settings):
+    def build(scale):
+        return kind(kind.config_class(num_hidden_layers=scale.layers(layers), **settings))
+
+    return build
+
+
+def _segformer(scale):
+    depths = [scale.size(each, 1) for each in (3, 4, 6, 3)]
+    settings = {"hidden_sizes": [64, 128, 320, 512], "decoder_hidden_size": 768, "num_labels": 150}
+    return tf.SegformerForSemanticSegmentation(tf.SegformerConfig(depths=depths, **settings))
+
+
+def _unet(scale):
+    from diffusers import UNet2DConditionModel
+
+    widths = scale.size((320, 640, 1280, 1280), (128, 128, 256, 256))
+    return UNet2DConditionModel(
+        cross_attention_dim=768, block_out_channels=widths, layers_per_block=scale.size(2, 1)
+    )
+
+
+def _unet_feed(scale):
+    batch, side = scale.batch(8), scale.size(64, 32)
+    return {
+        "sample": torch.randn(batch, 4, side, side),
+        "timestep": torch.ones(batch),
+        "encoder_hidden_states": torch.randn(batch, 77, 768),
+    }
+
+
+class _VaeDecoder(torch.nn.Module):
+    def __init__(self, scale):
+        from diffusers import AutoencoderKL
+
+        super().__init__()
+        self.vae = AutoencoderKL(
+            down_block_types=["DownEncoderBlock2D"] * 4,
+            up_block_types=["UpDecoderBlock2D"] * 4,
+            block_out_channels=(128, 256, 512, 512),
+            layers_per_block=scale.size(2, 1),
+        )
+
+    def forward(self, z):
+        return self.vae.decode(z)
+
+
+class _Flux(torch.nn.Module):
+    WORDS = 256
+
+    def __init__(self, scale):
+        from diffusers import FluxTransformer2DModel
+
+        super().__init__()
+        self.model = FluxTransformer2DModel(
+            num_layers=scale.size(3, 1),
+            num_single_layers=scale.size(6, 1),
+            num_attention_heads=12,
+            joint_attention_dim=1024,
+        )
+        places = torch.randint(0, 64, (self.WORDS + scale.size(4096, 256), 3))
+        self.register_buffer("places", places.float())
+
+    def forward(self, x, words, pooled, timestep):
+        of_words, of_pixels = self.places[: self.WORDS], self.places[self.WORDS :]
+        return self.model(x, words, pooled, timestep, of_pixels, of_words)
+
+
+def _flux_feed(scale):
+    return {
+        "x": torch.randn(2, scale.size(4096, 256), 64),
+        "words": torch.randn(2, _Flux.WORDS, 1024),
+        "pooled": torch.randn(2, 768),
+        "timestep": torch.ones(2) / 2,
+    }
+
+
+_DECODER = {"vocab_size": 8192, "use_cache": False}
+_PADDED = _text(32, 512, "right-padded")
+FAMILIES = {
+    "roberta": Family(
+        "RoBERTa", _model(tf.RobertaModel, 12, max_position_embeddings=514), _PADDED, is_padded=True
+    ),
+    "modernbert": Family("ModernBERT", _model(tf.ModernBertModel, 22), _PADDED, is_padded=True),
+    "qwen3-embed": Family(
+        "Qwen3-Embedding",
+        _model(
+            tf.Qwen3Model,
+            14,
+            hidden_size=1024,
+            intermediate_size=3072,
+            num_attention_heads=16,
+            num_key_value_heads=8,
+            **_DECODER,
+        ),
+        _text(32, 512, "left-padded"),
+        is_padded=True,
+    ),
+    "clip-text": Family(
+        "CLIP text",
+        _model(
+            tf.CLIPTextModel, 12, hidden_size=768, intermediate_size=3072, num_attention_heads=12
+        ),
+        _text(256, 77),
+    ),
+    "gemma3": Family(
+        "Gemma 3",
+        _model(
+            tf.Gemma3TextModel,
+            12,
+            hidden_size=1152,
+            intermediate_size=6912,
+            num_attention_heads=4,
+            num_key_value_heads=1,
+            sliding_window=512,
+            **_DECODER,
+        ),
+        _text(4, 2048),
+    ),
+    "phi3": Family("Phi-3", _model(tf.Phi3Model, 4, pad_token_id=0, **_DECODER), _text(2, 2048)),
+    "dinov2": Family("DINOv2", _model(tf.Dinov2Model, 12, image_size=518), _images(8, 518, 518)),
+    "siglip": Family("SigLIP", _model(tf.SiglipVisionModel, 12), _images(64, 224)),
+    "segformer": Family("SegFormer", _segformer, _images(8, 512), is_traced=True),
+    "depth": Family(
+        "Depth Anything",
+        lambda scale: tf.DepthAnythingForDepthEstimation(tf.DepthAnythingConfig()),
+        _images(8, 518),
+        is_traced=True,
+    ),
+    "wav2vec2": Family(
+        "wav2vec2",
+        _model(tf.Wav2Vec2Model, 12),
+        lambda scale: {"input_values": torch.randn(scale.batch(8), scale.size(160000, 32000))},
+        is_traced=True,
+    ),
+    "unet": Family("Stable Diffusion UNet", _unet, _unet_feed, is_traced=True),
+    "vae": Family(
+        "VAE decoder",
+        _VaeDecoder,
+        lambda scale: {"z": torch.randn(2, 4, *[scale.size(64, 8)] * 2)},
+        is_traced=True,
+    ),
+    "flux": Family("Flux", _Flux, _flux_feed),
+}

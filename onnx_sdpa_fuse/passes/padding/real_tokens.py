@@ -1,0 +1,62 @@
+"""The real tokens of a padded batch as one row, and the indices that describe them."""
+
+import functools
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.facts.bias import TokenMask
+from onnx_sdpa_fuse.facts.store import fresh
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import BOOL, INT32, INT64
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.tokens import order
+from onnx_sdpa_fuse.tokens.layout import Tokens
+from onnx_sdpa_fuse.tokens.order import Order
+
+
+class RealTokens:
+    def __init__(self, builder: Builder, padding: TokenMask, padded: Tokens) -> None:
+        self.builder, self.padded = builder, padded
+        shape = (padded.batch, padded.length)
+        self.flags = self._with_first_tokens(order.flags(builder, padding, padded))
+        flat = builder.reshape(self.flags, shape, (padded.count,))
+        self.lengths = builder.sum(self.flags, 1)  # [batch, 1]
+        back = builder.reshape(self._places(), shape, (padded.count,))
+        forth = builder.op("Reshape", builder.op("NonZero", flat), builder.shape((-1,)))
+        self.order = Order(forth, back)
+        self.count: Size = fresh(forth, 0)
+
+    def number(self, number: int) -> ir.Value:
+        return self.builder.constant(number, INT64)
+
+    def _with_first_tokens(self, real: ir.Value) -> ir.Value:
+        """A row of nothing but padding keeps one token, as kernels may not take an empty one."""
+        builder = self.builder
+        is_empty = builder.op("Equal", builder.sum(real, 1), self.number(0))
+        is_first = builder.op("Equal", builder.range(self.padded.length), self.number(0))
+        return builder.op("Add", real, builder.cast(builder.op("And", is_empty, is_first), INT64))
+
+    def _places(self) -> ir.Value:
+        """Where each token stands without padding. Padding gets the place of a token of its row."""
+        builder = self.builder
+        starts = builder.op("CumSum", self.lengths, self.number(0), exclusive=1)
+        seen = builder.op("CumSum", self.flags, self.number(1))
+        within = builder.op("Sub", seen, builder.cast(builder.cast(seen, BOOL), INT64))
+        return builder.op("Add", starts, within)
+
+    @functools.cached_property
+    def bounds(self) -> ir.Value:
+        """[batch + 1] in int32: where each row starts, and where the last one ends."""
+        builder, batch = self.builder, self.padded.batch
+        lengths = builder.reshape(self.lengths, (batch, 1), (batch,))
+        ends = builder.op("CumSum", lengths, self.number(0))
+        return builder.cast(builder.op("Concat", builder.shape((0,)), ends, axis=0), INT32)
+
+    def offsets(self, length: Size) -> ir.Value:
+        """[batch, length] in int32: each real token's place if rows were padded on the right."""
+        builder, shape = self.builder, (self.padded.batch, length)
+        whole = Tokens(1, shape[0] * length)
+        is_front = builder.op("Less", builder.range(length), self.lengths)
+        front = builder.reshape(builder.cast(is_front, INT64), shape, (1, whole.count))
+        places = order.real_first(builder, front, whole).forth
+        return builder.cast(builder.reshape(places, (whole.count,), shape), INT32)
