@@ -62,7 +62,7 @@ def _passes(start: Analyses) -> Iterator[Pass]:
     if layers:
         yield from (stages.drop_idle_nodes, stages.fuse_idioms)
     if start.is_for_cuda_alone:
-        yield stages.move_biases
+        yield stages.rearrange_weights
     if options.float16 or (options.fast and backend.gains_from_float16):
         yield from (_prepare_for_float16, store_weights)
         yield functools.partial(convert_to_float16, calibrate=Ranges)

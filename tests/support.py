@@ -57,6 +57,13 @@ def with_weights(model):
     return model
 
 
+def with_static_sizes(model, sizes):
+    for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim):
+        if dim.dim_param in sizes:
+            dim.dim_value = sizes[dim.dim_param]
+    return model
+
+
 def nodes(graph):
     for node in graph.node:
         yield node

@@ -143,7 +143,7 @@ class Session:
         options.log_severity_level = _FATAL_ONLY
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if not packs_weights:
+        if not packs_weights and provider == CPU:  # On CUDA, NhwcConv cannot do without.
             options.add_session_config_entry("session.disable_prepacking", "1")
         if keeps_order:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED

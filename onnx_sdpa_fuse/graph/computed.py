@@ -6,7 +6,24 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.graph.tensors import Array, stored_tensor
+
+LARGEST_SETTING = 16  # Elements of a constant that is no weight, such as a shape.
+FIRST_FREE_INITIALIZERS = 4  # Before this IR version, each initializer is an input too.
+
+
+def is_weight(value: ir.Value) -> bool:
+    tensor = stored_tensor(value)
+    if tensor is None:
+        return False
+    return tensor.size > LARGEST_SETTING or tensor.dtype.bitwidth < 8
+
+
+def will_be_stored(weights: ir.Value, model: ir.Model) -> bool:
+    """Whether a rearrangement of `weights` is sure to end as an initializer."""
+    tensor = stored_tensor(weights)
+    has_room = model.ir_version >= FIRST_FREE_INITIALIZERS
+    return has_room and tensor is not None and is_weight(weights) and is_readable(tensor)
 
 
 def is_readable(tensor: ir.TensorProtocol) -> bool:

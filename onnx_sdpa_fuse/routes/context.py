@@ -2,12 +2,15 @@
 
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, exceeds_the_grid, is_aligned
+from onnx_sdpa_fuse.graph.queries import ancestors, record_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes.plan import Context
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 
 # Below this many scores for each head, a guard costs more than a bias does.
 _FEWEST_GUARDED_SCORES = 128 * 128
@@ -18,6 +21,7 @@ def context_of(
 ) -> Context:
     options, backend = analyses.options, analyses.backend
     is_static = all(isinstance(size, int) for size in (block.queries, block.keys))
+    is_static = is_static and not _depends_on_data(block.batch)
     is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
     # Cross attention beside a shared cache: each step of a sequence has the same lengths.
     is_decoding = bool(options.shared_cache) and find_shared_cache(analyses.model) is not None
@@ -36,6 +40,12 @@ def context_of(
         opset=analyses.opset,
         opset_objection=analyses.opset_objection,
     )
+
+
+def _depends_on_data(size: Size) -> bool:
+    """Whether `size` changes with every batch, as the number of real tokens does."""
+    sources = (symbol.source for symbol in sizes.symbols(size) if symbol.source is not None)
+    return any(record_of(node).waits_for_data for node in ancestors(sources))
 
 
 def check_can_be_fused(block: Block, options: Options) -> None:

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.check.kernels import observe
 from onnx_sdpa_fuse.check.sessions import CUDA, RunError, Session
 from tests import support
 from tests.backends.test_cuda_graphs import TAILS, with_tail
-from tests.support import feed_for, rule, to_float16
+from tests.support import feed_for, rule, to_float16, with_static_sizes
 
 pytestmark = pytest.mark.skipif(support.PROVIDER != CUDA, reason="needs onnxruntime with CUDA")
 # Set it to the GPU's, such as 75 for a T4, unless that is Hopper or later.
@@ -27,13 +27,6 @@ FORMS += [
     "packed_projection",
     "odd_sizes",
 ]
-
-
-def with_static_sizes(model, sizes):
-    for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim):
-        if dim.dim_param in ("S", "T"):
-            dim.dim_value = sizes[dim.dim_param]
-    return model
 
 
 def to_bfloat16(model):
@@ -83,7 +76,7 @@ def test_expected_kernels_run_and_nothing_falls_to_the_cpu(
         pytest.skip("cuDNN attention is the default only from Hopper on")
     monkeypatch.setenv("ORT_ENABLE_CUDNN_FLASH_ATTENTION", str(int(has_cudnn)))
     sizes = {"B": 2, "S": length, "T": 77, "P": 0}
-    model = with_static_sizes(convert(rule(name)), sizes)
+    model = with_static_sizes(convert(rule(name)), {"S": length, "T": 77})
     report = analyze(model, **options)
     onnx.save(fuse_sdpa(model, **options), path := tmp_path / "fused.onnx")
     for block in report.fused:

@@ -2,6 +2,7 @@
 
 from onnx_sdpa_fuse.passes.layers import (
     activations,
+    concatenations,
     cuda_biases,
     idle,
     modulation,
@@ -28,7 +29,7 @@ fuse_idioms = rule_pass(
     ]
 )
 # This sees the norms and linear layers that the last pass has made.
-move_biases = rule_pass(norm_biases.RULES)
+rearrange_weights = rule_pass([*norm_biases.RULES, *concatenations.RULES])
 # What must go before any conversion, with or without `--layers`: idle Casts, Transposes between
 # layers, and a written-out LayerNorm, which onnxruntime would fuse to a node of mixed types.
 before_float16 = rule_pass(

@@ -14,7 +14,13 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.graph import queries
-from onnx_sdpa_fuse.graph.computed import computed_tensor, is_readable
+from onnx_sdpa_fuse.graph.computed import (
+    FIRST_FREE_INITIALIZERS,
+    LARGEST_SETTING,
+    computed_tensor,
+    is_readable,
+    is_weight,
+)
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, kind, operands, role_of
 from onnx_sdpa_fuse.graph.tensors import stored_array, stored_tensor
@@ -30,8 +36,6 @@ _FOLDED = (
     | operators.REDUCTIONS
     | {"Pad"}
 ) - {"CastLike"}
-_LARGEST_SETTING = 16  # Elements of a constant that is no weight, such as a shape.
-_FIRST_FREE_INITIALIZERS = 4  # Before this IR version, each initializer is an input too.
 
 
 class _Folded(NamedTuple):
@@ -41,7 +45,7 @@ class _Folded(NamedTuple):
 
 
 def store_weights(analyses: Analyses) -> Proposal:
-    if analyses.model.ir_version < _FIRST_FREE_INITIALIZERS:
+    if analyses.model.ir_version < FIRST_FREE_INITIALIZERS:
         return Proposal()
     nodes = _constant_nodes(analyses.model)
     ends = [value for node in nodes if is_emitted(node) for value in node.outputs]
@@ -79,14 +83,7 @@ def _sources(value: ir.Value) -> frozenset[ir.Value]:
         node = each.producer()
         return operands(node) if node else []
 
-    return frozenset(filter(_is_weight, walk([value], inputs)))
-
-
-def _is_weight(value: ir.Value) -> bool:
-    tensor = stored_tensor(value)
-    if tensor is None:
-        return False
-    return tensor.size > _LARGEST_SETTING or tensor.dtype.bitwidth < 8
+    return frozenset(filter(is_weight, walk([value], inputs)))
 
 
 class _Folder:
@@ -97,7 +94,7 @@ class _Folder:
     def _fold(self, value: ir.Value) -> _Folded | None:
         """Return None for a value whose shape or type is not known."""
         if (tensor := stored_tensor(value)) is not None:
-            small = stored_array(value, _LARGEST_SETTING)
+            small = stored_array(value, LARGEST_SETTING)
             recipe = value if small is None else (tensor.dtype, small.shape, small.tobytes())
             return _Folded(tensor, _sources(value), recipe)
         node, facts = value.producer(), self._analyses.facts.get(graph_of(value))

@@ -35,11 +35,20 @@ def test_equivalents_agree_with_the_kernels(entry):
     assert_agree(session(with_equivalents(fused)), session(fused, CUDA), entry.model, 5e-3)
 
 
+@pytest.mark.parametrize("entry", ENTRIES, ids=str)
+def test_onnxruntime_infers_the_right_shapes_even_where_it_lacks_the_kernel(entry):
+    model = support.with_static_sizes(entry.model, SIZES[0])
+    try:
+        session(fuse_sdpa(model, fast=True))
+    except Exception as error:
+        assert "NOT_IMPLEMENTED" in str(error)
+
+
 @pytest.mark.parametrize("entry", FORMS, ids=str)
 def test_the_result_verifies_and_says_that_it_needs_cuda(entry):
     assert verify(entry.model, fuse_sdpa(entry.model, fast=True)).passed
     report = analyze(entry.model, fast=True)
-    assert ("--device cpu" in str(report)) == (entry.name != "norm_biases")
+    assert ("--device cpu" in str(report)) == (entry.name not in ("norm_biases", "concatenation"))
 
 
 @pytest.mark.parametrize(

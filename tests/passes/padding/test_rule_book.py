@@ -33,6 +33,7 @@ def test_padding_is_skipped_in_the_expected_form(entry):
     if form := entry.settings.get("form"):
         (block,) = analyze(entry.model, **entry.options).fused
         assert ("window" in block.mask) == (form == "padded")
+        assert all(route.kernel != "cudnn" for route in block.routes)  # It plans each new size.
     assert fuse_sdpa(fused, **entry.options) == fused
 
 

@@ -6,6 +6,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph import images
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.computed import will_be_stored
 from onnx_sdpa_fuse.graph.queries import attribute, operand, optional_input
 from onnx_sdpa_fuse.graph.tensors import FLOAT16
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
@@ -20,11 +21,10 @@ def _convolution(site: Site) -> Match | None:
     source, weights, bias = operand(conv), operand(conv, 1), optional_input(conv, 2)
     if facts.dtype(source) != FLOAT16 or facts.rank(weights) != 4:
         return None
-    if weights not in facts.constants:
-        raise UnprovenError("its weights are not stored")
     width, channels, *kernel = facts.shape(weights)
     settings = _settings(conv)
     is_linear = kernel == [1, 1] and settings == _DEFAULTS
+    _check_is_packed(weights, site, is_linear=is_linear)
 
     def emit(builder: Builder) -> list[ir.Value]:
         image = images.to_last(builder, source)
@@ -33,12 +33,23 @@ def _convolution(site: Site) -> Match | None:
             result = builder.op("MatMul", image, builder.view(matrix))
         else:
             moved = images.to_last(builder, weights)
-            result = builder.call(operators.NHWC_CONV, image, moved, **settings)
+            result = builder.call(
+                operators.NHWC_CONV, image, moved, kernel_shape=kernel, **settings
+            )
         if bias is not None:
             result = builder.op("Add", result, bias)
         return [images.to_first(builder, result)]
 
     return Match(_TITLE, "MatMul" if is_linear else operators.NHWC_CONV, [site.result], emit)
+
+
+def _check_is_packed(weights: ir.Value, site: Site, *, is_linear: bool) -> None:
+    """NhwcConv reads weights with their channels last only if it has packed them at load."""
+    if not will_be_stored(weights, site.analyses.model):
+        raise UnprovenError("its weights are computed, or very few")
+    # In a session that packs nothing, every other shape is an error and not a wrong result.
+    if not is_linear and len(set(site.facts.shape(weights)[1:])) == 1:
+        raise UnprovenError("its weights have the same shape in both orders")
 
 
 def _settings(conv: ir.Node) -> dict[str, object]:
