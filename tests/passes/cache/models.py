@@ -5,6 +5,8 @@ import onnxruntime as ort
 
 from tests import support
 
+_TYPES = {f"tensor({name})": name for name in ("int64", "int32", "bool", "float16")}
+_TYPES["tensor(float)"] = "float32"
 _LAYER = """
     n# = LayerNormalization(x#, gain) q# = MatMul(n#, wq) k# = MatMul(n#, wk) v# = MatMul(n#, wv)
     q4# = Reshape(q#, by_head) k4# = Reshape(k#, by_head) v4# = Reshape(v#, by_head)
@@ -60,31 +62,35 @@ def decoder(*replacements):
 class Loop:
     """With a `capacity`, each past and its present are one buffer."""
 
-    def __init__(self, model, batch, capacity=None):
-        self._session, self._capacity = support.session(model), capacity
+    def __init__(self, model, batch, capacity=None, others=()):
+        """`others` are inputs that stay the same, such as an encoder's keys."""
+        self._session, self._capacity, self._others = support.session(model), capacity, dict(others)
         inputs = self._session.get_inputs()
-        self._names = {each.name for each in inputs}
+        self._types = {each.name: _TYPES[each.type] for each in inputs}
         self.caches = {
             each.name: np.zeros(
-                (batch, each.shape[1], capacity or 0, each.shape[3]),
-                "e" if "float16" in each.type else "f",
+                (batch, each.shape[1], capacity or 0, each.shape[3]), _TYPES[each.type]
             )
             for each in inputs
-            if "past" in each.name and len(each.shape) == 4
+            if "past" in each.name and len(each.shape) == 4 and each.name not in self._others
         }
 
-    def run(self, ids, mask, *, fills_mask=False):
-        """The first output. `mask` covers the past and the new tokens."""
+    def run(self, ids, mask, *, width=None):
+        """The first output. `mask` covers the past and the new tokens; zeros fill it to `width`."""
         past = mask.shape[1] - ids.shape[1]
-        positions = np.maximum(mask.cumsum(1) - 1, 0)[:, past:]
-        if fills_mask:
-            mask = np.pad(mask, ((0, 0), (0, self._capacity - mask.shape[1])))
-        feed = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-        feed["past_sequence_length"] = np.array([past])
-        feed = {name: np.ascontiguousarray(feed[name]) for name in feed.keys() & self._names}
+        feed = self._others | {
+            "input_ids": ids,
+            "attention_mask": np.pad(mask, ((0, 0), (0, width - mask.shape[1] if width else 0))),
+            "position_ids": np.maximum(mask.cumsum(1) - 1, 0)[:, past:],
+            "cache_position": np.arange(past, mask.shape[1]),
+            "past_sequence_length": [past],
+        }
+        names = feed.keys() & self._types
+        feed = {name: np.ascontiguousarray(feed[name], self._types[name]) for name in names}
         if self._capacity:
             return self._run_in_place(feed)
-        first, *present = self._session.run(None, feed | self.caches)
+        pasts = {name: cache[:, :, :past] for name, cache in self.caches.items()}
+        first, *present = self._session.run(None, feed | pasts)
         self.caches = dict(zip(self.caches, present, strict=True))
         return first
 

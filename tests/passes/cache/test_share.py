@@ -38,7 +38,8 @@ def both(model, prompt_mask, *, fills_mask=False, **options):
     shared = Loop(fuse_sdpa(model, shared_cache=CAPACITY, **options), len(mask), CAPACITY)
     for start, end in itertools.pairwise(ENDS):
         arguments, real = (ids[:, start:end], mask[:, :end]), mask[:, start:end] == 1
-        yield growing.run(*arguments)[real], shared.run(*arguments, fills_mask=fills_mask)[real]
+        width = CAPACITY if fills_mask else None
+        yield growing.run(*arguments)[real], shared.run(*arguments, width=width)[real]
 
 
 @pytest.mark.parametrize("fills_mask", [False, True])
