@@ -66,7 +66,7 @@ def _passes(start: Analyses) -> Iterator[Pass]:
     if options.float16 or (options.fast and backend.gains_from_float16):
         yield from (_prepare_for_float16, store_weights)
         yield functools.partial(convert_to_float16, calibrate=Ranges)
-    if start.is_for_cuda_alone and images.has_images(model):
+    if start.is_for_cuda_alone and not start.has_joined_layers and images.has_images(model):
         yield from images.PASSES
     yield from (fuse_feeders, tidy_feeders)
     if layers or options.shared_cache:

@@ -86,6 +86,16 @@ def _quantised_projection(node: ir.Node, facts: Facts) -> list[Partial]:
     return _with_width(node, attribute(node, "N") or _columns(node, facts), facts)
 
 
+def _quantised_lookup(node: ir.Node, facts: Facts) -> list[Partial]:
+    """A table of bytes packs several codes into each, along its last axis."""
+    *leading, last = facts.shape(operand(node)) or (1,)
+    if facts.dtype(operand(node)) == ir.DataType.UINT8:
+        last *= 8 // attribute(node, "bits", 4)
+    shape = (*leading, last)
+    axis = axis_in(len(shape), attribute(node, "gather_axis", 0), node)
+    return [shape[:axis] + facts.shape(operand(node, 1)) + shape[axis + 1 :]]
+
+
 def _skip_norm(node: ir.Node, facts: Facts) -> list[Partial]:
     """The normalised sum, two statistics, and the sum."""
     shape = facts.shape(operand(node))
@@ -118,5 +128,7 @@ RULES: dict[str, Rule] = {
     operators.GROUP_QUERY: _group_query,
     operators.PROJECTING_ATTENTION: _projecting_attention,
     "com.microsoft.DynamicQuantizeMatMul": _quantised_projection,
-    "com.microsoft.MatMulNBits": _quantised_projection,
+    "com.microsoft.MatMulIntegerToFloat": _quantised_projection,
+    operators.QUANTISED_MATMUL: _quantised_projection,
+    operators.QUANTISED_GATHER: _quantised_lookup,
 }

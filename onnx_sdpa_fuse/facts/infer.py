@@ -305,6 +305,8 @@ def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
             return ir.DataType.FLOAT if fill is None else ir.DataType(fill.dtype)
         case "Where" | "CastLike":
             alike = operands(node)[1:]
+        case operators.QUANTISED_GATHER | "com.microsoft.MatMulIntegerToFloat":
+            alike = queries.inputs_with_role(node, "scales")
         case "Add" | "Sub" | "Mul" | "Div" | "MatMul" | "Concat":
             alike = operands(node)
         case _:

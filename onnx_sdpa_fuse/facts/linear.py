@@ -10,6 +10,12 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
+from onnx_sdpa_fuse.facts.quantised import (
+    Encoding,
+    joined_encoding,
+    quantised_product,
+    side_by_side,
+)
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
@@ -18,7 +24,9 @@ from onnx_sdpa_fuse.graph.queries import (
     is_private,
     kind,
     label,
+    operand,
     operands,
+    optional_input,
     produced_by,
 )
 from onnx_sdpa_fuse.symbolic import sizes
@@ -33,6 +41,9 @@ class Linear:
     bias: View | None  # [outputs]
     # The original values from the product to the result, which have no other reader in between.
     values: tuple[ir.Value, ...] = field(compare=False)
+    encoding: Encoding | None = (
+        None  # If the weights are quantised. `weights` then gives only a shape.
+    )
 
     @property
     def width(self) -> Size:
@@ -44,6 +55,8 @@ class Linear:
 
     def with_columns(self, change: Callable[[View], View]) -> "Linear":
         """`change` rearranges the columns of the weights, and of the bias as a one-row matrix."""
+        if self.encoding is not None:
+            raise UnprovenError("its weights are quantised")
         weights = change(self.weights)
         bias = self.bias and change(self.bias.reshape((1, self.width))).reshape(weights.shape[1:])
         return Linear(self.source, weights, bias, self.values)
@@ -68,7 +81,11 @@ class Linear:
 
     def emit(self, builder: Builder) -> ir.Value:
         """Nodes cut or join the weights, and the last pass stores what those give."""
-        product = builder.op("MatMul", builder.view(self.source), builder.view(self.weights))
+        source = builder.view(self.source)
+        if self.encoding is None:
+            product = builder.op("MatMul", source, builder.view(self.weights))
+        else:
+            product = self.encoding.product(builder, source)
         return builder.op("Add", product, builder.view(self.bias)) if self.bias else product
 
 
@@ -103,36 +120,56 @@ def is_linear_result(value: ir.Value, facts: Facts) -> bool:
 
 
 def linear_behind(value: ir.Value, facts: Facts) -> Linear:
-    """The layer whose result `value` is."""
+    """Return the layer with weights in floats whose result `value` is."""
+    layer = any_linear_behind(value, facts)
+    if layer.encoding is not None:
+        raise UnprovenError("its weights are quantised")
+    return layer
+
+
+def any_linear_behind(value: ir.Value, facts: Facts) -> Linear:
+    """Return the layer, quantised or not, whose result `value` is."""
     product, biases = value, []
     if addition := produced_by(value, "Add"):
         product, *biases = sorted(operands(addition), key=facts.constants.__contains__)
-    node = produced_by(product, "MatMul", "Gemm")
-    if (
-        node is None
-        or attribute(node, "transA")
-        or (product is not value and not is_private(product))
-    ):
+    if product is not value and not is_private(product):
         raise UnprovenError(f"'{value.name}' is not the result of a linear layer")
-    source, weights, *own_biases = operands(node)
-    biases += own_biases
-    factors = ("alpha", "beta") if own_biases else ("alpha",)
-    is_plain = len(biases) < 2 and all(attribute(node, name, 1) == 1 for name in factors)
-    if not (
-        is_plain and facts.rank(weights) == 2 and facts.constants.issuperset((weights, *biases))
-    ):
-        raise UnprovenError(f"{label(node)} is scaled, or has no stored matrix and bias")
-    if any(produced_by(each, "DequantizeLinear") for each in (source, weights)):
-        raise UnprovenError(f"{label(node)} is quantised")
-    matrix = facts.view(weights).transpose((1, 0) if attribute(node, "transB") else (0, 1))
+    source, matrix, own_bias, encoding = _product(product, facts)
+    biases += [] if own_bias is None else [own_bias]
+    if len(biases) > 1 or not facts.constants.issuperset(biases):
+        raise UnprovenError(f"the layer of '{value.name}' has two biases, or none that is stored")
     bias = vector_of(biases[0], matrix.shape[1], facts) if biases else None
     if facts.shape(value) != facts.shape(product) or source in facts.constants:
-        raise UnprovenError(f"{label(node)} is broadcast, or has no run-time input")
+        raise UnprovenError(f"the layer of '{value.name}' is broadcast, or has no run-time input")
     rows = trace(source, facts).view
     rows = rows if rows.is_plain else facts.view(source)
     if rows.base_shape[-1:] == rows.shape[-1:]:  # A Gemm's input is flattened only for its sake.
         rows = rows.reshape(rows.base_shape)
-    return Linear(rows, matrix, bias, tuple(dict.fromkeys((product, value))))
+    return Linear(rows, matrix, bias, tuple(dict.fromkeys((product, value))), encoding)
+
+
+class _Product(NamedTuple):
+    source: ir.Value
+    matrix: View
+    bias: ir.Value | None
+    encoding: Encoding | None = None
+
+
+def _product(value: ir.Value, facts: Facts) -> _Product:
+    if found := quantised_product(value, facts):
+        return _Product(found.source, View.of(found.codes, found.shape), found.bias, found.encoding)
+    node = produced_by(value, "MatMul", "Gemm")
+    if node is None or attribute(node, "transA"):
+        raise UnprovenError(f"'{value.name}' is not the result of a linear layer")
+    source, weights, bias = operand(node), operand(node, 1), optional_input(node, 2)
+    factors = ("alpha",) if bias is None else ("alpha", "beta")
+    is_plain = all(attribute(node, name, 1) == 1 for name in factors)
+    if not (is_plain and facts.rank(weights) == 2 and weights in facts.constants):
+        raise UnprovenError(f"{label(node)} is scaled, or has no stored matrix")
+    if any(produced_by(each, "DequantizeLinear") for each in (source, weights)):
+        raise UnprovenError(f"{label(node)} is quantised")
+    order = (1, 0) if attribute(node, "transB") else (0, 1)
+    return _Product(source, facts.view(weights).transpose(order), bias)
 
 
 def linear_of(view: View, facts: Facts) -> Linear:
@@ -141,21 +178,27 @@ def linear_of(view: View, facts: Facts) -> Linear:
         view = trace(view.base, facts, cuts="all").view
     if not view.is_plain or isinstance(view.base, Copy):
         raise UnprovenError("it is rearranged after its layer")
-    layer = linear_behind(facts.original(base_value(view)), facts)
+    layer = any_linear_behind(facts.original(base_value(view)), facts)
     return layer.part(view.base) if isinstance(view.base, Part) else layer
+
+
+def can_be_joined(layers: Sequence[Linear]) -> bool:
+    """Whether their weights are all floats, or all quantised in one way."""
+    first, *others = (layer.encoding for layer in layers)
+    return all(first.is_alike(each) if first and each else first is each for each in others)
 
 
 def joined(builder: Builder, layers: Sequence[Linear], dtype: ir.DataType) -> Linear:
     """One layer that gives the results of `layers`, which read one tensor, side by side."""
-
-    def side_by_side(views: list[View]) -> View:
-        value = builder.op("Concat", *map(builder.view, views), axis=-1)
-        return View.of(value, (*views[0].shape[:-1], sum(each.shape[-1] for each in views)))
-
+    assert can_be_joined(layers)
     zero = View.of(builder.constant([0], dtype), (1,))
     biases = [each.bias or zero.expand((each.width,)) for each in layers]
-    bias = side_by_side(biases) if any(each.bias for each in layers) else None
-    return Linear(layers[0].source, side_by_side([each.weights for each in layers]), bias, ())
+    bias = side_by_side(builder, biases) if any(each.bias for each in layers) else None
+    source, encodings = layers[0].source, [each.encoding for each in layers if each.encoding]
+    if not encodings:
+        return Linear(source, side_by_side(builder, [each.weights for each in layers]), bias, ())
+    shape = (source.shape[-1], sum(each.width for each in layers))
+    return Linear(source, View.of(None, shape), bias, (), joined_encoding(builder, encodings))
 
 
 def _is_vector(value: ir.Value, width: Size, facts: Facts) -> bool:

@@ -167,7 +167,6 @@ _add(
     Family.QUANTISED_PRODUCT,
     "data weights data_scale scales data_zero_point zero_points bias",
     axes=Axes.MATRIX_PRODUCT,
-    result_type=ir.DataType.FLOAT,
     cpu=FLOAT32_ONLY,
     cuda=NO_KERNEL,
 )

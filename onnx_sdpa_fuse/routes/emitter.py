@@ -132,7 +132,8 @@ class RouteEmitter:
     def _with_extra_keys(self, key: View, value: View, count: Size) -> Iterator[View]:
         """Hidden keys may hold anything finite. Added before the layers, they cost one copy."""
         block, builder = self._block, self._builder
-        if count == 0 or not block.projections or block.sink or block.rotary or block.cache:
+        is_dense = block.projections and not any(layer.encoding for layer in block.projections)
+        if count == 0 or not is_dense or block.sink or block.rotary or block.cache:
             yield from (self._padded(view, count) for view in (key, value))
             return
         source = builder.padded(block.projections[0].source, 1, count, block.dtype)

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
-from onnx_sdpa_fuse.facts.linear import is_linear_result, joined, linear_behind
+from onnx_sdpa_fuse.facts.linear import can_be_joined, is_linear_result, joined, linear_behind
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import data_results, is_used, kind, operand, readers
 from onnx_sdpa_fuse.graph.walk import walk
@@ -60,12 +61,15 @@ def joined_layers(block: Block, site: Site) -> Iterator[Match]:
     values = [view.base for view in views if isinstance(view.base, ir.Value)]
     if not (block.cache and block.projections) or len(set(values)) < len(views) or block.joined_qkv:
         return
+    encoding = block.projections[0].encoding
+    if not can_be_joined(block.projections):
+        raise UnprovenError("its layers are not quantised alike")
+    if encoding and not site.analyses.backend.has(encoding.operator):
+        raise UnprovenError(f"{site.analyses.backend.name} lacks {encoding.operator}")
 
     def emit(builder: Builder) -> list[ir.Value]:
-        whole, widths = (
-            joined(builder, block.projections, block.dtype),
-            [e.width for e in block.projections],
-        )
+        whole = joined(builder, block.projections, block.dtype)
+        widths = [each.width for each in block.projections]
         parts = builder.split(whole.emit(builder), -1, widths)
         return [
             builder.view(view.undo(View.by_head(part, view.shape), view.base_shape))

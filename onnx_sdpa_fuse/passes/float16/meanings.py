@@ -40,6 +40,7 @@ HEAVY = frozenset(
 _FEWEST_LEARNED_TERMS = 5
 # Above this, float16 rounds an angle by more than 0.03.
 _LARGEST_ROUNDED_ANGLE = 64
+_FLOAT16_SCALES = 19  # The opset from which DequantizeLinear takes them.
 
 
 def is_lookup(node: ir.Node, facts: Facts) -> bool:
@@ -54,7 +55,7 @@ def needing_float32(
     nodes: list[ir.Node], growing: Container[ir.Value], facts: Facts, magnitudes: Magnitudes
 ) -> dict[ir.Node, str]:
     """Say why, for each node that does. `nodes` are in running order, and later reasons win."""
-    found = dict.fromkeys(_beside_quantised(nodes), _QUANTISED)
+    found = dict.fromkeys(_beside_quantised(nodes, facts, magnitudes), _QUANTISED)
     reading = (n for n in nodes if any(value in growing for value in element_inputs(n)))
     making = (n for n in nodes if any(value in growing for value in n.outputs))
     found |= {n: GROWTH_REASON for n in (*making, *reading) if not queries.subgraphs(n)}
@@ -118,8 +119,23 @@ def _around_statistics(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Node]:
                 statistics.update(node.outputs)
 
 
-def _beside_quantised(nodes: list[ir.Node]) -> Iterator[ir.Node]:
+def _beside_quantised(
+    nodes: list[ir.Node], facts: Facts, magnitudes: Magnitudes
+) -> Iterator[ir.Node]:
     """A Cast between such a layer and its weights would keep it off the integer kernels."""
-    for node in nodes:
-        if kind(node) in HEAVY and any(produced_by(v, "DequantizeLinear") for v in operands(node)):
+    for node in (each for each in nodes if kind(each) in HEAVY):
+        earlier = [each for each in node.predecessors() if kind(each) == "DequantizeLinear"]
+        if not all(takes_float16_scales(each, facts, magnitudes) for each in earlier):
             yield node
+
+
+def takes_float16_scales(node: ir.Node, facts: Facts, magnitudes: Magnitudes) -> bool:
+    """Whether a DequantizeLinear gives the weights of layers whose inputs are not quantised."""
+    weights, scales = node.outputs[0], operand(node, 1)
+    is_typed_by_scales = facts.opset >= _FLOAT16_SCALES and "output_dtype" not in node.attributes
+    if not (is_typed_by_scales and weights in facts.constants) or magnitudes.is_too_small(scales):
+        return False
+    return not weights.is_graph_output() and all(
+        kind(layer) == "MatMul" and not produced_by(operand(layer), "DequantizeLinear")
+        for layer in weights.consumers()
+    )

@@ -40,6 +40,7 @@ from onnx_sdpa_fuse.passes.float16.meanings import (
     NORMS_REASON,
     is_lookup,
     needing_float32,
+    takes_float16_scales,
 )
 from onnx_sdpa_fuse.report.data import KeptWide
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -126,6 +127,7 @@ class PrecisionChooser:
             self._mark_fused_mask(node)
         self._forward(self._graph)
         self._backward()
+        self._narrow_quantised_weights()
         for node, reason in self._meanings.items():
             is_float = self._facts.dtype(node.outputs[0]) == FLOAT
             is_varying = node.outputs[0] not in self._facts.constants
@@ -251,6 +253,12 @@ class PrecisionChooser:
             ):
                 continue
             if all(map(self._is_wanted, outputs)) and not self._objection(node):
+                self._decide(node, None)
+
+    def _narrow_quantised_weights(self) -> None:
+        for node in (each for each in self._nodes if kind(each) == "DequantizeLinear"):
+            is_able = takes_float16_scales(node, self._facts, self._magnitudes)
+            if is_able and self._is_wanted(node.outputs[0]):
                 self._decide(node, None)
 
     def _is_wanted(self, value: ir.Value) -> bool:

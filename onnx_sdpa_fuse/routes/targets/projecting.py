@@ -26,6 +26,8 @@ class ProjectingAttention(MultiHeadAttention):
         is_straight = is_straight and len({layer.width for layer in block.projections}) == 1
         if not is_straight or not any(layer.bias for layer in block.projections):
             found.append("it needs query, key and value straight from linear layers on one tensor")
+        if any(layer.encoding for layer in block.projections):
+            found.append("it takes no quantised weights")
         if block.dtype != ir.DataType.FLOAT16 or block.has_wide_scores:
             found.append("packing is measured to pay only in float16")
         if base.has_odd_heads(block):
