@@ -23,6 +23,7 @@ from . import (
     generation,
     measure,
     new_lengths,
+    quantised,
     scaling,
     variants,
     whole,
@@ -35,6 +36,7 @@ SUITES = {
     "lengths": new_lengths,
     "generation": generation,
     "cache": fixed_cache,
+    "quantised": quantised,
     "scaling": scaling,
 }
 

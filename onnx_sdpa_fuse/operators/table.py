@@ -314,7 +314,7 @@ _add("If", Family.CONTROL_FLOW, "size")
 _add("Loop", Family.CONTROL_FLOW, "data...", may_keep_nothing=True)
 _add("Scan SequenceMap", Family.CONTROL_FLOW, "data...")
 _add(
-    "Hardmax SequenceAt SplitToSequence SequenceInsert ConcatFromSequence",
+    "Hardmax SequenceAt SequenceEmpty SplitToSequence SequenceInsert ConcatFromSequence",
     Family.OTHER,
     cuda=NO_KERNEL,
 )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.backends.kernels import Kernel, exceeds_the_grid, is_aligned
-from onnx_sdpa_fuse.passes.padding import packed, paged, windows
+from onnx_sdpa_fuse.passes.padding import by_row, packed, paged, windows
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic.views import View
@@ -23,7 +23,8 @@ class Form(NamedTuple):
     kernel: Callable[[Block], Kernel] | None  # None if the attention pass chooses the operator.
 
 
-_FORMS = (
+_FOR_THE_CPU = (Form(by_row.OPERATOR, by_row.serves, by_row.emit, by_row.kernel),)
+_FOR_CUDA = (
     Form(packed.OPERATOR, packed.serves, packed.emit, packed.kernel),
     Form(paged.OPERATOR, paged.serves, paged.emit, paged.kernel),
     Form(operators.MULTI_HEAD, windows.serves, windows.emit, None),
@@ -32,13 +33,14 @@ _FORMS = (
 
 def form_of(block: Block, region: TokenRegion, analyses: Analyses) -> Form | None:
     backend = analyses.backend
-    if not backend.is_cuda or analyses.options.target != "auto" or exceeds_the_grid(block.batch):
+    if analyses.options.target != "auto" or exceeds_the_grid(block.batch):
         return None
     has_extras = block.cap or block.sink or block.query_scales or block.second_mask
     has_usual_heads = block.head_size == block.value_size and is_aligned(block.head_size)
     if has_extras or not has_usual_heads or not _has_plain_rows(block, region):
         return None
-    able = (form for form in _FORMS if backend.has(form.needs))
+    forms = _FOR_CUDA if backend.is_cuda else _FOR_THE_CPU
+    able = (form for form in forms if backend.has(form.needs))
     return next((form for form in able if form.serves(block, region, analyses)), None)
 
 

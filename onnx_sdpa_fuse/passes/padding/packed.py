@@ -10,7 +10,7 @@ from onnx_sdpa_fuse.backends.kernels import Kernel
 from onnx_sdpa_fuse.facts.bias import Add, Band
 from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, FLOAT16, INT64
-from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens
+from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens, with_every_head
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes import bias as biases
 from onnx_sdpa_fuse.symbolic import sizes
@@ -47,7 +47,7 @@ def emit(real: RealTokens, block: Block, tensors: Sequence[View]) -> ir.Value:
         bias = _bias_of_real_tokens(real, block, length)
     return builder.call(
         OPERATOR,
-        *(builder.view(_with_every_head(each, block.heads)) for each in tensors),
+        *(builder.view(with_every_head(each, block.heads)) for each in tensors),
         None,
         real.offsets(length),
         real.bounds,
@@ -55,14 +55,6 @@ def emit(real: RealTokens, block: Block, tensors: Sequence[View]) -> ir.Value:
         num_heads=block.heads,
         scale=None if block.has_default_scale else block.scale,
     )
-
-
-def _with_every_head(view: View, heads: int) -> View:
-    """Return [tokens, heads * size], with each shared head repeated."""
-    count, own, size = view.shape
-    group = sizes.derive("quotient", heads, own)
-    repeated = view.reshape((count, own, 1, size)).expand((count, own, group, size))
-    return repeated.reshape((count, heads * size))
 
 
 def _bias_of_real_tokens(real: RealTokens, block: Block, length: Size) -> ir.Value:

@@ -8,7 +8,9 @@ from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, INT32, INT64
+from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.order import Order
@@ -52,6 +54,11 @@ class RealTokens:
         ends = builder.op("CumSum", lengths, self.number(0))
         return builder.cast(builder.op("Concat", builder.shape((0,)), ends, axis=0), INT32)
 
+    @functools.cached_property
+    def rows(self) -> ir.Value:
+        """[count]: the row of each real token."""
+        return self.builder.op("Div", self.order.forth, self.builder.on_device(self.padded.length))
+
     def offsets(self, length: Size) -> ir.Value:
         """[batch, length] in int32: each real token's place if rows were padded on the right."""
         builder, shape = self.builder, (self.padded.batch, length)
@@ -60,3 +67,11 @@ class RealTokens:
         front = builder.reshape(builder.cast(is_front, INT64), shape, (1, whole.count))
         places = order.real_first(builder, front, whole).forth
         return builder.cast(builder.reshape(places, (whole.count,), shape), INT32)
+
+
+def with_every_head(view: View, heads: int) -> View:
+    """From [tokens, key heads, size] to [tokens, heads * size], with each head repeated."""
+    count, own, size = view.shape
+    group = sizes.derive("quotient", heads, own)
+    repeated = view.reshape((count, own, 1, size)).expand((count, own, group, size))
+    return repeated.reshape((count, heads * size))

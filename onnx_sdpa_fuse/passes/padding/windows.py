@@ -79,10 +79,10 @@ def _in_reach(
     real: RealTokens, reach: TwoSidedWindow, of_queries: ir.Value, of_keys: ir.Value
 ) -> ir.Value:
     """Return [runs, 1, queries, keys], judged by where the tokens stood in the padded batch."""
-    builder, original = real.builder, real.order.forth
-    row = builder.op("Div", original, builder.on_device(real.padded.length))
+    builder = real.builder
     # A gap between the rows keeps each out of the others' reach.
-    places = builder.op("Add", original, builder.op("Mul", row, real.number(_WIDEST + 1)))
+    gaps = builder.op("Mul", real.rows, real.number(_WIDEST + 1))
+    places = builder.op("Add", real.order.forth, gaps)
 
     def spread(picks: ir.Value, shape: tuple[int, ...]) -> ir.Value:
         return builder.op("Reshape", builder.op("Gather", places, picks), builder.shape(shape))

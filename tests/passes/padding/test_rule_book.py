@@ -11,7 +11,13 @@ from tests.support import assert_close, count, feed_for, runnable, session, with
 
 SKIPPED, DECLINED = entries_of("padding", "skipped", "declined")
 # The longer ones cross a run of a window, and a page of a cache.
-SIZES = [{"B": 1, "S": 1}, {"B": 2, "S": 7}, {"B": 3, "S": 150}, {"B": 3, "S": 300}]
+SIZES = [
+    {"B": 23, "S": 12},
+    {"B": 1, "S": 1},
+    {"B": 2, "S": 7},
+    {"B": 3, "S": 150},
+    {"B": 3, "S": 300},
+]
 
 
 def assert_real_tokens_agree(reference, candidate, entry, tolerance):
