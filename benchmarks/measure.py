@@ -40,7 +40,7 @@ class Row:
     def __str__(self):
         time = "-" if self.milliseconds is None else f"{self.milliseconds:.3f}"
         memory = "" if self.peak_mib is None else f"{self.peak_mib} MiB"
-        error = "" if self.error is None else f"error {self.error:.0e}"
+        error = "" if self.error is None else f"error {self.error:.1e}"
         cells = self.case, self.variant, time, memory, self.kernels, error, self.note
         return " | ".join(filter(None, cells))
 

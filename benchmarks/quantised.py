@@ -24,6 +24,7 @@ from .measure import Row
 _ENCODER, _DECODER = "Xenova/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FOR_ENCODER = "--device cpu --layers --skip-padding"
 _FOR_DECODER = "--fast --device cpu --shared-cache 512"
+_EXACT = "4 bits with float activations, then fused"
 _TEXT = (
     "A river carries sand from the hills to the sea. Where it slows, the sand settles, and over"
     " the years a delta grows. People have farmed such land for thousands of years, because each"
@@ -41,6 +42,7 @@ _TEXT = (
     " by dancing on the comb. The angle of the dance gives the direction, measured from the sun,"
     " and its length gives the distance. "
 )
+_INT8_ACTIVATIONS, _FLOAT_ACTIVATIONS = 4, 1  # Levels of accuracy of MatMulNBits.
 _PROMPT, _STEPS, _STEPS_IN_A_TURN = 64, 200, 10
 
 
@@ -95,12 +97,12 @@ def _exported_decoder(target):
     return target
 
 
-def _in_4_bits(source, target):
-    """With the settings of onnxruntime-genai's builder."""
+def _in_4_bits(source, target, level=_INT8_ACTIVATIONS):
+    """By default, with the settings of onnxruntime-genai's builder."""
     if not target.exists():
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("model.onnx*"))
         quantiser = MatMulNBitsQuantizer(
-            onnx.load(source / "model.onnx"), block_size=32, is_symmetric=True, accuracy_level=4
+            onnx.load(source / "model.onnx"), block_size=32, is_symmetric=True, accuracy_level=level
         )
         quantiser.process()
         onnx.save(quantiser.model.model, target / "model.onnx")
@@ -146,21 +148,23 @@ class _Forced:
 def _decoder_rows(folder):
     source = _exported_decoder(folder / "smollm2")
     small = _in_4_bits(source, folder / "smollm2-4")
+    exact = _in_4_bits(source, folder / "smollm2-exact", _FLOAT_ACTIVATIONS)
     fused = _fused(source, folder / "smollm2-fused", _FOR_DECODER)
     folders = {
         "4 bits, then fused": _fused(small, folder / "smollm2-4-fused", _FOR_DECODER),
         "fused, then 4 bits": _in_4_bits(fused, folder / "smollm2-fused-4"),
         "genai builder": _built_by_genai(folder / "smollm2-built"),
+        _EXACT: _fused(exact, folder / "smollm2-exact-fused", _FOR_DECODER),
     }
     ids = transformers.AutoTokenizer.from_pretrained(_DECODER)(_TEXT)["input_ids"]
     ids = np.array(ids[: _PROMPT + _STEPS])
-    expected = _top_tokens(small / "model.onnx", ids)[_PROMPT:]
     loops = {name: _Forced(each, ids) for name, each in folders.items()}
     for _ in range(_STEPS // _STEPS_IN_A_TURN):
         for loop in loops.values():
             for _ in range(_STEPS_IN_A_TURN):
                 loop.step()
     for name, loop in loops.items():
+        expected = _top_tokens((exact if name == _EXACT else small) / "model.onnx", ids)[_PROMPT:]
         note = f"the 4-bit original's top token at {sum(expected == loop.tops)} of {_STEPS}"
         yield Row("quantised", "SmolLM2, a step", name, statistics.median(loop.times), note=note)
 

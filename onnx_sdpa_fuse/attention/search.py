@@ -55,7 +55,7 @@ def _match(node: ir.Node, facts: Facts, masks: Masks) -> list[Block]:
     if is_emitted(node):
         raise Refusal(node, "This tool emitted it. For other options, fuse the original model.")
     if kind(node) not in (STANDARD_ATTENTION, MULTI_HEAD):
-        raise Refusal(node, "Only Attention and MultiHeadAttention nodes are dispatched anew.")
+        raise Refusal(node, "It is a fused operator already, and no faster form of it is known.")
     return [match_operator(node, facts)]
 
 

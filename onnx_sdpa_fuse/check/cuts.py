@@ -19,7 +19,6 @@ from onnx_sdpa_fuse.graph.queries import (
     is_emitted,
     kind,
     operand,
-    operands,
     opset_of,
     producers,
 )
@@ -108,7 +107,8 @@ def _last_move(value: ir.Value) -> ir.Node | None:
     """Return the Gather that has reordered or dropped the tokens of `value`, if one has."""
 
     def earlier(node: ir.Node) -> list[ir.Node]:
-        return [] if order.move_of(node) or kind(node) == "Shape" else producers(operands(node))
+        is_end = order.move_of(node) or kind(node) == "Shape"
+        return [] if is_end else producers(queries.reads(node))
 
     nodes = walk(producers([value]), earlier)
     return next((node for node in nodes if order.move_of(node) in (order.SORTS, order.DROPS)), None)

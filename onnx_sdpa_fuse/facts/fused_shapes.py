@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.graph.queries import (
     attribute,
     axis_in,
     input_with_role,
+    inputs_with_role,
     label,
     operand,
     optional_input,
@@ -62,6 +63,9 @@ def _group_query(node: ir.Node, facts: Facts) -> list[Partial]:
     size = query.size
     if optional_input(node, 1) is None:  # Query, key and value are packed into the first input.
         size = sizes.derive("quotient", query.heads * size, query.heads + 2 * kv_heads)
+    for past in inputs_with_role(node, "past_key", "past_value"):
+        if facts.dtype(past) == facts.dtype(operand(node)) and facts.rank(past) == 4:
+            facts.equalities.equate(facts.shape(past)[3], size)  # Else it packs 4-bit codes.
     total = sizes.derive("max", _past_length(node, facts), facts.size(operand(node, 6)))
     present = (query.batch, kv_heads, total, size)
     return [(query.batch, query.length, query.heads * size), present, present]
@@ -94,6 +98,13 @@ def _quantised_lookup(node: ir.Node, facts: Facts) -> list[Partial]:
     shape = (*leading, last)
     axis = axis_in(len(shape), attribute(node, "gather_axis", 0), node)
     return [shape[:axis] + facts.shape(operand(node, 1)) + shape[axis + 1 :]]
+
+
+def _embedding_with_norm(node: ir.Node, facts: Facts) -> list[Partial]:
+    """The normalised sum, the length of each row, and the sum."""
+    rows = facts.shape(operand(node))
+    shape = (*rows, *facts.shape(operand(node, 2))[1:])
+    return [shape, rows[:1], shape]
 
 
 def _skip_norm(node: ir.Node, facts: Facts) -> list[Partial]:
@@ -130,5 +141,6 @@ RULES: dict[str, Rule] = {
     "com.microsoft.DynamicQuantizeMatMul": _quantised_projection,
     "com.microsoft.MatMulIntegerToFloat": _quantised_projection,
     operators.QUANTISED_MATMUL: _quantised_projection,
+    "com.microsoft.EmbedLayerNormalization": _embedding_with_norm,
     operators.QUANTISED_GATHER: _quantised_lookup,
 }

@@ -188,7 +188,8 @@ class _Inference:
         rule = shape_rules.RULES.get(kind(node)) or fused_shapes.RULES.get(kind(node))
         if rule is not None:
             with contextlib.suppress(UnprovenError):
-                return [(_result_type(node, facts), shape) for shape in rule(node, facts)]
+                shapes = enumerate(rule(node, facts))
+                return [(_result_type(node, facts, index), shape) for index, shape in shapes]
         with contextlib.suppress(UnprovenError):
             return infer_with_onnx(node, facts, self._opsets)
         return [(_result_type(node, facts), None)] if rule else []
@@ -294,7 +295,9 @@ def _agreed(first: TypeAndShape, second: TypeAndShape) -> TypeAndShape:
     return dtype or other_type, [a if a == b else None for a, b in zip(one, other, strict=True)]
 
 
-def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
+def _result_type(node: ir.Node, facts: Facts, index: int = 0) -> ir.DataType | None:
+    if record_of(node).output_role(index) == "lengths":
+        return ir.DataType.INT32
     if (dtype := record_of(node).result_type) is not None:
         return dtype
     match kind(node):
@@ -307,6 +310,8 @@ def _result_type(node: ir.Node, facts: Facts) -> ir.DataType | None:
             alike = operands(node)[1:]
         case operators.QUANTISED_GATHER | "com.microsoft.MatMulIntegerToFloat":
             alike = queries.inputs_with_role(node, "scales")
+        case "com.microsoft.EmbedLayerNormalization":
+            alike = queries.inputs_with_role(node, "weights")
         case "Add" | "Sub" | "Mul" | "Div" | "MatMul" | "Concat":
             alike = operands(node)
         case _:

@@ -214,6 +214,12 @@ _add(
     first_release=Release(1, 27),  # Before, CUDA sums in 16 bits, which overflow.
     **_ON_CUDA,
 )
+_add(
+    "ms.EmbedLayerNormalization",
+    Family.OTHER,
+    "indices indices weights weights weights gain bias padding indices",
+    "data lengths data",
+)
 _add("BatchNormalization", Family.OTHER, "data gain bias setting...")
 _add("InstanceNormalization", Family.OTHER, "data gain bias", lost_at_opset_22="CUDA")
 _add("GroupNormalization", Family.OTHER, "data gain bias", **_WIDE)

@@ -162,6 +162,24 @@ def resize(c, kind):
     return c.op(kind, c.tensor(shape), "", c.constant(scales, np.float32))
 
 
+def integer_product(c, kind):
+    data, scale = c.input([*c.shape(1, 2), 4], np.uint8, fixed=()), c.constant(1, np.float32)
+    return c.op(kind, data, c.constant(np.ones((4, c.int(1, 5))), np.uint8), scale, scale)
+
+
+def embedding_with_norm(c, kind):
+    ids, width = c.input(c.shape(2, 2), np.int32), c.int(1, 5)
+    table, gain = (c.constant(np.ones(each), np.float32) for each in ((8, width), width))
+    return c.op(kind, ids, "", table, table, "", gain, gain, ids, outputs=2)
+
+
+def quantised_lookup(c, kind):
+    bits = c.pick(4, 8)
+    table, scales = np.ones((3, 32 * bits // 8)), np.ones((3, 2))
+    inputs = c.constant(table, np.uint8), c.input(c.shape(), np.int64), c.constant(scales, "f")
+    return c.op(kind, *inputs, bits=bits, block_size=16)
+
+
 def gather(c, kind):
     shape = c.shape(1, 2)
     axis = c.axis(shape)
@@ -282,6 +300,9 @@ MAKERS = {
         (f"com.microsoft.{name}" for name in ("Attention", "MatMulNBits", "DynamicQuantizeMatMul")),
         projection,
     ),
+    "com.microsoft.MatMulIntegerToFloat": integer_product,
+    "com.microsoft.EmbedLayerNormalization": embedding_with_norm,
+    operators.QUANTISED_GATHER: quantised_lookup,
     operators.GROUP_QUERY: group_query,
     "Cast": lambda c, kind: unary(c.pick(None, np.float32), to=c.pick(1, 6, 7, 9, 10))(c, kind),
     "CastLike": lambda c, kind: c.op(kind, c.tensor(c.shape()), c.constant(0, np.float32)),

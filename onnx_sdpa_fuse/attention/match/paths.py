@@ -79,6 +79,8 @@ def _no_product(softmax: ir.Node, stops: list[ir.Node], facts: Facts) -> Refusal
     for stop in stops:
         if kind(stop) in PATH_INPUTS:
             return Refusal(stop, f"More than {MOST_STEPS} steps lead up to the Softmax.")
+        if follows_product(stop, facts) and kind(stop) == "DequantizeLinear":
+            return Refusal(stop, f"Its scores are quantised, by {label(stop)}. Fuse first.")
         if follows_product(stop, facts):
             return Refusal(stop, f"{label(stop)} changes the scores in a way no kernel offers.")
     return NotAttention(

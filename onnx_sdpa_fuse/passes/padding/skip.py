@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
@@ -60,6 +61,8 @@ def _nothing_to_skip(analyses: Analyses) -> Finding:
         if block.bias:
             reason = "It is not self-attention whose mask is proven to hide each padded key."
             return Declined(_TITLE, name_of(block.node), name_of(block.node), reason)
+    if any(kind(node) in operators.ATTENTIONS for node, _ in analyses.matches):
+        return "Its attention is fused already, so --skip-padding changes nothing. Use the export."
     return "No attention that is written out has a padding mask, so --skip-padding changes nothing."
 
 
