@@ -169,8 +169,9 @@ def test_quantised_last_no_more_weights_stay_floats(name, options, quantise):
 
 
 def with_wrong_scale(model):
+    """By 4%, which is less than rounding to 8 bits does."""
     node = next(node for node in model.graph.node if node.op_type == "Attention")
-    node.attribute.add(name="scale", f=0.5, type=onnx.AttributeProto.FLOAT)
+    node.attribute.add(name="scale", f=0.26, type=onnx.AttributeProto.FLOAT)
 
 
 def with_wrong_mask(model):

@@ -1,6 +1,7 @@
 """Run the original and the fused model, and compare every output."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import tempfile
@@ -38,6 +39,7 @@ from onnx_sdpa_fuse.check.trials import (
     usual_requests,
 )
 from onnx_sdpa_fuse.check.true_float16 import TrueFloat16
+from onnx_sdpa_fuse.check.unrounded import count_codes, remove_rounding
 from onnx_sdpa_fuse.check.verification import OutputAgreement, Verification
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
@@ -67,7 +69,27 @@ def verify(
     """
     with scratch_folder() as scratch:
         paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
-        return _Judge(*paths, dims or {}, inputs or {}, scratch).judge()
+
+        def judged(first: Path, second: Path) -> Verification:
+            return _Judge(first, second, dims or {}, inputs or {}, scratch, paths[0].parent).judge()
+
+        found = judged(*paths)
+        if not (found.passed and found.quantisation_noise):
+            return found
+        if not (unrounded := _without_rounding(*paths, scratch)):
+            return found
+        logger.info("Comparing again, with activations in floats")
+        return dataclasses.replace(judged(*unrounded), quantisation_noise=found.quantisation_noise)
+
+
+def _without_rounding(original: Path, fused: Path, scratch: Path) -> tuple[Path, Path] | None:
+    """Return None unless both models have the same quantised weights."""
+    first, second = loading.load(original), loading.load(fused)
+    if not (codes := count_codes(first)) or codes != count_codes(second):
+        return None
+    remove_rounding(first)
+    remove_rounding(second)
+    return as_file(first, scratch, "unrounded_original"), as_file(second, scratch, "unrounded")
 
 
 def _precision(*models: ir.Model) -> str:
@@ -97,12 +119,13 @@ class _Judge:
         dims: Mapping[str, int],
         inputs: Mapping[str, Array],
         scratch: Path,
+        folder: Path,
     ) -> None:
         self._scratch, self._provider = scratch, best_provider()
         original, self._fused = loading.load(original_path), loading.load(fused_path)
         functions.inline(original)
         self._analyses = analyses_of(original)
-        self._maker = InputMaker(self._analyses, dims, inputs, original_path.parent)
+        self._maker = InputMaker(self._analyses, dims, inputs, folder)
         self._layout = layout_between(original, self._fused)
         self._maker.most_tokens = self._layout.capacity
         self._precision = _precision(original, self._fused)

@@ -222,7 +222,7 @@ class _Finder:
                 with blaming(node):
                     self._add(node, self._backward(node))
                 best = None
-            elif node not in self._deciding and not any(map(self._leaves, node.outputs)):
+            elif node not in self._deciding and not any(map(self._leaves, token_results(node))):
                 with contextlib.suppress(UnprovenError):
                     self._add(node, self._backward(node))
             if best is None or self._cost() <= best[0]:
