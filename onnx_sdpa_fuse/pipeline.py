@@ -78,6 +78,8 @@ def _passes(start: Analyses) -> Iterator[Pass]:
     if options.shared_cache:
         yield from (count_positions_from_the_past, share_cache)
     yield fuse_attention
+    if layers and options.shared_cache:  # The new positions have shapes that prove more.
+        yield stages.join_neighbours
     if start.is_for_cuda_alone:
         yield stages.join_on_cuda
     if layers or options.shared_cache:

@@ -31,6 +31,9 @@ def is_position_bias(
         return table is not None and bool(np.abs(table).max(initial=0) < -HIDING)
     if node is None or steps > _MOST_STEPS:
         return False
+    if kind(node) == "DequantizeLinear" and (scale := facts.number(operand(node, 1))) is not None:
+        is_byte = facts.dtype(operand(node)) in (ir.DataType.INT8, ir.DataType.UINT8)
+        return is_byte and abs(scale) * 255 < -HIDING
     inputs = operands(node)[: 1 if kind(node) in _PICKING - {"Concat"} else None]
     found = (is_position_bias(each, tokens, facts, steps + 1) for each in inputs)
     if kind(node) in operators.CONTRACTIONS:

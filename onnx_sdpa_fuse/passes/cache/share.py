@@ -311,7 +311,8 @@ def _how_full(decoder: Decoder) -> str:
     if decoder.mask is None:
         return f"The new input '{PAST_LENGTH}', one int64, says how many are filled."
     taken = "its positions say so" if decoder.positions else "the mask is not filled up"
+    width = "any width" if decoder.positions else "the capacity"
     return (
-        "The mask ends with the new tokens, or is filled up with zeros after them. A run is taken"
+        f"The mask ends with the new tokens, or is filled up with zeros to {width}. A run is taken"
         f" to hold a real token, and to end in padding in every row only if {taken}."
     )

@@ -39,7 +39,7 @@ def random_design(choose):
         return choose.choice(options)
 
     is_step, mask = one_of(False, False, False, True), one_of(None, None, "int64", *_MASK_TYPES)
-    return Design(
+    design = Design(
         layers=one_of(1, 2),
         kv_heads=one_of(1, 2, 3),
         group=one_of(1, 1, 2, 4),
@@ -55,6 +55,9 @@ def random_design(choose):
         has_head_norm=one_of(False, False, True),
         has_encoder=one_of(False, False, True),
     )
+    # Angles that come from the mask's running sum leave the number of queries unproven.
+    is_refused = design.positions == "running sum" and design.embedding.endswith("rotary")
+    return design._replace(embedding="learned") if is_refused else design
 
 
 _POSITIONS = {
@@ -191,7 +194,7 @@ def _constants(design):
     }
     widths = {"wq": width, "wk": kv_width, "wv": kv_width, "wc": width, "head": VOCABULARY}
     floats |= {name: normal((width, each)) * width**-0.5 for name, each in widths.items()}
-    integers = {"first": 0, "one": 1, "two": 2, "window": design.window or 0, "far": [9999]}
+    integers = {"first": 0, "one": 1, "two": 2, "window": design.window or 0, "far": [2**62]}
     integers |= {"at0": [0], "at1": [1], "at2": [2], "last": [-1], "middle": [1, 2]}
     integers |= {
         "half": [turned // 2],
@@ -250,6 +253,7 @@ def random_calls(design, capacity, choose):
         end = choose.choice([capacity, choose.randint(1, capacity)])
         padding = choose.choice(["none", "left", "right", "holes"]) if design.mask else "none"
         fills = choose.choice(["never", "to the capacity", "partly"])
+        fills = "never" if fills == "partly" and not design.has_positions else fills
         while (room := end - mask.shape[1]) > 0:
             length = 1 if design.is_step else choose.choice([1, 1, min(room, 3), room])
             if not (design.is_step or mask.size):
