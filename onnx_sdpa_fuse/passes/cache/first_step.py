@@ -6,6 +6,7 @@ same buffers to them as to the model of the later steps. Those of the encoder st
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
@@ -14,6 +15,17 @@ from onnx_sdpa_fuse.report.data import Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.symbolic.views import View
+
+
+def check_has_no_position_bias(block: Block) -> None:
+    mask = block.mask
+    only_hides = mask.band is not None or mask.levels is not None or mask.resembles is not None
+    if block.position_bias or not only_hides:
+        reason = (
+            "It adds a position bias, as T5 and ALiBi do. On a shared cache, onnxruntime takes one"
+            " only in its unfused kernel, which would gain nothing."
+        )
+        raise Refusal(block.node, reason)
 
 
 def start_buffers(analyses: Analyses) -> Proposal | None:
@@ -32,6 +44,7 @@ def start_buffers(analyses: Analyses) -> Proposal | None:
     if not presents:
         return None
     for block in (each for each in own if each.mask.band is None or each.mask.token_masks):
+        check_has_no_position_bias(block)
         raise Refusal(block.node, "It starts a cache, and its bias is more than a causal mask.")
 
     def emit(edit: Edit) -> None:

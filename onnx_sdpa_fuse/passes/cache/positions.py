@@ -67,6 +67,10 @@ def _source(value: ir.Value, batch: Size, facts: Facts) -> ir.Value:
     return value
 
 
+def _is_a_range(value: ir.Value, facts: Facts) -> bool:
+    return produced_by(base_value(trace(value, facts).view), "Range") is not None
+
+
 def _is_idle(reshape: ir.Node, batch: Size, facts: Facts) -> bool:
     """So is GPT-2's `mask.view(batch, -1)`: the mask of a shared cache has a row for each."""
     source = operand(reshape)
@@ -139,6 +143,9 @@ class _Finder:
             raise UnprovenError(f"{label(node)} depends on the length of the past")
         if kind(node) == "Gather" and self._is_a_prefix(operand(node), self._facts.axis(node)):
             return [operand(node, 1)]  # Longer than before, it holds the same rows.
+        if kind(node) == "Add" and (others := self._summands_beside_the_past(node)):
+            found.positions[node.outputs[0]] = self._added(node, *others)
+            return others
         found.positions[node.outputs[0]] = self._sliced(node) or self._counted(node)
         return []
 
@@ -170,6 +177,25 @@ class _Finder:
         if first is None or sizes.symbols(first - self._past) & self._stale:
             raise UnprovenError("it does not start at the first new token")
         return first - self._past
+
+    def _summands_beside_the_past(self, node: ir.Node) -> list[ir.Value]:
+        """Return the summand that the past is added to, if that comes from the tokens."""
+        facts = self._facts
+        others = [each for each in operands(node) if not self._is_stale(each)]
+        is_counted = all(facts.is_size(each) or _is_a_range(each, facts) for each in others)
+        return [] if is_counted else others
+
+    def _added(self, node: ir.Node, other: ir.Value) -> Position:
+        """M2M100 counts the tokens that are no padding, and adds the length of the past."""
+        (length,) = (each for each in operands(node) if each is not other)
+        offset, dtype = self._offset(self._facts.size(length)), self._facts.dtype(length) or INT64
+        shape = self._facts.shape(length)
+
+        def position(builder: Builder, columns: ir.Value) -> ir.Value:
+            first = View.of(builder.slice(_shifted(builder, columns, offset), 0, 0, 1), (1,))
+            return builder.op("Add", other, builder.converted(first.reshape(shape), INT64, dtype))
+
+        return position
 
     def _sliced(self, node: ir.Node) -> Position | None:
         """The rows of a table, or the columns of the mask's running sum, at the new tokens."""

@@ -21,7 +21,7 @@ from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH, find_first_step_buffers
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder
-from onnx_sdpa_fuse.passes.cache.first_step import start_buffers
+from onnx_sdpa_fuse.passes.cache.first_step import check_has_no_position_bias, start_buffers
 from onnx_sdpa_fuse.passes.cache.positions import find_past_readers
 from onnx_sdpa_fuse.report.data import Finding, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -35,10 +35,6 @@ from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread, mask_origin
 from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
-
-_NO_BIAS = (
-    "It adds a position bias, which onnxruntime takes on a shared cache only in its unfused kernel."
-)
 
 
 def count_positions_from_the_past(analyses: Analyses) -> Proposal:
@@ -187,8 +183,7 @@ def _decoder(analyses: Analyses) -> Decoder:
 
 def _form(block: Block, first: Block) -> MaskForm:
     mask = block.mask
-    if block.position_bias:
-        raise Refusal(block.node, _NO_BIAS)
+    check_has_no_position_bias(block)
     if (
         mask.band is None
         or block.second_mask
