@@ -35,9 +35,12 @@ from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_pr
 from onnx_sdpa_fuse.report.data import (
     Conversion,
     Declined,
+    Detail,
     FusedBlock,
     Kept,
     NearMiss,
+    NextStep,
+    NoEffect,
     Rewrite,
     Unfused,
 )
@@ -172,7 +175,8 @@ def _report(before: Analyses, proposals: list[Proposal]) -> Report:
         oldest_onnxruntime=str(max(releases.needs(model, features).values()))
         if is_rewritten
         else None,
-        notes=tuple(dict.fromkeys(entries(str))),
+        notes=tuple(dict.fromkeys((*entries(str), *entries(NoEffect), *entries(Detail)))),
+        next_step=next(iter(entries(NextStep)), None),
         cuda_operators=tuple(cuda_operators(model)),
         rewrites=entries(Rewrite),
         declined=entries(Declined),

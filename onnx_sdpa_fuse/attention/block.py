@@ -158,6 +158,19 @@ class Block:
         return is_padded and self.queries == self.keys and not has_extras
 
     @property
+    def has_padded_tokens(self) -> bool:
+        """Whether this is self-attention without a cache, whose mask hides each padded key."""
+        is_self = self.queries == self.keys and not (self.cache or self.has_fixed_cache)
+        return is_self and self.bare_mask.padding is not None
+
+    @property
+    def only_hides_keys(self) -> bool:
+        """Whether the bias is, or is likely to be, a mask and nothing else."""
+        mask = self.mask
+        is_mask = mask.band is not None or mask.levels is not None or mask.resembles is not None
+        return is_mask and not self.position_bias
+
+    @property
     def unrotated(self) -> tuple[View, ...]:
         """Query, key and value as they are before any rotary embedding."""
         turned = (

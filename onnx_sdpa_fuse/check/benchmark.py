@@ -102,6 +102,26 @@ class Benchmark:
         return "\n".join(lines)
 
 
+def speed_up(found: Benchmark) -> float:
+    """Of the steps, if there are any, and else of a run at a repeated length."""
+    old, new = found.before.tokens_per_second, found.after.tokens_per_second
+    return new / old if old and new else found.before.repeated / found.after.repeated
+
+
+def verdicts(found: Benchmark) -> list[str]:
+    before, after = found.before, found.after
+    figures = f"{after.repeated:,.2f} ms in place of {before.repeated:,.2f}"
+    if before.tokens_per_second and after.tokens_per_second:
+        figures = f"{after.tokens_per_second:,.0f} tokens a second in place of "
+        figures += f"{before.tokens_per_second:,.0f}"
+    where = provider_name(found.provider)
+    sentences = [f"Speed-up on {where}: {speed_up(found):.2f}x, {figures} ({found.inputs})."]
+    if found.on_cpu:
+        nodes = wrapping.count(len(found.on_cpu), "node")
+        sentences.append(f"{nodes} fell back to the CPU, such as {found.on_cpu[0]}.")
+    return sentences
+
+
 def benchmark(
     original: ModelSource,
     fused: ModelSource,

@@ -89,7 +89,7 @@ def run_trials(
     """Run each request that the model takes in some form. Every other one has a new image size."""
     trials, first_error = list(earlier), None
     for serial, (request, padding) in enumerate(requests):
-        logger.info("Running the original model (%d)", len(trials) + 1)
+        logger.info("Running the original model: input %d", len(trials) + 1)
         if trials and serial % 2:
             request = dataclasses.replace(request, avoided_extent=trials[0].sample.sizing.extent)
         known = {each.sample.label for each in trials}

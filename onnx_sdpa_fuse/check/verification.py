@@ -34,29 +34,20 @@ class Verification:
     quantisation_noise: float = 0.0  # What the original's own rounding does to its outputs.
 
     def __str__(self) -> str:
-        lines = wrapping.paragraph(self._summary())
+        lines = wrapping.paragraph(verdict(self))
         lines += [line for each in self.inputs for line in wrapping.paragraph(each, 2)]
         lines += [f"  {line}" for line in self._table()]
         for title, items in (
             ("The original rejected", self.rejected_inputs),
             ("No input reached", self.missed_routes),
+            ("Never saw more than one key", self.unexercised_blocks),
+            ("Scores were compared, and not the choices of", self.pinned_choices),
         ):
-            more = f"; and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
-            listed = "; ".join(items[:_MOST_LISTED]) + more
-            lines += wrapping.paragraph(f"{title}: {listed}.") if items else []
+            lines += wrapping.paragraph(f"{title}: {_listed(items)}.") if items else []
+        if self.quantisation_noise:
+            noise = f"{self.quantisation_noise:.1e}"
+            lines += wrapping.paragraph(f"The original's own rounding to integers errs by {noise}.")
         return "\n".join(lines)
-
-    def _summary(self) -> str:
-        where = provider_name(self.provider)
-        if not self.passed:
-            return f"Verification failed on {where}: {self.problem}"
-        what = "every output agrees"
-        if self.judged_by_blocks:
-            what = "the model is random or amplifies rounding, but every block's output agrees"
-        return (
-            f"Verified on {where}: {what} on {wrapping.count(len(self.inputs), 'set')} of inputs"
-            f" (largest error {self.largest_error:.1e}, limit {self.tolerance:.0e})."
-        )
 
     def _table(self) -> list[str]:
         """Outputs that differ only in a layer's number share a row, which shows the worst."""
@@ -64,7 +55,36 @@ class Verification:
         for group in wrapping.grouped(
             self.outputs, lambda each: re.sub(r"(?<=\D)\d+", "*", each.name)
         ):
-            name = group[0].name + f" and {len(group) - 1} alike" * (len(group) > 1)
+            name = group[0].name + (f" and {len(group) - 1} alike" if group[1:] else "")
             error, cosine = max(each.error for each in group), min(each.cosine for each in group)
             rows.append((name, f"{error:.1e}", f"{cosine:.6f}"))
         return wrapping.table(rows) if self.outputs else []
+
+
+def _listed(items: tuple[str, ...]) -> str:
+    more = f"; and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return "; ".join(items[:_MOST_LISTED]) + more
+
+
+def verdict(found: Verification) -> str:
+    where = provider_name(found.provider)
+    if not found.passed:
+        return f"Verification failed on {where}: {found.problem}"
+    what = "every output agrees"
+    if found.judged_by_blocks:
+        what = "the model is random or amplifies rounding, but every block's output agrees"
+    return (
+        f"Verified on {where}: {what} on {wrapping.count(len(found.inputs), 'set')} of inputs"
+        f" (error {found.largest_error:.1e}, limit {found.tolerance:.0e})."
+    )
+
+
+def caveats(found: Verification) -> list[str]:
+    """Say what a verification that has passed did not cover."""
+    sentences = []
+    if found.passed and found.unexercised_blocks:
+        blocks = wrapping.count(len(found.unexercised_blocks), "block")
+        sentences.append(f"{blocks} never saw more than one key. Pass longer inputs with --inputs.")
+    if found.passed and found.missed_routes:
+        sentences.append("Some of the result did not run in this check; --explain says which part.")
+    return sentences

@@ -2,8 +2,9 @@
 
 import argparse
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from onnx_sdpa_fuse.options import CHOICES, Options
 from onnx_sdpa_fuse.version import __version__
 
 PROGRAM = "onnx-fuse-sdpa"
+_Add: TypeAlias = Callable[..., object]  # The `add_argument` of a group of flags.
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -45,82 +47,69 @@ def checks_of(given: argparse.Namespace) -> Checks:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=PROGRAM,
-        description="Fuse the attention in an ONNX model onto onnxruntime's fastest kernels.",
+        usage="%(prog)s INPUT [OUTPUT] --fast --verify --benchmark [more options]",
+        description="Make an ONNX model fast on onnxruntime. With no flag, only its attention is"
+        " fused.",
         epilog="Exit status: 0 done, 1 a check failed or a conversion is not safe, 2 bad usage or"
         " input, 130 interrupted.",
         allow_abbrev=False,
+        add_help=False,
     )
-    add = parser.add_argument
-    add("input", type=Path, help="a model, or a folder of models")
-    add("output", type=Path, nargs="?", help="where to write; without it, only report")
-    add("--version", action="version", version=f"{PROGRAM} {__version__}")
-    add("--explain", action="store_true", help="also print routes, kernels and objections")
-    add("--quiet", action="store_true", help="print only errors and failed checks")
-    add(
-        "--report",
-        type=Path,
-        metavar="FILE.json",
-        help="also write the report as JSON; - for standard output",
-    )
+    parser.add_argument("input", type=Path, help="a model, or a folder of models")
+    parser.add_argument("output", type=Path, nargs="?", help="where to write; else only report")
+    _add_usual(parser.add_argument_group("what most people need").add_argument)
+    _add_for_callers(parser.add_argument_group("faster still, but callers see it").add_argument)
+    _add_for_fusing(parser.add_argument_group("finer control").add_argument)
+    _add_for_checks(parser.add_argument_group("more checks").add_argument)
+    _add_for_output(parser.add_argument_group("output").add_argument)
+    return parser
 
-    add = parser.add_argument_group("fusing").add_argument
-    for name, meaning in (
-        ("device", "what to tune for; without --skip-padding, the result runs on both"),
-        ("target", "force one operator"),
-        ("lengths", "whether sequence lengths repeat; auto: steady if they are static"),
-    ):
-        add(
-            f"--{name}",
-            choices=CHOICES[name],
-            default=getattr(Options, name),
-            help=f"{meaning} (default: %(default)s)",
-        )
-    add("--fast", action="store_true", help="all that pays on the device")
+
+def _add_choice(add: _Add, name: str, meaning: str) -> None:
+    default = getattr(Options, name)
+    add(f"--{name}", choices=CHOICES[name], default=default, help=f"{meaning} (default: {default})")
+
+
+def _add_usual(add: _Add) -> None:
+    add("--fast", action="store_true", help="do all that pays on the device, float16 included")
+    _add_choice(add, "device", "where the result will run")
+    add("--verify", action="store_true", help="run both models and compare their outputs")
+    add("--benchmark", action="store_true", help="time both models")
+
+
+def _add_for_callers(add: _Add) -> None:
+    add("--skip-padding", action="store_true", help="compute only an encoder's real tokens")
+    meaning = "give a decoder one buffer of this many tokens as its past and its present"
+    add("--shared-cache", type=_count, metavar="CAPACITY", help=meaning)
+
+
+def _add_for_fusing(add: _Add) -> None:
     add("--layers", action="store_true", help="also fuse the rest of each layer")
     add("--float16", action="store_true", help="convert, keeping in float32 what needs it")
-    add("--skip-padding", action="store_true", help="compute only an encoder's real tokens")
-    add(
-        "--shared-cache",
-        type=_count,
-        metavar="CAPACITY",
-        help="one buffer of this many tokens as a decoder's past and present",
-    )
-    add(
-        "--runtime",
-        default=Options.runtime,
-        metavar="NAME",
-        help="onnxruntime (the default), onnxruntime-1.NN or standard",
-    )
-    add(
-        "--no-guards",
-        dest="guards",
-        action="store_false",
-        help="no If nodes, for CUDA graphs and other runtimes",
-    )
+    meaning = "onnxruntime (the default), onnxruntime-1.NN or standard"
+    add("--runtime", default=Options.runtime, metavar="NAME", help=meaning)
+    _add_choice(add, "lengths", "whether sequence lengths repeat; auto: steady if they are static")
+    _add_choice(add, "target", "force one attention operator")
+    add("--no-guards", dest="guards", action="store_false", help="no If nodes, for CUDA graphs")
     add("--strict-scale", action="store_true", help="fuse only where the scale is 1/sqrt(d)")
 
-    add = parser.add_argument_group("checking").add_argument
-    add("--verify", action="store_true", help="run both models and compare their outputs")
-    add("--benchmark", action="store_true", help="time both models, and show the kernels that ran")
-    add("--require-all", action="store_true", help="fail if any attention is left unfused")
-    add(
-        "--expect",
-        type=_count,
-        default=0,
-        metavar="N",
-        help="fail unless N or more blocks are fused",
-    )
-    add("--against", type=Path, metavar="OTHER.onnx", help="compare with this model; fuse nothing")
+
+def _add_for_checks(add: _Add) -> None:
     add("--inputs", type=Path, metavar="FEEDS.npz", help="inputs to run on, by name")
-    add(
-        "--dim",
-        type=_dimension,
-        action="append",
-        default=[],
-        metavar="NAME=SIZE",
-        help="the size of a dynamic dimension; may be repeated",
-    )
-    return parser
+    meaning = "the size of a dynamic dimension; may be repeated"
+    add("--dim", type=_dimension, action="append", default=[], metavar="NAME=SIZE", help=meaning)
+    add("--require-all", action="store_true", help="fail if any attention is left unfused")
+    add("--expect", type=_count, default=0, metavar="N", help="fail below N fused blocks")
+    add("--against", type=Path, metavar="OTHER.onnx", help="compare with this model; fuse nothing")
+
+
+def _add_for_output(add: _Add) -> None:
+    add("--explain", action="store_true", help="print every rewrite, kernel, input and reason")
+    add("--quiet", action="store_true", help="print only errors and failed checks")
+    meaning = "also write the report as JSON; - for standard output"
+    add("--report", type=Path, metavar="FILE.json", help=meaning)
+    add("--version", action="version", version=f"{PROGRAM} {__version__}")
+    add("-h", "--help", action="help", help="show this text")
 
 
 def _count(argument: str) -> int:

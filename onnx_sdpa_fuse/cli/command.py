@@ -11,10 +11,11 @@ from pathlib import Path
 from onnx_sdpa_fuse.cli import arguments as flags
 from onnx_sdpa_fuse.cli import terminal
 from onnx_sdpa_fuse.cli.jobs import Job
+from onnx_sdpa_fuse.cli.printout import printout
 from onnx_sdpa_fuse.cli.supervisor import supervised
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files.staging import is_stream, real, staging
-from onnx_sdpa_fuse.report import text, wrapping
+from onnx_sdpa_fuse.report import wrapping
 from onnx_sdpa_fuse.report.report import REPORT_VERSION
 
 DONE, CHECK_FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -61,7 +62,7 @@ def _run(given: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         # Staged first, so that a report that cannot be written stops the run before the model is.
         report = stack.enter_context(staging(path)) if path else None
-        with terminal.progress(sys.stderr.isatty() and not given.quiet):
+        with contextlib.nullcontext() if given.quiet else terminal.progress():
             if given.against:
                 job.compare(given.against, path)
             else:
@@ -72,11 +73,11 @@ def _run(given: argparse.Namespace) -> int:
     if given.report == _STANDARD_OUTPUT:
         terminal.show(_as_json(job), sys.stdout)
     if not given.quiet:
-        terminal.show(
-            _as_text(job, given), sys.stderr if given.report == _STANDARD_OUTPUT else sys.stdout
-        )
+        written = None if job.failures else given.output
+        stream = sys.stderr if given.report == _STANDARD_OUTPUT else sys.stdout
+        terminal.show(printout(job, written, explain=given.explain), stream)
     for failure in job.failures:
-        _complain(failure + "; nothing was written" * bool(given.output))
+        _complain(f"{failure}; nothing was written" if given.output else failure)
     return CHECK_FAILED if job.failures else DONE
 
 
@@ -99,18 +100,3 @@ def _as_json(job: Job) -> str:
     models = {outcome.name: outcome.to_dict() for outcome in job.outcomes}
     whole = {"version": REPORT_VERSION, "models": models}
     return json.dumps(whole if job.is_folder else job.outcomes[0].to_dict(), indent=2)
-
-
-def _as_text(job: Job, given: argparse.Namespace) -> str:
-    sections: list[object] = []
-    shown: set[str] = set()
-    for outcome in job.outcomes:
-        sections += [f"== {wrapping.printable(outcome.name)}"] * job.is_folder
-        if outcome.report is not None:
-            sections.append(text.render(outcome.report, explain=given.explain, shown=shown))
-            shown.update(outcome.report.notes)
-        sections += [outcome.verification, outcome.benchmark]
-    sections.append("\n".join(map(wrapping.printable, dict.fromkeys(job.notices))))
-    if given.output and not job.failures:
-        sections.append(f"Wrote {wrapping.printable(str(given.output))}.")
-    return "\n\n".join(str(section) for section in sections if section)

@@ -6,14 +6,13 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.check import loads
-from onnx_sdpa_fuse.check.benchmark import Benchmark, benchmark
+from onnx_sdpa_fuse.check.benchmark import benchmark
 from onnx_sdpa_fuse.check.equivalents import needs_cuda
 from onnx_sdpa_fuse.check.sessions import (
     CUDA,
@@ -23,10 +22,11 @@ from onnx_sdpa_fuse.check.sessions import (
     is_installed,
     scratch_folder,
 )
-from onnx_sdpa_fuse.check.verification import Verification
 from onnx_sdpa_fuse.check.verify import verify
+from onnx_sdpa_fuse.cli.outcome import Outcome
 from onnx_sdpa_fuse.errors import ConversionError, FuseError, UnprovenError
 from onnx_sdpa_fuse.files import folders, genai, loading
+from onnx_sdpa_fuse.files.checkpoints import check_is_exported
 from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
 from onnx_sdpa_fuse.graph.queries import kind
@@ -34,7 +34,7 @@ from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.options import Options
-from onnx_sdpa_fuse.report.report import REPORT_VERSION, Report
+from onnx_sdpa_fuse.report.report import Report
 
 logger = logging.getLogger(__name__)
 
@@ -59,21 +59,6 @@ class Checks:
         )
 
 
-@dataclass
-class Outcome:
-    name: str
-    report: Report | None = None
-    verification: Verification | None = None
-    benchmark: Benchmark | None = None
-    refusal: str | None = None  # Why there is no report.
-
-    def to_dict(self) -> dict[str, Any]:
-        checks = {"verification": self.verification, "benchmark": self.benchmark}
-        report = self.report.to_dict() if self.report else {"version": REPORT_VERSION}
-        report |= {"refusal": self.refusal} if self.refusal else {}
-        return report | {name: dataclasses.asdict(each) for name, each in checks.items() if each}
-
-
 @contextlib.contextmanager
 def _naming(model: Path) -> Iterator[None]:
     try:
@@ -90,10 +75,16 @@ def _is_merged(model: ir.Model) -> bool:
     return len(model.graph.outputs) > 1 and [kind(each) for each in producers] == ["If"]
 
 
+def _size_of(model: Path) -> int:
+    """Of the file and the files beside it that its weights have gone to."""
+    return sum(each.stat().st_size for each in (model, *loading.data_files(loading.load(model))))
+
+
 class Job:
     """`outcomes`, `failures` and `notices` fill as it runs."""
 
     def __init__(self, source: Path, checks: Checks) -> None:
+        check_is_exported(source)
         self.is_folder = source.is_dir()
         self.outcomes: list[Outcome] = []
         self.failures: list[str] = []
@@ -161,14 +152,14 @@ class Job:
         is_kept: bool,
     ) -> None:
         source, destination = self._source / relative, written[0] / relative
-        logger.info("Reading %s", source)
+        name = relative.as_posix() if self.is_folder else source.name
+        logger.info("Reading", extra={"model": name})
         model = loading.load(source)
         self._protect_weights(model, destination, written[1])
         data_files = loading.data_files(model)
         size = sum(each.stat().st_size for each in (source, *data_files))
         checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
         self._untaken -= {*checks.dims, *checks.inputs}
-        name = relative.as_posix() if self.is_folder else source.name
         if options.float16 or options.fast:
             options = dataclasses.replace(
                 options, inputs=checks.inputs, dims=checks.dims, folder=source.parent
@@ -190,6 +181,7 @@ class Job:
         is_judged = (checks.require_all or checks.expect) and loads.is_checked(size)
         if is_kept or is_judged or checks.verify or checks.benchmark:
             result = stage.add_model(model, source, data_files, destination)
+            outcome.size = _size_of(result) if self.is_folder else None
             if self.is_folder and find_shared_cache(model):
                 self._configure_genai(model, relative, stage, written[0], options)
             elif self.is_folder and genai.is_for_a_shared_cache(destination):
@@ -227,7 +219,8 @@ class Job:
         try:
             found = genai.configuration(model, self._source / relative, for_cuda=for_cuda)
         except UnprovenError as error:
-            self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")
+            if len(self._listing.models) == 1:  # Else it is part of an encoder-decoder.
+                self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")
             return
         stage.add_text(found.text, root / path)
         self._generated.add(path)

@@ -12,30 +12,56 @@ from typing import TextIO
 
 from onnx_sdpa_fuse.report import wrapping
 
+QUIET_SECONDS = 10.0
 _CLEAR_LINE = "\r\x1b[K"
 
 
-class _StatusLine(logging.Handler):
+class _Progress(logging.Handler):
+    """On a terminal, one line that rewrites itself. In a log, a line for each model and stage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._model, self._stage, self._logged = "", "", set[str]()
+        self._is_terminal, self._is_long = sys.stderr.isatty(), False
+
     def emit(self, record: logging.LogRecord) -> None:
-        status = wrapping.printable(record.getMessage())[: shutil.get_terminal_size().columns - 1]
-        print(_CLEAR_LINE + status, end="", file=sys.stderr, flush=True)
+        self._model = getattr(record, "model", self._model)
+        prefix = f"{self._model}: " if self._model else ""
+        status = wrapping.printable(prefix + record.getMessage())
+        self._stage = wrapping.printable(prefix + record.getMessage().partition(":")[0])
+        if self._is_terminal:
+            width = shutil.get_terminal_size().columns - 1
+            print(_CLEAR_LINE + status[:width], end="", file=sys.stderr, flush=True)
+        elif self._is_long:
+            self.log_stage()
+
+    def log_stage(self) -> None:
+        self._is_long = True
+        if not self._is_terminal and self._stage not in self._logged:
+            self._logged.add(self._stage)
+            show(self._stage, sys.stderr)
+
+    def close(self) -> None:
+        if self._is_terminal:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        super().close()
 
 
 @contextlib.contextmanager
-def progress(is_shown: bool) -> Iterator[None]:
-    """Show the library's log as one line that rewrites itself."""
-    logger, handler = logging.getLogger("onnx_sdpa_fuse"), _StatusLine()
-    level = logger.level
-    if is_shown:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+def progress() -> Iterator[None]:
+    """Show the library's log. A run that ends within seconds writes nothing into a file."""
+    logger, handler = logging.getLogger("onnx_sdpa_fuse"), _Progress()
+    level, timer = logger.level, threading.Timer(QUIET_SECONDS, handler.log_stage)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    timer.start()
     try:
         yield
     finally:
-        if is_shown:
-            logger.removeHandler(handler)
-            logger.setLevel(level)
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        timer.cancel()
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        handler.close()
 
 
 @contextlib.contextmanager

@@ -98,6 +98,18 @@ class Conversion:
     pinned_choices: tuple[str, ...] = ()
 
 
+class Detail(str):
+    """A note that only `--explain` prints."""
+
+
+class NoEffect(str):
+    """A note that a flag changes nothing. In a folder, the flag may be meant for another model."""
+
+
+class NextStep(str):
+    """A flag that was not given, and would pay on this model."""
+
+
 # What a pass contributes to the report. A string is a note.
 Finding: TypeAlias = FusedBlock | Unfused | Rewrite | Declined | Conversion | str
 
@@ -119,4 +131,5 @@ class ReportData:
     tool_version: str = __version__
     options: dict[str, object] = field(default_factory=dict)
     near_misses: tuple[Declined, ...] = ()
+    next_step: str | None = None
     cuda_operators: tuple[str, ...] = ()  # Those of the result that the CPU cannot run.

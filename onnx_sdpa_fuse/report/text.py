@@ -1,10 +1,11 @@
 """The report as text: short by default, and with routes and objections if asked to explain."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterator, Sequence
 
 from onnx_sdpa_fuse.report.data import (
     Conversion,
     Declined,
+    Detail,
     FusedBlock,
     ReportData,
     Rewrite,
@@ -13,32 +14,76 @@ from onnx_sdpa_fuse.report.data import (
 )
 from onnx_sdpa_fuse.report.wrapping import count, grouped, paragraph, table
 
+_MOST_ROWS = 4  # Of the table of blocks, in a brief report.
 
-def render(report: ReportData, *, explain: bool = False, shown: Container[str] = ()) -> str:
-    """Notes in `shown` were printed for an earlier model, and are left out."""
-    notes = [note for note in report.notes if note not in shown]
-    sections = [
-        [_headline(report)],
-        _fused(report.fused, explain) + _rewrites(report.rewrites),
-        _conversion(report.float16, explain) if report.float16 else [],
-        _left("Left alone:", report.unfused),
-        _left("One node already:", report.kept),
-        _declined(report.declined),
-        _declined(report.near_misses) if explain else [],
-        [
-            line
-            for note in (_needs(report), _cuda_only(report), _capture(report, explain), *notes)
-            for line in paragraph(note)
-        ],
-    ]
+
+def render(report: ReportData, *, explain: bool = False) -> str:
+    sections = _in_full(report) if explain else _in_brief(report)
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
+def _in_brief(report: ReportData) -> list[list[str]]:
+    rows = _fused(report.fused, explain=False)
+    sentences = [_others(report), *warnings(report), _needs(report)]
+    return [
+        [_headline(report), *(f"  {row}" for row in rows if len(rows) <= _MOST_ROWS)],
+        [line for each in sentences for line in paragraph(each)],
+    ]
+
+
+def _in_full(report: ReportData) -> list[list[str]]:
+    sentences = (_domains(report), _needs(report), _capture(report), *report.notes)
+    return [
+        [_headline(report)],
+        _fused(report.fused, explain=True) + _rewrites(report.rewrites),
+        _conversion(report.float16) if report.float16 else [],
+        _left("Left alone:", report.unfused),
+        _left("One node already:", report.kept),
+        _declined(report.declined),
+        _declined(report.near_misses),
+        [line for each in sentences for line in paragraph(each)],
+    ]
+
+
+def warnings(report: ReportData) -> Iterator[str]:
+    """Yield what a user must know even if nothing else is read."""
+    attention = [each for each in report.unfused if each.is_attention]
+    yield from _first_reasons("Left alone", attention)
+    for group in grouped(report.declined, lambda each: each.kind):
+        yield from _first_reasons(f"No {group[0].kind}", group)
+    if report.float16 and report.float16.accepted_on_cosine:
+        yield _accepted_on_cosine(report.float16)
+    if report.float16 and not report.float16.has_given_inputs:
+        yield "The ranges for float16 come from made-up inputs. Real ones are safer: pass --inputs."
+    steps = any("cache" in block.features for block in report.fused)
+    if report.options.get("guards") is False or (steps and report.options.get("shared_cache")):
+        yield from filter(None, [_capture(report)])
+    yield from (note for note in report.notes if not isinstance(note, Detail))
+
+
+def _first_reasons(title: str, items: Sequence[Unfused | Declined]) -> list[str]:
+    first, *others = _reasons(items) or [""]
+    more = f" --explain gives {count(len(others), 'more reason')}." if others else ""
+    return [f"{title}: {first}{more}"] if first else []
+
+
+def _others(report: ReportData) -> str:
+    done = ["converted to float16"] if report.float16 else []
+    if report.rewrites:
+        done.append(f"made {count(len(report.rewrites), 'other rewrite')}, which --explain lists")
+    return f"Also {' and '.join(done)}." if done else ""
+
+
+def blocks_in(report: ReportData) -> int:
+    return len(report.fused) + sum(each.is_attention for each in report.unfused)
+
+
 def _headline(report: ReportData) -> str:
-    total = len(report.fused) + sum(each.is_attention for each in report.unfused)
-    if not total:
-        return "Nothing to fuse: the model has no attention that is written out."
-    return f"Fused {len(report.fused)} of {count(total, 'attention block')}."
+    if total := blocks_in(report):
+        return f"Fused {len(report.fused)} of {count(total, 'attention block')}."
+    if report.kept:
+        return "Nothing to fuse: the model's attention is fused already."
+    return "Nothing to fuse: the model has no attention that is written out."
 
 
 def _row(block: FusedBlock) -> tuple[str, ...]:
@@ -51,7 +96,7 @@ def _row(block: FusedBlock) -> tuple[str, ...]:
     return heads, size, block.dtype, scale, ", ".join((block.mask, *block.features)), block.operator
 
 
-def _fused(blocks: Sequence[FusedBlock], explain: bool) -> list[str]:
+def _fused(blocks: Sequence[FusedBlock], *, explain: bool) -> list[str]:
     groups = grouped(blocks, lambda block: (_row(block), explain and block.routes))
     if not groups:
         return []
@@ -81,29 +126,36 @@ def _route(route: RouteReport, block: FusedBlock) -> str:
     return f"{route.when}: {operator}{route.mask}, {kernel}{limit}"
 
 
-def _left(title: str, items: Sequence[Unfused | Declined]) -> list[str]:
-    lines = [title] if items else []
+def _reasons(items: Sequence[Unfused | Declined]) -> list[str]:
+    """Return one sentence for each group of items that stay for the same reason."""
+    found = []
     for first, *alike in grouped(items, lambda each: each.reason.replace(each.stopped_at, "")):
         names = f"'{first.name}'" + (f" and {len(alike)} alike" if alike else "")
         is_named = first.stopped_at == first.name or first.stopped_at in first.reason
         stop = "" if is_named else f", stopped at '{first.stopped_at}'"
-        lines += paragraph(f"{names}{stop}: {first.reason}", 2)
-    return lines
+        found.append(f"{names}{stop}: {first.reason}")
+    return found
+
+
+def _left(title: str, items: Sequence[Unfused | Declined]) -> list[str]:
+    lines = [line for reason in _reasons(items) for line in paragraph(reason, 2)]
+    return [title, *lines] if lines else []
 
 
 def _rewrites(rewrites: Sequence[Rewrite]) -> list[str]:
     groups = grouped(rewrites, lambda each: (each.kind, each.operator))
-    lines = (
-        f"{first.kind}: {1 + len(alike)}" + f", as {first.operator}" * bool(first.operator)
-        for first, *alike in groups
-    )
-    return [wrapped for line in lines for wrapped in paragraph(line[0].upper() + line[1:])]
+    lines = []
+    for first, *alike in groups:
+        title = first.kind[0].upper() + first.kind[1:]
+        operator = f", as {first.operator}" if first.operator else ""
+        lines += paragraph(f"{title}: {1 + len(alike)}{operator}")
+    return lines
 
 
-def _conversion(conversion: Conversion, explain: bool) -> list[str]:
+def _conversion(conversion: Conversion) -> list[str]:
     caches = f" So are {count(len(conversion.caches), 'cache')} among the inputs and outputs."
     lines = paragraph(
-        f"The model is float16 now.{caches * bool(conversion.caches)} The smallest headroom is"
+        f"The model is float16 now.{caches if conversion.caches else ''} The smallest headroom is"
         f" {conversion.smallest_headroom:.3g}x, at '{conversion.smallest_headroom_at}'."
     )
     for group in grouped(conversion.kept_in_float32, lambda each: each.reason):
@@ -114,7 +166,21 @@ def _conversion(conversion: Conversion, explain: bool) -> list[str]:
     advice = "" if conversion.has_given_inputs else " Real ones are better: pass --inputs."
     sets = count(len(conversion.inputs), "set")
     lines += paragraph(f"Ranges are measured, not proven, on {sets} of {origin} inputs.{advice}")
-    return lines + [line for each in conversion.inputs * explain for line in paragraph(each, 2)]
+    lines += [line for each in conversion.inputs for line in paragraph(each, 2)]
+    if conversion.pinned_choices:
+        choices = ", ".join(conversion.pinned_choices)
+        lines += paragraph(f"The trial compared scores, and not the choices of {choices}.")
+    if conversion.accepted_on_cosine:
+        lines += paragraph(_accepted_on_cosine(conversion))
+    return lines
+
+
+def _accepted_on_cosine(conversion: Conversion) -> str:
+    return (
+        f"In float16, an output is off by {conversion.largest_error:.2g} of its largest value,"
+        " which is above the limit. It was accepted on its cosine of"
+        f" {conversion.lowest_cosine:.4f}."
+    )
 
 
 def _declined(items: Sequence[Declined]) -> list[str]:
@@ -122,25 +188,29 @@ def _declined(items: Sequence[Declined]) -> list[str]:
     return [line for group in groups for line in _left(f"Not rewritten ({group[0].kind}):", group)]
 
 
-def _needs(report: ReportData) -> str:
+def _domains(report: ReportData) -> str:
     if not (report.fused or report.rewrites):
         return ""
     opset = f"opset {report.opset_after}"
-    opset += f", up from {report.opset_before}" * (report.opset_before != report.opset_after)
+    if report.opset_before != report.opset_after:
+        opset += f", up from {report.opset_before}"
     domains = [f"{each} ({opset})" if each == "ai.onnx" else each for each in report.domains]
-    return f"Uses {' and '.join(domains)}. Needs onnxruntime {report.oldest_onnxruntime} or later."
+    return f"Uses {' and '.join(domains)}."
 
 
-def _cuda_only(report: ReportData) -> str:
-    if not report.cuda_operators:
+def _needs(report: ReportData) -> str:
+    if report.oldest_onnxruntime is None:
         return ""
-    return "The result runs only on CUDA. For the CPU, make it with --device cpu."
+    return needs(report.oldest_onnxruntime, needs_cuda=bool(report.cuda_operators))
 
 
-def _capture(report: ReportData, explain: bool) -> str:
-    """Said to those who asked for a model without guards."""
-    is_wanted = report.options.get("guards") is False or report.options.get("shared_cache")
-    if not (report.fused and (explain or is_wanted)) or report.options.get("device") == "cpu":
+def needs(release: str, *, needs_cuda: bool) -> str:
+    cuda = ", and runs only on CUDA. For the CPU, pass --device cpu" if needs_cuda else ""
+    return f"Needs onnxruntime {release} or later{cuda}."
+
+
+def _capture(report: ReportData) -> str:
+    if not report.fused or report.options.get("device") == "cpu":
         return ""
     if report.cuda_graph_blocker is None:
         return "onnxruntime is expected to accept it for a CUDA graph."

@@ -14,6 +14,7 @@ from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.operators import PROJECTING_ATTENTION
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.report.data import (
+    Detail,
     Finding,
     FusedBlock,
     Kept,
@@ -132,9 +133,8 @@ def _notes(plan: Plan, options: Options) -> list[str]:
     kernels = [(route, _kernel(plan, route)) for route in plan.routes]
     notes = list(_limits(plan))
     if not block.is_half:
-        notes.append(
-            "In float32, fusing saves memory but little time. The gain comes with --float16."
-        )
+        note = "In float32, fusing saves memory but little time. The gain comes with --float16."
+        notes.append(Detail(note))
     elif context.is_steady:
         if any(kernel.ampere == "math" for _, kernel in kernels):
             notes.append("Before Hopper, a route on the math kernel can be slower than no fusion.")
@@ -144,9 +144,10 @@ def _notes(plan: Plan, options: Options) -> list[str]:
             " these blocks. If lengths vary, set the CUDA provider option sdpa_kernel=19."
         )
     elif options.lengths == "auto" and not (block.cache or block.has_fixed_cache):
-        notes.append(
+        note = (
             "Lengths are taken to vary. If only a few repeat, --lengths steady uses cuDNN on"
             " Hopper: about a quarter less time in attention, after 45 ms or more for each new"
             " shape."
         )
+        notes.append(Detail(note))
     return notes

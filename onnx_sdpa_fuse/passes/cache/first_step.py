@@ -18,9 +18,7 @@ from onnx_sdpa_fuse.symbolic.views import View
 
 
 def check_has_no_position_bias(block: Block) -> None:
-    mask = block.mask
-    only_hides = mask.band is not None or mask.levels is not None or mask.resembles is not None
-    if block.position_bias or not only_hides:
+    if not block.only_hides_keys:
         reason = (
             "It adds a position bias, as T5 and ALiBi do. On a shared cache, onnxruntime takes one"
             " only in its unfused kernel, which would gain nothing."

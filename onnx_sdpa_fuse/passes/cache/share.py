@@ -23,7 +23,7 @@ from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder
 from onnx_sdpa_fuse.passes.cache.first_step import check_has_no_position_bias, start_buffers
 from onnx_sdpa_fuse.passes.cache.positions import find_past_readers
-from onnx_sdpa_fuse.report.data import Finding, Rewrite
+from onnx_sdpa_fuse.report.data import Detail, Finding, NoEffect, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes import findings
@@ -79,7 +79,9 @@ def _proposal(analyses: Analyses) -> Proposal:
         return Proposal(["The cache is shared already, so --shared-cache changes nothing."])
     cached = [block for block in analyses.blocks if block.cache]
     if not cached and not analyses.interface.pasts:
-        unchanged = Proposal(["The model has no growing cache, so --shared-cache changes nothing."])
+        unchanged = Proposal(
+            [NoEffect("It has no growing cache, so --shared-cache changes nothing.")]
+        )
         return start_buffers(analyses) or unchanged
     if not cached and _can_share_as_it_is(analyses):
         note = "Its GroupQueryAttention nodes take a shared cache as they are, of any capacity."
@@ -285,13 +287,14 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
     block, backend = decoder.plans[0].block, decoder.plans[0].context.backend
     yield Rewrite("shared cache", name_of(block.node), operators.GROUP_QUERY)
     capacity = f"{decoder.capacity:,} positions"
-    yield f"Bind one buffer of {capacity} as each past and its present. {_how_full(decoder)}"
+    yield f"Bind one buffer of {capacity} as each past and its present."
+    yield _how_full(decoder) if decoder.mask is None else Detail(_how_full(decoder))
     if decoder.takes_one_token:
         yield "It has no causal mask, so it now takes exactly one token in each run."
     elif decoder.tokens.batch != 1 and decoder.tokens.length != 1 and not decoder.counts_by_row:
         yield "A batch above 1 takes several tokens only in its first run. Later, they give NaN."
     elif decoder.counts_by_row and backend.is_cuda:
-        yield "With --fast, or with a batch fixed at 1 in the export, steps run a faster kernel."
+        yield Detail("With --fast, or with a batch fixed at 1, steps run a faster kernel.")
     if decoder.slot_tables:
         yield "The positions must count each row's real tokens from 0. Any others give NaN."
     if decoder.window and decoder.mask:

@@ -10,7 +10,7 @@ from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.passes.padding.forms import form_of
 from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding
-from onnx_sdpa_fuse.report.data import Declined, Finding, Rewrite, RouteReport
+from onnx_sdpa_fuse.report.data import Declined, Finding, NoEffect, Rewrite, RouteReport
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes.findings import fused_block
@@ -49,10 +49,8 @@ def _groups(analyses: Analyses) -> list[list[Block]]:
     """Self-attention in which each real token sees a real key and no padded one, by its mask."""
     found: dict[object, list[Block]] = defaultdict(list)
     for block in analyses.blocks:
-        mask = block.bare_mask
-        is_self = block.queries == block.keys and not (block.cache or block.has_fixed_cache)
-        if mask.padding is not None and is_self:
-            found[mask.padding, block.node.graph].append(block)
+        if block.has_padded_tokens:
+            found[block.bare_mask.padding, block.node.graph].append(block)
     return list(found.values())
 
 
@@ -63,7 +61,7 @@ def _nothing_to_skip(analyses: Analyses) -> Finding:
             return Declined(_TITLE, name_of(block.node), name_of(block.node), reason)
     if any(kind(node) in operators.ATTENTIONS for node, _ in analyses.matches):
         return "Its attention is fused already, so --skip-padding changes nothing. Use the export."
-    return "No attention that is written out has a padding mask, so --skip-padding changes nothing."
+    return NoEffect("No attention has a padding mask, so --skip-padding changes nothing.")
 
 
 def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding]) -> Unpadding:
