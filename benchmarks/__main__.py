@@ -25,6 +25,7 @@ from . import (
     new_lengths,
     quantised,
     scaling,
+    speech,
     variants,
     whole,
 )
@@ -35,6 +36,7 @@ SUITES = {
     "models": whole,
     "lengths": new_lengths,
     "generation": generation,
+    "speech": speech,
     "cache": fixed_cache,
     "quantised": quantised,
     "scaling": scaling,
@@ -70,7 +72,7 @@ def main():
     suites = [
         SUITES[name]
         for name in given.suites or SUITES
-        if provider == CUDA or name not in ("lengths", "generation", "cache")
+        if provider == CUDA or name not in ("lengths", "generation", "speech", "cache")
     ]
 
     def wants(subject, variant):

@@ -1,6 +1,6 @@
-"""A Llama written directly in onnxruntime's fused operators: the speed that an export can reach.
+"""Decoders written directly in onnxruntime's fused operators: the speed that an export can reach.
 
-It is given the cache's length as numbers, and so computes nothing from a mask. It is only timed.
+They are given the cache's length as numbers, and compute nothing from a mask. They are only timed.
 """
 
 import itertools
@@ -76,12 +76,15 @@ class _Writer:
         for layer in range(sizes.layers):
             normed, stream = self._summed_and_normed(self._attention(normed, layer), stream)
             normed, stream = self._summed_and_normed(self._feed_forward(normed), stream)
-        logits = self._linear(normed, sizes.width, sizes.vocabulary)
+        return self._with_head(normed)
+
+    def _with_head(self, normed):
+        logits = self._linear(normed, self._sizes.width, self._sizes.vocabulary)
         logits.name, logits.dtype = "logits", _HALF
         graph = ir.Graph(
             self._inputs,
             [logits, *self._presents],
-            nodes=nodes.nodes,
+            nodes=self._nodes.nodes,
             initializers=self._weights,
             opset_imports={"": 20, _MICROSOFT: 1},
             name="by hand",
@@ -91,3 +94,62 @@ class _Writer:
 
 def decoder_by_hand(decoder):
     return _Writer(decoder).model()
+
+
+class _WhisperWriter(_Writer):
+    def _closed(self, rows, inputs, stream):
+        """The last linear layer of a branch, with its bias, its residual and the next norm."""
+        width = self._sizes.width
+        normed, _, _, stream = self._nodes.node(
+            "SkipLayerNormalization",
+            *(self._linear(rows, inputs, width), stream, *(self._weight(width) for _ in range(3))),
+            domain=_MICROSOFT,
+            outputs=(True, False, False, True),
+        )
+        return normed, stream
+
+    def _biased(self, normed, width):
+        product = self._linear(normed, self._sizes.width, width)
+        return self._nodes.op("Add", product, self._weight(width))
+
+    def _cached(self, layer, side):
+        shape = ["batch", self._sizes.heads, side, self._sizes.head_size]
+        names = (f"past_key_values.{layer}.{side}.{part}" for part in ("key", "value"))
+        self._inputs += (pair := [ir.val(name, _HALF, shape) for name in names])
+        return pair
+
+    def _layer(self, layer, normed, stream):
+        sizes, nodes = self._sizes, self._nodes
+        past = self._cached(layer, "decoder")
+        rows, *present = nodes.node(
+            "GroupQueryAttention",
+            *(self._biased(normed, 3 * sizes.width), None, None, *past, *self._inputs[1:3]),
+            domain=_MICROSOFT,
+            outputs=3,
+            num_heads=sizes.heads,
+            kv_num_heads=sizes.heads,
+        )
+        for value, old in zip(present, past, strict=True):
+            value.name, value.dtype = old.name.replace("past_key_values", "present"), _HALF
+        self._presents += present
+        normed, stream = self._closed(rows, sizes.width, stream)
+        operands = self._biased(normed, sizes.width), *self._cached(layer, "encoder")
+        rows = nodes.call(f"{_MICROSOFT}.MultiHeadAttention", *operands, num_heads=sizes.heads)
+        normed, stream = self._closed(rows, sizes.width, stream)
+        wide = self._linear(normed, sizes.width, sizes.inner)
+        active = nodes.call(f"{_MICROSOFT}.BiasGelu", wide, self._weight(sizes.inner))
+        return self._closed(active, sizes.inner, stream)
+
+    def model(self):
+        sizes, nodes = self._sizes, self._nodes
+        stream = nodes.op("Gather", self._weight(sizes.vocabulary, sizes.width), self._inputs[0])
+        normed = nodes.op("LayerNormalization", stream, *map(self._weight, [sizes.width] * 2))
+        for layer in range(sizes.layers):
+            normed, stream = self._layer(layer, normed, stream)
+        return self._with_head(normed)
+
+
+def whisper_by_hand(decoder):
+    """It adds no positions, and its vocabulary is rounded up to a multiple of 8."""
+    rounded = decoder._replace(vocabulary=decoder.vocabulary + -decoder.vocabulary % 8)
+    return _WhisperWriter(rounded).model()

@@ -41,6 +41,7 @@ WAYS = (
     Way("layers"),
     Way("layers shared-cache", shares_buffer=True),
     Way("layers shared-cache", shares_buffer=True, is_captured=True),
+    Way("fast shared-cache", shares_buffer=True, is_captured=True),
     Way(ONE_ROW, shares_buffer=True, is_captured=True),
     Way("unfused"),
     Way("by hand"),

@@ -45,7 +45,7 @@ def _exported(subject, dtype):
 
 def _options(subject, variant):
     if "shared-cache" in variant:
-        return {"layers": True, "shared_cache": DECODERS[subject].prompt + STEPS}
+        return {variant.split()[0]: True, "shared_cache": DECODERS[subject].prompt + STEPS}
     return {"float16": True} if variant == "from float32" else _OPTIONS[variant]
 
 

@@ -32,6 +32,11 @@ class _Stateless(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)), **settings)[0]
 
 
+def _fill(cache, layer, key, value):
+    cache.update(key[:, :, :0], value[:, :, :0], layer)
+    cache.layers[layer].keys, cache.layers[layer].values = key, value
+
+
 class _Cached(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -41,10 +46,27 @@ class _Cached(torch.nn.Module):
         ids, mask, positions, *past = inputs
         cache = transformers.DynamicCache()
         for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(key[:, :, :0], value[:, :, :0], layer)
-            cache.layers[layer].keys, cache.layers[layer].values = key, value
+            _fill(cache, layer, key, value)
         result = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
         return result[0], *(each for layer in cache.layers for each in (layer.keys, layer.values))
+
+
+class _WhisperStep(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.decoder, self.head = model.model.decoder, model.proj_out
+
+    def forward(self, inputs):
+        ids, *past = inputs
+        own, cross = transformers.DynamicCache(), transformers.DynamicCache()
+        for layer in range(len(past) // 4):
+            tensors = iter(past[4 * layer : 4 * layer + 4])
+            _fill(own, layer, next(tensors), next(tensors))
+            _fill(cross, layer, next(tensors), next(tensors))
+        cache = transformers.EncoderDecoderCache(own, cross)
+        # The encoder's keys are in the cache, so its states are not read.
+        states = self.decoder(ids, encoder_hidden_states=past[2][:, 0], past_key_values=cache)[0]
+        return self.head(states), *(e for layer in own.layers for e in (layer.keys, layer.values))
 
 
 class Export(NamedTuple):
@@ -118,3 +140,17 @@ def with_cache(model):
     axes = [{0: "batch", 1: name} for name in ("length", "total", "length")]
     axes += [{0: "batch", 2: "past"}] * len(parts)
     return Export(_Cached(model), inputs, axes, ["logits", *(f"present.{part}" for part in parts)])
+
+
+def whisper_step(model):
+    """Whisper's later steps, with the inputs and outputs that optimum gives them."""
+    config, inputs = model.config, {"input_ids": torch.ones(2, 3, dtype=torch.int64)}
+    heads, axes, outputs = config.decoder_attention_heads, [{0: "batch", 1: "length"}], ["logits"]
+    for layer in range(config.decoder_layers):
+        for side, length in (("decoder", 5), ("encoder", 7)):
+            for part in ("key", "value"):
+                shape = (2, heads, length, config.d_model // heads)
+                inputs[f"past_key_values.{layer}.{side}.{part}"] = torch.zeros(shape)
+                axes.append({0: "batch", 2: side})
+        outputs += [f"present.{layer}.decoder.{part}" for part in ("key", "value")]
+    return Export(_WhisperStep(model), inputs, axes, outputs)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ import pytest
 
 from onnx_sdpa_fuse import pipeline
 from onnx_sdpa_fuse.check.sessions import CUDA
-from onnx_sdpa_fuse.cli import main
+from onnx_sdpa_fuse.cli import main, terminal
 from tests.support import MODELS, PROVIDER, ROOT, count, parse, rule
 
 ENCODER, DECODER = str(MODELS / "encoder.onnx"), str(MODELS / "decoder.onnx")
@@ -32,7 +33,7 @@ def test_alike_blocks_share_a_row(capsys):
     assert main([DECODER]) == 0
     captured = capsys.readouterr()
     assert captured.out.startswith("Fused 2 of 2 attention blocks.")
-    rows = [line.split() for line in captured.out.splitlines() if line[:1].isdigit()]
+    rows = [line.split() for line in captured.out.splitlines() if line.strip()[:1].isdigit()]
     assert rows == [
         ["2", "4/2", "16", "float32", "1/sqrt(d)", "causal", "+", "padding,", "cache", "Attention"]
     ]
@@ -49,18 +50,67 @@ def test_output_is_short_unless_asked_to_explain(capsys):
     main([DECODER])
     short = capsys.readouterr().out
     assert len(short.splitlines()) <= 12
-    for words in ("Rotary embedding: 4", "com.microsoft", "onnxruntime 1.28", "float16"):
+    for words in ("4 other rewrites", "onnxruntime 1.28", "Next: --fast"):
         assert words in short
     main([DECODER, "--explain"])
     long = capsys.readouterr().out
-    for words in ("if unpadded", "not com.microsoft.GroupQueryAttention"):
+    for words in ("Rotary embedding: 4", "if unpadded", "not com.microsoft.GroupQueryAttention"):
         assert (words in short, words in long) == (False, True)
 
 
-@pytest.mark.parametrize(("device", "expected"), [("cuda", 1), ("cpu", 0)])
-def test_a_note_shows_once_for_a_folder_and_only_for_its_device(device, expected, capsys):
-    main([str(MODELS), "--device", device])
+@pytest.mark.parametrize(("device", "expected"), [("cuda", 3), ("cpu", 0)])
+def test_a_note_shows_only_for_its_device(device, expected, capsys):
+    main([str(MODELS), "--device", device, "--explain"])
     assert capsys.readouterr().out.count("In float32") == expected
+
+
+@pytest.mark.parametrize(("model", "flag"), [(ENCODER, "skip-padding"), (DECODER, "shared-cache")])
+def test_the_usual_command_prints_twenty_lines_and_ends_with_the_next_step(model, flag, capsys):
+    assert main([model, "--fast", "--verify", "--benchmark"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 20
+    assert {"Fused", "Verified", "Speed-up", "Needs"} <= {each.split(" ")[0] for each in lines}
+    assert lines[-1].startswith("Next:") and f"--{flag}" in lines[-1]
+
+
+def test_a_flag_that_was_given_is_no_next_step(capsys):
+    assert main([ENCODER, "--layers", "--skip-padding"]) == 0
+    assert "Next:" not in capsys.readouterr().out
+
+
+def test_a_folder_gets_a_table_with_a_row_for_each_file(tmp_path, capsys):
+    flags = ["--fast", "--device", "cpu", "--skip-padding", "--verify"]
+    assert main([str(MODELS), str(tmp_path / "out"), *flags]) == 0
+    printed = capsys.readouterr().out
+    rows = [line.split() for line in printed.splitlines() if "MiB" in line]
+    assert [(row[0], row[1], row[6]) for row in rows] == [
+        (f"{name}.onnx", "2", "passed") for name in ("decoder", "encoder", "vision")
+    ]
+    assert printed.count("Needs onnxruntime") == 1 and "changes nothing" not in printed
+
+
+def test_a_long_run_logs_a_line_for_each_model_and_stage(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "QUIET_SECONDS", 0)
+    assert main([str(MODELS), "--verify"]) == 0
+    lines = capsys.readouterr().err.splitlines()
+    assert lines.count("vision.onnx: Running the fused model") == 1
+    assert len(lines) == len(set(lines))
+
+
+def test_what_is_not_exported_yet_is_told_how(tmp_path, capsys):
+    (tmp_path / "model.safetensors").write_bytes(bytes(64))
+    for source in ("openai/whisper-tiny", tmp_path, tmp_path / "model.safetensors"):
+        assert main([str(source)]) == 2
+        assert "optimum-cli export onnx --model" in capsys.readouterr().err
+    assert main(["missing.onnx"]) == 2
+    assert "optimum" not in capsys.readouterr().err
+
+
+def test_help_starts_with_the_usual_flags(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    flags = re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert flags[:4] == ["--fast", "--device", "--verify", "--benchmark"]
 
 
 def test_model_without_attention_is_written_with_a_notice(saved, tmp_path, capsys):
@@ -170,7 +220,7 @@ def test_mismatch_names_the_block_and_writes_nothing(tmp_path, monkeypatch, caps
 
 def test_given_inputs_and_sizes(tmp_path, capsys):
     np.savez(feeds := tmp_path / "feeds.npz", input_ids=np.ones((5, 6), np.int64))
-    assert main([ENCODER, "--verify", "--inputs", str(feeds)]) == 0
+    assert main([ENCODER, "--verify", "--inputs", str(feeds), "--explain"]) == 0
     assert "batch=5, length=6, left-padded, given inputs" in capsys.readouterr().out
     assert main([ENCODER, "--benchmark", "--dim", "length=20"]) == 0
     assert "length=20" in capsys.readouterr().out
@@ -179,10 +229,10 @@ def test_given_inputs_and_sizes(tmp_path, capsys):
     assert main([ENCODER, "--verify", "--inputs", ENCODER]) == 2
 
 
-def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
+def test_on_a_terminal_progress_rewrites_one_line(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     main([ENCODER])
-    assert "\r\x1b[KLooking for attention" in capsys.readouterr().err
+    assert "\r\x1b[Kencoder.onnx: Looking for attention" in capsys.readouterr().err
 
 
 def test_fusing_needs_no_onnxruntime_and_verify_names_the_extra():

@@ -26,7 +26,8 @@ def saved(model, path):
 def test_the_report_says_what_stayed_and_how_that_is_known(tmp_path, capsys):
     source = saved(between_layers(SCALED, k=1e6, w=(WIDTH, WIDTH)), tmp_path / "in.onnx")
     output, report = tmp_path / "out.onnx", tmp_path / "report.json"
-    assert main([source, str(output), "--float16", "--verify", "--report", str(report)]) == 0
+    flags = ["--float16", "--verify", "--explain", "--report", str(report)]
+    assert main([source, str(output), *flags]) == 0
     text = " ".join(capsys.readouterr().out.split())
     for words in ("float32, for large values: 2", "headroom", "not proven", "--inputs", "cosine"):
         assert words in text

@@ -127,7 +127,10 @@ def _pays(value: ir.Value, folded: _Folded, nodes: dict[ir.Node, None]) -> bool:
         kind(node) in operators.MIXING and role_of(node, index) == "weights"
         for node, index in value.uses()
     )
-    return is_matrix or not any(_stays(source, nodes) for source in folded.sources)
+    is_rearranged = kind(value.producer()) != "Cast"
+    return (is_matrix and is_rearranged) or not any(
+        _stays(source, nodes) for source in folded.sources
+    )
 
 
 def _stays(source: ir.Value, nodes: dict[ir.Node, None]) -> bool:

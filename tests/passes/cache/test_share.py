@@ -177,7 +177,7 @@ def test_a_configuration_left_by_an_earlier_run_gets_a_warning(tmp_path, capsys)
     (source / "config.json").write_text('{"eos_token_id": 2}')
     for flags, is_stale in (([], False), (["--shared-cache", "16"], False), ([], True)):
         assert main([str(source), str(tmp_path / "out"), *flags]) == 0
-        assert ("is for a shared cache" in capsys.readouterr().out) == is_stale
+        assert ("is for a shared cache" in " ".join(capsys.readouterr().out.split())) == is_stale
 
 
 def test_a_folder_gets_a_configuration_for_genai(tmp_path, capsys):

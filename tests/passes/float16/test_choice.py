@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import FuseError
+from onnx_sdpa_fuse.report.text import render
 from tests.passes.float16.models import WIDTH, between_layers, build
 from tests.passes.float16.support import cast_pairs, converted, kept, stored_types
 
@@ -121,7 +122,7 @@ def test_given_inputs_decide_the_range():
     loud = np.random.default_rng(0).standard_normal((2, 5, WIDTH), np.float32) * 300
     _, report = converted(model, inputs={"x": loud})
     assert set(kept(report)) == {"u", "v"}
-    assert "given inputs" in str(report)
+    assert "given inputs" in render(report, explain=True)
     assert "pass --inputs" not in str(report)
 
 
@@ -129,8 +130,8 @@ def test_the_report_gives_the_smallest_headroom_and_its_source():
     model = between_layers("z = Mul(h, k)", k=1000.0, w_in=np.eye(WIDTH), w_out=np.eye(WIDTH) / 9)
     _, report = converted(model, inputs={"x": np.full((1, 1, WIDTH), -4, np.float32)})
     assert report.float16.smallest_headroom == pytest.approx(65504 / 4000)
-    assert "headroom is 16.4x, at 'z'" in " ".join(str(report).split())
-    assert "Real ones are better" in " ".join(str(converted(model)[1]).split())
+    assert "headroom is 16.4x, at 'z'" in " ".join(render(report, explain=True).split())
+    assert "Real ones are safer" in " ".join(str(converted(model)[1]).split())
 
 
 def test_a_model_whose_layers_all_overflow_is_refused():
