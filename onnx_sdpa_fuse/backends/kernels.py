@@ -27,6 +27,8 @@ LONG_TENSORRT_HEADS = (16, 32, 40, 64, 80, 128, 160, 256)
 SHORTEST_EFFICIENT = 256
 # For packed inputs, onnxruntime takes flash attention only from this length.
 SHORTEST_PACKED_FLASH = 513
+# The head sizes and the groups of GroupQueryAttention's own kernel for a step on a shared cache.
+STEP_KERNEL_HEADS, STEP_KERNEL_GROUPS = (64, 128, 256), (1, 2, 4, 8, 16, 32)
 
 
 class Kernel(NamedTuple):

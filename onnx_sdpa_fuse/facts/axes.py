@@ -144,7 +144,7 @@ def _gathered_nd(node: ir.Node, index: int, facts: Facts) -> AxisMap:
 
 
 def _matrix_product(node: ir.Node, index: int, facts: Facts) -> AxisMap:
-    """Rows survive from the first factor, and the axes before the matrices from both."""
+    """Rows survive from the first factor, columns from the second, and leading axes from both."""
     is_transposed = any(attribute(node, name) for name in ("transA", "transBatchA", "transBatchB"))
     if is_transposed or min(facts.rank(operand(node, each)) for each in (0, 1)) < 2:
         raise UnprovenError(f"{label(node)} is no plain product of rows and a matrix")
@@ -153,7 +153,8 @@ def _matrix_product(node: ir.Node, index: int, facts: Facts) -> AxisMap:
         case "data":
             return _aligned(node, index, facts, [rank - 1])
         case "weights":
-            return _aligned(node, index, facts, [rank - 2, rank - 1])
+            mixed = [rank - 2, rank - 1] if attribute(node, "transB") else [rank - 2]
+            return _aligned(node, index, facts, mixed)
     return _aligned(node, index, facts)
 
 

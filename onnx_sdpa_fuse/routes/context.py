@@ -5,7 +5,6 @@ from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, exceeds_the_grid, is_a
 from onnx_sdpa_fuse.graph.queries import ancestors, record_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
-from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes.plan import Context
@@ -35,7 +34,6 @@ def context_of(
         mask_readers=mask_readers,
         sorts_tokens=sorts_tokens,
         is_decoding=is_decoding,
-        cuts_launches=options.fuses_layers and backend.is_cuda and backend.has(STANDARD_ATTENTION),
         needs_gain=not backend.always_gains and options.target == "auto",
         opset=analyses.opset,
         opset_objection=analyses.opset_objection,

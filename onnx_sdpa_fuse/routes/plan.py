@@ -84,7 +84,6 @@ class Context:
     guards: bool
     mask_readers: int  # How many blocks share the cost of this block's guards, counting itself.
     sorts_tokens: bool  # Whether they stand in a region whose tokens may be reordered.
-    cuts_launches: bool  # Whether a decoding step gets a route of its own.
     is_decoding: bool  # Whether it stands beside a shared cache, and so mostly has one query.
     needs_gain: bool  # Whether an operator with a drawback is no better than no fusion.
     opset: int

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.refusals import Refusal
@@ -75,8 +74,6 @@ def _drawbacks(target: Target, block: Block, form: MaskForm, context: Context) -
 def _objections(target: Target, block: Block, form: MaskForm, context: Context) -> list[str]:
     found = context.backend.objections(target.operator, block.dtype)
     found += target.objections(block, form, context)
-    if form.takes_feeders and target.operator != operators.GROUP_QUERY:
-        found.append("it does not rotate, or take query, key and value in one tensor")
     if context.needs_gain:
         found = found or _drawbacks(target, block, form, context)
     if not found and not context.guards and (form.conditions or target.conditions(block, form)):
@@ -121,8 +118,7 @@ def _general_routes(block: Block, context: Context, targets: tuple[Target, ...])
 
 def _no_operator(block: Block, context: Context, targets: tuple[Target, ...]) -> str:
     fast_forms = mask_forms.fast_forms(block, context)
-    forms = (each.forms[0] for each in fast_forms if not each.forms[0].takes_feeders)
-    best = next(forms, MaskForm(bias=True))
+    best = next((each.forms[0] for each in fast_forms), MaskForm(bias=True))
     clauses = []
     for target in targets:
         found = _objections(target, block, best, context)

@@ -42,7 +42,6 @@ def fast_forms(block: Block, context: Context) -> Iterator[FastForms]:
     elif mask.band == Band():
         yield from _padded(block, context, unpadded, _by_length(block, context))
     elif mask.band is not None:
-        yield from _step(block, context, mask.band, unpadded)
         yield from _causal(block, context, mask.band, unpadded)
     elif mask.reach is not None:
         yield from _in_chunks(block, context, unpadded)
@@ -114,30 +113,6 @@ def _in_chunks(
     padded = _by_length(block, context)[:1] if block.is_half else []
     conditions = padded[0].conditions if padded else unpadded
     yield FastForms([MaskForm((*is_long, *conditions), bias=True, chunks=True)])
-
-
-def _step(
-    block: Block, context: Context, band: Band, conditions: tuple[Condition, ...]
-) -> Iterator[FastForms]:
-    """One token onto a past, in the fewest launches."""
-    if context.cuts_launches and block.cache and (block.rotary or block.joined_qkv):
-        # In a first prompt, the CPU's kernel would rotate every row by the position of the first.
-        limits = (_one_query(block), AtMost(1, block.past, "a past"))
-        tests = (
-            *conditions,
-            *(each for each in limits if not sizes.at_most(each.small, each.large)),
-        )
-        yield FastForms(
-            [
-                MaskForm(
-                    tests,
-                    offset=band.offset,
-                    window=band.window,
-                    one_query=True,
-                    takes_feeders=True,
-                )
-            ]
-        )
 
 
 def _causal(

@@ -87,6 +87,8 @@ class _Emitter:
         if decoder.mask is not None:
             view = self._facts.view(positions).with_rank(2) if positions else None
             reader = MaskReader(builder, decoder.mask, self._tokens, decoder.capacity)
+            if decoder.slot_tables and view is not None:
+                return reader.quick_fill(view, decoder.window)
             return reader.fill(view, decoder.window)
         if positions is None:
             past = ir.val(PAST_LENGTH, INT64, [1])
@@ -192,10 +194,8 @@ class _Emitter:
     def _spoiled_by_problems(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
         builder, fill = self._builder, self._fill
         problems = list(fill.problems)
-        if self._decoder.slot_tables and fill.miscounts is not None:
-            problems.append(fill.miscounts)
         if self._is_batch_prompt != 0:
-            has_past = builder.cast(builder.op("ReduceMax", fill.real_past), BOOL)
+            has_past = builder.cast(builder.sum(fill.real_past), BOOL)
             problems.append(builder.op("And", has_past, self._flag(self._is_batch_prompt)))
         if not problems:
             return rows

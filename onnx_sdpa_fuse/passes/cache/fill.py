@@ -24,7 +24,6 @@ class Fill(NamedTuple):
     real_new: ir.Value | None  # [batch, length]: 1 at the new tokens that are real. None: all are.
     # Booleans of one element. Each is true if the inputs are of a kind that cannot be served.
     problems: list[ir.Value]
-    miscounts: ir.Value | None = None  # Whether the positions do not count the real tokens.
 
 
 def from_length(builder: Builder, past: ir.Value, tokens: Tokens, capacity: int) -> Fill:
@@ -46,7 +45,8 @@ class MaskReader:
     def __init__(self, builder: Builder, mask: TokenMask, tokens: Tokens, capacity: int) -> None:
         self._builder, self._mask, self._tokens, self._capacity = builder, mask, tokens, capacity
         _, self._width = mask.tensor.view.shape
-        self._real = builder.cast(order.differs(builder, mask, 1 - mask.visible), FLOAT)
+        is_real = builder.converted(mask.tensor.view, mask.tensor.dtype, BOOL)
+        self._real = builder.cast(is_real if mask.visible else builder.op("Not", is_real), FLOAT)
         self._steps = builder.op("Range", *map(builder.scalar, (-tokens.length, 0, 1)))
 
     def fill(self, positions: View | None, window: int | None) -> Fill:
@@ -54,17 +54,43 @@ class MaskReader:
         numbers = builder.op("Range", *map(builder.scalar, (1, self._width + 1, 1)))
         numbered = builder.op("Mul", self._real, builder.cast(numbers, FLOAT))
         lasts = builder.reduce("ReduceMax", numbered, 1)  # Where each row's real tokens end.
-        ends, miscounts = self._likely_ends(lasts), None
-        end = ends[0]
-        if positions is not None:
-            end, miscounts = self._agreeing_end(ends, lasts, positions)
+        ends = self._likely_ends(lasts)
+        end = ends[0] if positions is None else self._agreeing_end(ends, lasts, positions)
         columns = builder.op("Add", self._steps, builder.cast(end, INT64))
         new = builder.op("Gather", self._real, columns, axis=1)
         before = builder.op("Sub", builder.sum(self._real, 1), builder.sum(new, 1))
+        return Fill(columns, self._flat(before), new, self._problems(end, window))
+
+    def quick_fill(self, positions: View, window: int | None) -> Fill:
+        """The same in half the launches, for positions that count each row's real tokens.
+
+        The new tokens are taken to end with the mask's last real one. Where that is wrong, either
+        the positions disagree, or a run of several tokens onto a past seems to hold padding.
+        """
+        builder, length, one = self._builder, self._tokens.length, self._builder.scalar(1)
+        numbers = builder.op("Range", one, builder.op("Add", self._width_or_failure(), one), one)
+        numbered = builder.op("Mul", self._real, builder.cast(numbers, FLOAT))
+        last = builder.cast(builder.op("ReduceMax", numbered, keepdims=0), INT64)
+        end = builder.op("Max", last, builder.on_device(length))
+        columns = builder.op("Add", self._steps, end)
+        counted = builder.op("CumSum", self._real, one, exclusive=1)
+        new, expected = (builder.op("Gather", v, columns, axis=1) for v in (self._real, counted))
+        before = builder.slice(expected, 1, 0, 1)
+        errors = builder.op("Sub", expected, builder.cast(builder.view(positions), FLOAT))
+        is_chunk = self._number(sizes.derive("min", length - 1, 1))
+        # At a real token, its position counts. At padding, the past of a run of several tokens.
+        wrong = builder.op(
+            "Where", builder.cast(new, BOOL), errors, builder.op("Mul", before, is_chunk)
+        )
+        is_wrong = builder.cast(builder.sum(builder.op("Abs", wrong)), BOOL)
+        problems = [is_wrong, *self._problems(builder.cast(end, FLOAT), window)]
+        return Fill(columns, self._flat(before), new, problems)
+
+    def _problems(self, end: ir.Value, window: int | None) -> list[ir.Value]:
         problems = [self._has_holes_in_reach(end, window)] if window else []
         if self._mask.tensor.dtype.is_floating_point():
-            problems += filter(None, [order.holds_other_numbers(builder, self._mask)])
-        return Fill(columns, self._flat(before), new, problems, miscounts)
+            problems += filter(None, [order.holds_other_numbers(self._builder, self._mask)])
+        return problems
 
     def _flat(self, value: ir.Value) -> ir.Value:
         return self._builder.op("Reshape", value, self._builder.shape((-1,)))
@@ -72,15 +98,19 @@ class MaskReader:
     def _number(self, size: Size) -> ir.Value:
         return self._builder.cast(self._builder.on_device(size), FLOAT)
 
-    def _checked_width(self) -> ir.Value:
+    def _width_or_failure(self) -> ir.Value:
         """Return the width, through a node that fails on the host if it exceeds the capacity."""
-        builder, one = self._builder, self._builder.scalar(1)
+        builder = self._builder
         excess = sizes.derive("max", self._width - self._capacity, 0)
         if self._tokens.batch == 1:
             # The operator would take a prompt of the whole capacity to have no holes.
             excess += sizes.derive("max", self._tokens.length + 1 - self._capacity, 0)
         width = builder.op("Gather", builder.shape((self._width,)), builder.scalar(excess))
         name_failure(width, "the attention mask is wider than the shared cache")
+        return width
+
+    def _checked_width(self) -> ir.Value:
+        builder, width, one = self._builder, self._width_or_failure(), self._builder.scalar(1)
         return builder.cast(builder.op("Range", width, builder.op("Add", width, one), one), FLOAT)
 
     def _likely_ends(self, lasts: ir.Value) -> list[ir.Value]:
@@ -97,10 +127,8 @@ class MaskReader:
         )
         return [builder.op("Where", reaches_the_end, self._checked_width(), if_filled), if_filled]
 
-    def _agreeing_end(
-        self, ends: list[ir.Value], lasts: ir.Value, positions: View
-    ) -> tuple[ir.Value, ir.Value]:
-        """Return the first end at which the positions count the real tokens, and whether none does.
+    def _agreeing_end(self, ends: list[ir.Value], lasts: ir.Value, positions: View) -> ir.Value:
+        """Return the first end at which the positions count the real tokens, or else the first.
 
         Besides `ends`, the new tokens may end in padding, after the last real token.
         """
@@ -118,9 +146,7 @@ class MaskReader:
         errors = builder.op("Mul", real, builder.op("Abs", builder.op("Sub", expected, given)))
         worst = builder.reduce("ReduceMax", builder.reduce("ReduceMax", errors, 2), 0)
         is_wrong = self._flat(builder.op("Min", worst, builder.constant(1)))
-        first = builder.op("ArgMin", is_wrong)
-        miscounts = builder.cast(builder.op("Gather", is_wrong, first), BOOL)
-        return builder.op("Gather", candidates, first), miscounts
+        return builder.op("Gather", candidates, builder.op("ArgMin", is_wrong))
 
     def _end_in_padding(self, lasts: ir.Value, positions: ir.Value) -> ir.Value:
         """Return the end, if each row's last real token is the first new one with its position."""

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block, NotAttention
+from onnx_sdpa_fuse.backends.kernels import STEP_KERNEL_GROUPS, STEP_KERNEL_HEADS
 from onnx_sdpa_fuse.backends.releases import SHARED_CACHE
 from onnx_sdpa_fuse.errors import ConversionError
 from onnx_sdpa_fuse.facts.bias import Band, Tensor, TokenMask
@@ -19,6 +20,7 @@ from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, kind, label, name
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH, find_first_step_buffers
+from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder
 from onnx_sdpa_fuse.passes.cache.first_step import check_has_no_position_bias, start_buffers
@@ -205,7 +207,7 @@ def _plan(block: Block, form: MaskForm, analyses: Analyses, *, may_rotate: bool)
     check_can_be_fused(block, analyses.options)
     target = TARGETS[operators.GROUP_QUERY]
     context = context_of(block, analyses, mask_readers=1)
-    context = dataclasses.replace(context, is_steady=analyses.options.lengths == "steady")
+    context = dataclasses.replace(context, is_steady=_takes_cudnn(block, analyses.options))
     objections = target.objections(block, form, context)
     if any(isinstance(each.factor, Tensor) for each in block.query_scales):
         objections.append("a factor on its query differs by token")
@@ -215,6 +217,19 @@ def _plan(block: Block, form: MaskForm, analyses: Analyses, *, may_rotate: bool)
         form = dataclasses.replace(form, takes_feeders=False)
     route = Route(target.operator, form, target.changes(block, form, context))
     return Plan(block, context, (route,))
+
+
+def _takes_cudnn(block: Block, options: Options) -> bool:
+    """cuDNN plans once for all steps, and once for each new length of a prompt.
+
+    That pays where the steps would otherwise run on flash attention, which is slower on them.
+    """
+    if options.lengths != "auto":
+        return options.lengths == "steady"
+    group = block.heads // block.kv_heads
+    return options.fast and not (
+        block.head_size in STEP_KERNEL_HEADS and group in STEP_KERNEL_GROUPS
+    )
 
 
 def _mask(block: Block, analyses: Analyses) -> TokenMask | None:
@@ -296,7 +311,12 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
     elif decoder.counts_by_row and backend.is_cuda:
         yield Detail("With --fast, or with a batch fixed at 1, steps run a faster kernel.")
     if decoder.slot_tables:
-        yield "The positions must count each row's real tokens from 0. Any others give NaN."
+        yield (
+            "Positions must count each row's real tokens from 0, and only the first run of several"
+            " tokens may hold padding. Other inputs give NaN."
+        )
+    if decoder.plans[0].context.is_steady and block.is_half and backend.is_cuda:
+        yield "On Hopper, each new length of a prompt costs 45 ms. --lengths varying avoids that."
     if decoder.window and decoder.mask:
         yield f"Past {decoder.window:,} tokens, padding between real tokens makes the outputs NaN."
     if not block.is_half and backend.is_cuda:

@@ -68,6 +68,11 @@ _POSITIONS = {
         real_counts = Mul(counts, ones) start = Unsqueeze(past, at0)
         places = Slice(real_counts, start, far, at1)""",
 }
+# As transformers 4 writes it: the frequencies are the first factor of a product.
+_MULTIPLIED_ANGLES = """numbers = Cast <to = 1> (places) row = Unsqueeze(numbers, at1)
+    steps = Unsqueeze(frequencies, last) outer = MatMul(steps, row)
+    halves = Transpose <perm = [0, 2, 1]> (outer) angles = Concat <axis = -1> (halves, halves)
+    cos3 = Cos(angles) sin3 = Sin(angles)"""
 _COMPUTED_ANGLES = """numbers = Cast <to = 1> (places) column = Unsqueeze(numbers, last)
     halves = Mul(column, frequencies) angles = Concat <axis = -1> (halves, halves)
     cos3 = Cos(angles) sin3 = Sin(angles)"""
@@ -110,7 +115,8 @@ def _embedding(design):
     if design.embedding == "learned":
         return [*lines, "placed = Gather(learned, places) x0 = Add(embedded, placed)"]
     if "rotary" in design.embedding:
-        lines.append(_STORED_ANGLES if design.embedding == "stored rotary" else _COMPUTED_ANGLES)
+        spellings = {"stored rotary": _STORED_ANGLES, "rotary": _MULTIPLIED_ANGLES}
+        lines.append(spellings.get(design.embedding, _COMPUTED_ANGLES))
         lines.append("cos = Unsqueeze(cos3, at1) sin = Unsqueeze(sin3, at1)")
     return [*lines, "x0 = Identity(embedded)"]
 

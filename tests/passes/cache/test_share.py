@@ -66,6 +66,27 @@ def test_a_mask_that_is_reshaped_to_the_batch_of_the_ids():
         assert_close(*pair, 1e-4)
 
 
+def test_the_length_of_the_past_may_be_added_to_a_count_of_the_tokens():
+    """M2M100 and NLLB find their positions in this way."""
+    counting = "signs = Sign(input_ids) counts = CumSum(signs, one) counted = Add(counts, past)"
+    model = decoder(
+        ("placed = Gather(places, queries)", f"{counting} placed = Gather(places, counted)")
+    )
+    for pair in both(model, PROMPT_MASKS["unpadded"]):
+        assert_close(*pair, 1e-4)
+
+
+def test_a_position_bias_is_named_as_the_reason():
+    model = decoder(
+        (
+            "bias = Where(keep, zero, lowest)",
+            "slopes = Cast <to = 1> (keys) bias = Where(keep, slopes, lowest)",
+        )
+    )
+    with pytest.raises(FuseError, match="position bias"):
+        fuse_sdpa(model, shared_cache=CAPACITY)
+
+
 def with_one_row(model):
     model = copy.deepcopy(model)
     for value in model.graph.input:
