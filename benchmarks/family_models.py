@@ -127,6 +127,31 @@ def _flux_feed(scale):
     }
 
 
+class _PixArt(torch.nn.Module):
+    def __init__(self, scale):
+        from diffusers import PixArtTransformer2DModel
+
+        super().__init__()
+        self.model = PixArtTransformer2DModel(
+            num_layers=scale.size(8, 1),
+            sample_size=scale.size(64, 16),
+            caption_channels=1024,
+            use_additional_conditions=False,
+        )
+
+    def forward(self, x, words, timestep):
+        return self.model(x, words, timestep)
+
+
+def _pixart_feed(scale):
+    batch, side = scale.batch(8), scale.size(64, 16)
+    return {
+        "x": torch.randn(batch, 4, side, side),
+        "words": torch.randn(batch, 120, 1024),
+        "timestep": torch.ones(batch),
+    }
+
+
 _DECODER = {"vocab_size": 8192, "use_cache": False}
 _PADDED = _text(32, 512, "right-padded")
 FAMILIES = {
@@ -193,4 +218,25 @@ FAMILIES = {
         is_traced=True,
     ),
     "flux": Family("Flux", _Flux, _flux_feed),
+    # No rule was written or tuned for the last three.
+    "olmo2": Family(
+        "OLMo 2",
+        _model(
+            tf.Olmo2Model,
+            8,
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_attention_heads=16,
+            eos_token_id=2,
+            **_DECODER,
+        ),
+        _text(4, 1024),
+    ),
+    "mobilevit": Family(
+        "MobileViT",
+        lambda scale: tf.MobileViTModel(tf.MobileViTConfig()),
+        _images(64, 256, 256),
+        is_traced=True,
+    ),
+    "pixart": Family("PixArt", _PixArt, _pixart_feed),
 }
