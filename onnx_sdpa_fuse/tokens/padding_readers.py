@@ -2,7 +2,7 @@
 
 Skipping padding and sharing a cache both change what padded positions hold. From the region's
 exits to the model's outputs, each reader of such a value must keep the tokens apart, overwrite the
-padding, hide it as the keys of attention, or pick one token from each row.
+padding, hide it as the keys of attention, or pick one token from each row for good.
 """
 
 import math
@@ -51,6 +51,7 @@ class _Readers:
         self._region, self._facts, self._tokens = region, region.facts, region.tokens
         self._padding = mask_origin(padding, region.facts)
         self._strides = {value: region.strides_of[value] for value in region.exits}
+        self._picks: list[ir.Node] = []
         self._hidden = {
             value
             for block in blocks
@@ -61,6 +62,21 @@ class _Readers:
 
     def check(self) -> None:
         list(walk(self._region.exits, self._changed_results))
+        for pick in self._picks:
+            # The picked token may be padding, and so must not be handed back to the others.
+            if any(map(self._holds_all_tokens, walk(pick.outputs, self._results_of_readers))):
+                raise _reads_padding(pick)
+
+    def _results_of_readers(self, value: ir.Value) -> Iterator[ir.Value]:
+        for node in value.consumers():
+            if self._facts.is_live(node) and not only_describes(node, value):
+                yield from node.outputs
+
+    def _holds_all_tokens(self, value: ir.Value) -> bool:
+        length = self._tokens.length
+        if isinstance(length, int) or not self._facts.has_shape(value):
+            return value in self._strides  # A static length may equal any other size by chance.
+        return length in self._facts.shape(value)
 
     def _changed_results(self, value: ir.Value) -> Iterator[ir.Value]:
         """Yield the values that differ at padded positions because `value` does."""
@@ -79,9 +95,8 @@ class _Readers:
 
     def _note(self, value: ir.Value, strides: TokenStrides, node: ir.Node) -> ir.Value:
         if self._strides.setdefault(value, strides) != strides:
-            raise _reads_padding(
-                node
-            )  # It pairs each token with every other, as a Gram matrix does.
+            # It pairs each token with every other, as a Gram matrix does.
+            raise _reads_padding(node)
         return value
 
     def _leaving_a_branch(self, value: ir.Value) -> Iterator[ir.Value]:
@@ -96,15 +111,15 @@ class _Readers:
             for inner, outer in zip(graph.outputs, holder.outputs, strict=True):
                 if inner is not value:
                     continue
-                if self._facts.raw(outer).shape is None or self._facts.shape(
-                    outer
-                ) != self._facts.shape(inner):
+                facts = self._facts
+                if not facts.has_shape(outer) or facts.shape(outer) != facts.shape(inner):
                     raise _reads_padding(holder)
                 yield self._note(outer, self._strides[value], holder)
 
     def _through(self, node: ir.Node, index: int, value: ir.Value) -> dict[ir.Value, TokenStrides]:
         strides = self._strides[value]
         if role_of(node, index) == "data" and self._picks_single_tokens(node, value, strides):
+            self._picks.append(node)
             return {}
         found = {
             result: self._tokens.after(node, index, strides, result, self._facts)

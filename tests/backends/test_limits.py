@@ -2,8 +2,9 @@
 
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
-from tests.support import assert_same_outputs, feed_for, nodes, rule, to_float16
+from onnx_sdpa_fuse import analyze, fuse_sdpa, operators
+from tests.rule_book import ALL_ENTRIES
+from tests.support import assert_same_outputs, feed_for, nodes, rule, to_float16, with_static_sizes
 
 
 def fused_nodes(model, **options):
@@ -41,6 +42,18 @@ def test_a_batch_that_is_too_large_is_refused_or_stated():
         ).notes
     )
     assert not any("65,535" in note for note in analyze(rule("textbook")).notes)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [e for e in ALL_ENTRIES if e.folder in ("feeders", "padding", "fast") and not e.replacements],
+    ids=str,
+)
+def test_no_operator_gets_a_static_batch_that_its_kernel_cannot_take(entry):
+    model = with_static_sizes(to_float16(entry.model), {"B": 65536})
+    for node in nodes(fuse_sdpa(model, **entry.options).graph):
+        name = f"{node.domain}.{node.op_type}".removeprefix(".")
+        assert not operators.record(name).limits_batch
 
 
 def test_many_wide_keys_are_appended_outside_the_operator_or_stated():

@@ -309,3 +309,18 @@ def test_a_result_that_needs_cuda_is_written_though_it_cannot_be_timed(tmp_path,
     paths = MODELS / "encoder.onnx", tmp_path / "out.onnx"
     assert main([*map(str, paths), "--skip-padding", "--benchmark"]) == 0
     assert "Nothing was timed" in capsys.readouterr().out and paths[1].exists()
+
+
+def test_a_runtime_that_dies_gives_a_message_and_leaves_nothing(tmp_path):
+    program = (
+        "import os, sys, onnxruntime; from onnx_sdpa_fuse.cli import main;"
+        " onnxruntime.InferenceSession.run = lambda *_, **__: os.kill(os.getpid(), 9);"
+        " sys.exit(main())"
+    )
+    arguments = [MODELS / "encoder.onnx", tmp_path / "out.onnx", "--verify"]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert "the process died" in done.stderr
+    assert list(tmp_path.iterdir()) == []

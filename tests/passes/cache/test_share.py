@@ -12,9 +12,11 @@ import pytest
 from onnx_sdpa_fuse import FuseError, analyze, benchmark, fuse_sdpa, verify
 from onnx_sdpa_fuse.cli import main
 from tests.passes.cache.models import SOFT_CAP, WINDOW, Loop, decoder
+from tests.rule_book import entries_of
 from tests.support import MODELS, assert_close, count, example
 
 CAPACITY = 16
+SHARED, REFUSED = entries_of("cache", "shared", "refused")
 DECODERS = {
     "llama": lambda: example("decoder"),
     "learned positions": decoder,
@@ -74,17 +76,6 @@ def test_the_length_of_the_past_may_be_added_to_a_count_of_the_tokens():
     )
     for pair in both(model, PROMPT_MASKS["unpadded"]):
         assert_close(*pair, 1e-4)
-
-
-def test_a_position_bias_is_named_as_the_reason():
-    model = decoder(
-        (
-            "bias = Where(keep, zero, lowest)",
-            "slopes = Cast <to = 1> (keys) bias = Where(keep, slopes, lowest)",
-        )
-    )
-    with pytest.raises(FuseError, match="position bias"):
-        fuse_sdpa(model, shared_cache=CAPACITY)
 
 
 def with_one_row(model):
@@ -152,19 +143,17 @@ def test_names_stay_and_a_cuda_graph_can_replay_the_step():
     assert analyze(model, **options).cuda_graph_blocker is None
 
 
-@pytest.mark.parametrize(
-    ("replacement", "words"),
-    [
-        (("x2 = Tanh(y1)", "x2 = CumSum(y1, one)"), "mixes tokens"),
-        (("LessOrEqual(keys, rows)", "GreaterOrEqual(keys, rows)"), "causal mask"),
-        (("Gather(places, queries)", "Gather(places, total)"), "length of the past"),
-    ],
-    ids=["tokens mixed", "not causal", "past measured"],
-)
-def test_a_refused_model_is_left_whole(replacement, words):
-    model = ir.from_proto(decoder(replacement))
+@pytest.mark.parametrize("entry", SHARED, ids=str)
+def test_a_form_of_the_rule_book_keeps_its_outputs(entry):
+    for pair in both(entry.model, PROMPT_MASKS["left"]):
+        assert_close(*pair, 1e-4)
+
+
+@pytest.mark.parametrize("entry", REFUSED, ids=str)
+def test_a_near_miss_is_refused_with_its_reason_and_left_whole(entry):
+    model = ir.from_proto(entry.model)
     before = ir.to_proto(model)
-    with pytest.raises(FuseError, match=words):
+    with pytest.raises(FuseError, match=entry.refusal):
         fuse_sdpa(model, shared_cache=CAPACITY, layers=True)
     assert ir.to_proto(model).graph == before.graph
 

@@ -2,11 +2,14 @@
 
 import copy
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import FuseSdpaPass, verify
-from tests.support import nodes
+from onnx_sdpa_fuse.check.sessions import CPU
+from onnx_sdpa_fuse.check.true_float16 import TrueFloat16
+from tests.support import nodes, session
 
 
 def converted(model, *, inputs=None, **options):
@@ -42,3 +45,11 @@ def cast_pairs(model):
     casts = {node.output[0]: node for node in nodes(model.graph) if node.op_type == "Cast"}
     floats = {name for name, node in casts.items() if _name(node.attribute[0].i)[:5] == "float"}
     return [name for name in floats if casts[name].input[0] in floats]
+
+
+def error_in_true_float16(model, half, feed, scratch):
+    """The largest error of the first output, as a share of its largest value."""
+    want = session(model, optimise=False).run(None, feed)[0]
+    outputs = TrueFloat16.of(ir.from_proto(half), CPU, scratch).run(feed)
+    got = outputs[model.graph.output[0].name]
+    return np.abs(got - want).max() / np.abs(want).max()

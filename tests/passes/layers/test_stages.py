@@ -5,7 +5,8 @@ import pytest
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 from onnx_sdpa_fuse.report import text
 from tests import support
-from tests.support import count, example, rule
+from tests.passes.float16.models import build
+from tests.support import count, example, rule, session
 
 
 @pytest.mark.parametrize("name", ["encoder", "decoder", "vision"])
@@ -83,3 +84,11 @@ def test_a_rule_that_nearly_matched_leaves_its_reason(name, change, kind, words)
     assert words not in str(report)
     assert words in " ".join(text.render(report, explain=True).split())
     assert analyze(rule(name), layers=True).near_misses == ()
+
+
+def test_a_widened_bfloat16_activation_still_loads_on_the_cpu():
+    body = "u = Cast <to = 1> (x) a = Sigmoid(u) w = Mul(u, a) y = Cast <to = 16> (w)"
+    model = build("bfloat16[B,S,64] x", "bfloat16[B,S,64] y", body)
+    fused = fuse_sdpa(model, layers=True, device="cpu")
+    assert count(fused, "Sigmoid") == 0
+    assert session(fused).get_outputs()[0].type == "tensor(bfloat16)"
