@@ -6,43 +6,34 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-CASES = {
-    "bert float16 16x512, unpadded": "BERT-base\n16×512",
-    "modernbert float16 32x512, right-padded": "ModernBERT\n32×512, padded",
-    "vit float16 64x197, unpadded": "ViT-base\n64×197",
-    "swin float16 64x3136, unpadded": "Swin-T\n64 images",
-    "whisper float16 4x1500, unpadded": "Whisper encoder\n4×1500",
-    "gpt2 float16 8x1024, unpadded": "GPT-2\n8×1024",
-    "qwen3 float16 2x2048, unpadded": "Qwen3\n2×2048",
-}
-TOOLS = {
-    "default": ("onnx-sdpa-fuse", "#56b4e9"),
-    "layers": ("onnx-sdpa-fuse --layers", "#0072b2"),
-    "onnxscript": ("onnxscript", "#e69f00"),
-    "torch.compile": ("torch.compile", "#009e73"),
-}
-_BAR = 0.22
+from .families import FAST, SKIPPING
+from .family_models import FAMILIES
+from .whole import COMPILED
+
+_FASTER, _SLOWER = "#0072b2", "#e69f00"
 
 
-def speed_ups(rows, variant):
-    """Over the unfused model; 0 where the tool or its model fails."""
+def ratios(rows):
+    """Return each family's time as a share of torch.compile's, the lowest last."""
     times = {(row["case"], row["variant"]): row["milliseconds"] for row in rows}
-    for case in CASES:
-        yield times[case, "unfused"] / times[case, variant] if times[case, variant] else 0
+    found = {}
+    for name, family in FAMILIES.items():
+        ours = times.get((name, SKIPPING if family.is_padded else FAST))
+        if ours and (theirs := times.get((name, COMPILED))):
+            found[family.title] = ours / theirs
+    return dict(sorted(found.items(), key=lambda pair: -pair[1]))
 
 
 def draw(results, path):
-    figure, axes = plt.subplots(figsize=(11, 3.8), layout="constrained")
-    for at, (variant, (name, colour)) in enumerate(TOOLS.items()):
-        heights = list(speed_ups(results["rows"], variant))
-        places = [case + (at - 1.5) * _BAR for case in range(len(CASES))]
-        bars = axes.bar(places, heights, _BAR, label=name, color=colour)
-        axes.bar_label(bars, [f"{each:.2f}" if each else "fails" for each in heights], fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.6, zorder=0)
-    axes.set_xticks(range(len(CASES)), CASES.values())
-    axes.set(ylabel="speed-up over the unfused model", title=f"float16, {results['device']}")
+    figure, axes = plt.subplots(figsize=(8, 5.5), layout="constrained")
+    shares = ratios([row for row in results["rows"] if row["suite"] == "families"])
+    colours = [_FASTER if share < 1 else _SLOWER for share in shares.values()]
+    bars = axes.barh(list(shares), list(shares.values()), color=colours)
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+    axes.set_xlabel("time with --fast, as a share of torch.compile's (less is better)")
+    axes.set_title(results["device"])
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(TOOLS), frameon=False)
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         figure.savefig(path, metadata={"Date": None})
 

@@ -63,6 +63,12 @@ def _segformer(scale):
     return tf.SegformerForSemanticSegmentation(tf.SegformerConfig(depths=depths, **settings))
 
 
+def _depth(scale):
+    model = tf.DepthAnythingForDepthEstimation(tf.DepthAnythingConfig())
+    model.head.conv3.bias.fill_(0.1)  # Below zero, the last ReLU would leave nothing to compare.
+    return model
+
+
 def _unet(scale):
     from diffusers import UNet2DConditionModel
 
@@ -127,28 +133,18 @@ def _flux_feed(scale):
     }
 
 
-class _PixArt(torch.nn.Module):
-    def __init__(self, scale):
-        from diffusers import PixArtTransformer2DModel
+def _dit(scale):
+    from diffusers import DiTTransformer2DModel
 
-        super().__init__()
-        self.model = PixArtTransformer2DModel(
-            num_layers=scale.size(8, 1),
-            sample_size=scale.size(64, 16),
-            caption_channels=1024,
-            use_additional_conditions=False,
-        )
-
-    def forward(self, x, words, timestep):
-        return self.model(x, words, timestep)
+    return DiTTransformer2DModel(num_layers=scale.size(8, 1), sample_size=scale.size(64, 16))
 
 
-def _pixart_feed(scale):
+def _dit_feed(scale):
     batch, side = scale.batch(8), scale.size(64, 16)
     return {
-        "x": torch.randn(batch, 4, side, side),
-        "words": torch.randn(batch, 120, 1024),
+        "hidden_states": torch.randn(batch, 4, side, side),
         "timestep": torch.ones(batch),
+        "class_labels": torch.arange(batch),
     }
 
 
@@ -200,7 +196,7 @@ FAMILIES = {
     "segformer": Family("SegFormer", _segformer, _images(8, 512), is_traced=True),
     "depth": Family(
         "Depth Anything",
-        lambda scale: tf.DepthAnythingForDepthEstimation(tf.DepthAnythingConfig()),
+        _depth,
         _images(8, 518),
         is_traced=True,
     ),
@@ -238,5 +234,5 @@ FAMILIES = {
         _images(64, 256, 256),
         is_traced=True,
     ),
-    "pixart": Family("PixArt", _PixArt, _pixart_feed),
+    "dit": Family("DiT", _dit, _dit_feed, is_traced=True),
 }

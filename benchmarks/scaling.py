@@ -1,4 +1,4 @@
-"""The time that the pass itself takes, on a decoder and on one with ten times its layers."""
+"""The CPU time that the tool itself takes, on a decoder and on one with ten times its layers."""
 
 import gc
 import time
@@ -13,22 +13,31 @@ from .measure import Row
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 64}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+_VARIANTS = {"no flag": {}, "float16 layers": {"float16": True, "layers": True}}
+_ROUNDS_BY_LAYERS = {3: 3, 30: 3, 300: 1}
+
+
+def _exported(folder, layers):
+    path = folder / f"decoder-{layers}.onnx"
+    if not path.exists():
+        head = transformers.AutoModelForCausalLM
+        decoder = exporting.build("llama", head=head, num_hidden_layers=layers, **_SIZES, **_HEADS)
+        exporting.with_cache(decoder).with_dynamo().save(path)
+    return path
+
+
+def _milliseconds(path, options):
+    model = ir.load(path)
+    gc.collect()  # The model of the round before.
+    start = time.process_time()
+    fuse_sdpa(model, **options)
+    return (time.process_time() - start) * 1000
 
 
 def run(folder, provider, wants):
-    for layers in (6, 60):
-        path = folder / f"decoder-{layers}.onnx"
-        if not path.exists():
-            head = transformers.AutoModelForCausalLM
-            decoder = exporting.build(
-                "llama", head=head, num_hidden_layers=layers, **_SIZES, **_HEADS
-            )
-            exporting.with_cache(decoder.half()).with_dynamo().save(path)
-        times = []
-        for _ in range(5):
-            model = ir.load(path)
-            gc.collect()  # The model of the round before.
-            nodes, start = len(model.graph), time.perf_counter()
-            fuse_sdpa(model)
-            times.append(time.perf_counter() - start)
-        yield Row("scaling", f"{layers} layers, {nodes} nodes", "the pass", min(times) * 1000)
+    for layers, rounds in _ROUNDS_BY_LAYERS.items():
+        case = f"{layers} layers"
+        for variant in (each for each in _VARIANTS if wants(case, each)):
+            path = _exported(folder, layers)
+            best = min(_milliseconds(path, _VARIANTS[variant]) for _ in range(rounds))
+            yield Row("scaling", case, variant, best)

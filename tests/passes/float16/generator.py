@@ -11,7 +11,7 @@ _ATTENTION = """q# = MatMul(h#, w) k# = MatMul(h#, u) kt# = Transpose <perm = [0
     mixed# = MatMul(weights#, h#) z# = Add(mixed#, h#)"""
 # Each turns `h#` into `z#`, which is about as large. `places` is [S] and counts the tokens.
 PARTS = {
-    "feed forward": "up# = MatMul(h#, w) on# = Relu(up#) down# = MatMul(on#, u) z# = Add(down#, h#)",
+    "feed forward": "a# = MatMul(h#, w) b# = Relu(a#) c# = MatMul(b#, u) z# = Add(c#, h#)",
     "large values": "a# = Mul(h#, huge) b# = MatMul(a#, w) z# = Div(b#, huge)",
     "tiny values": "a# = Div(h#, huge) b# = MatMul(a#, w) z# = Mul(b#, huge)",
     "norm": "a# = Mul(h#, loud) s# = Mul(a#, a#) m# = ReduceMean(s#, last) d# = Add(m#, epsilon)"
