@@ -14,7 +14,7 @@ from .measure import Row
 _SIZES = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 64}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _VARIANTS = {"no flag": {}, "float16 layers": {"float16": True, "layers": True}}
-_ROUNDS_BY_LAYERS = {3: 3, 30: 3, 300: 1}
+_ROUNDS_BY_LAYERS = {30: 3, 300: 1}
 
 
 def _exported(folder, layers):
