@@ -14,7 +14,7 @@ from .measure import Row
 _SIZES = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 64}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _VARIANTS = {"no flag": {}, "float16 layers": {"float16": True, "layers": True}}
-_ROUNDS_BY_LAYERS = {30: 3, 300: 1}
+_LAYERS, _ROUNDS = (3, 30), 3
 
 
 def _exported(folder, layers):
@@ -35,9 +35,9 @@ def _milliseconds(path, options):
 
 
 def run(folder, provider, wants):
-    for layers, rounds in _ROUNDS_BY_LAYERS.items():
+    for layers in _LAYERS:
         case = f"{layers} layers"
         for variant in (each for each in _VARIANTS if wants(case, each)):
             path = _exported(folder, layers)
-            best = min(_milliseconds(path, _VARIANTS[variant]) for _ in range(rounds))
+            best = min(_milliseconds(path, _VARIANTS[variant]) for _ in range(_ROUNDS))
             yield Row("scaling", case, variant, best)

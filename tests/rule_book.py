@@ -90,6 +90,9 @@ def entries_of(folder, *verbs):
 ALL_ENTRIES = list(_entries())
 # These keep every output as it is. The other folders have tests beside those of their pass.
 ENTRIES = [entry for entry in ALL_ENTRIES if entry.folder in ("attention", "feeders", "layers")]
+assert all(entry.refusal is None for entry in ENTRIES if entry.folder != "attention"), (
+    "only attention is refused; a near miss of another rule is unchanged"
+)
 FUSED = [entry for entry in ENTRIES if entry.outcome.startswith("fused")]
 REFUSED = [entry for entry in ENTRIES if entry.refusal is not None]
 UNCHANGED = [entry for entry in ENTRIES if entry.outcome == "unchanged"]

@@ -69,7 +69,11 @@ BiasStep: TypeAlias = Add | Select | Scale | Floor | HideFuture | HideLowest
 
 @dataclass(frozen=True)
 class Band:
-    """Query i sees key j if j <= i + offset, and of those the last `window`. None: no limit."""
+    """Query i sees key j if j <= i + offset, and of those the last `window`.
+
+    A field that is None sets no limit, so `Band()` hides nothing. A mask whose `band` is None is
+    another case: it is not proven to be any band.
+    """
 
     offset: Size | None = None
     window: int | None = None

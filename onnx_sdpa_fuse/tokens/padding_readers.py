@@ -16,6 +16,7 @@ from onnx_sdpa_fuse.attention.readers import entries_into
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.axes import axis_map
 from onnx_sdpa_fuse.facts.bias import Select, Tensor, TokenMask
+from onnx_sdpa_fuse.facts.linear import is_linear_result
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
@@ -64,7 +65,7 @@ class _Readers:
         list(walk(self._region.exits, self._changed_results))
         for pick in self._picks:
             # The picked token may be padding, and so must not be handed back to the others.
-            if any(map(self._holds_all_tokens, walk(pick.outputs, self._results_of_readers))):
+            if any(map(self._is_spread, walk(pick.outputs, self._results_of_readers))):
                 raise _reads_padding(pick)
 
     def _results_of_readers(self, value: ir.Value) -> Iterator[ir.Value]:
@@ -72,11 +73,20 @@ class _Readers:
             if self._facts.is_live(node) and not only_describes(node, value):
                 yield from node.outputs
 
-    def _holds_all_tokens(self, value: ir.Value) -> bool:
-        length = self._tokens.length
-        if isinstance(length, int) or not self._facts.has_shape(value):
-            return value in self._strides  # A static length may equal any other size by chance.
-        return length in self._facts.shape(value)
+    def _is_spread(self, value: ir.Value) -> bool:
+        """Whether a reader of `value` gives it one more axis that is as long as the tokens'."""
+        facts, length = self._facts, self._tokens.length
+        for result in self._results_of_readers(value):
+            if result in self._strides:
+                return True
+            # A layer's width may equal a static length by chance.
+            if is_linear_result(result, facts) or length == 1:
+                continue
+            if facts.has_shape(value) and facts.has_shape(result):
+                before, after = (facts.shape(each).count(length) for each in (value, result))
+                if after > before:
+                    return True
+        return False
 
     def _changed_results(self, value: ir.Value) -> Iterator[ir.Value]:
         """Yield the values that differ at padded positions because `value` does."""

@@ -99,7 +99,10 @@ def _mask_key(block: Block) -> object:
 def _sortable_regions(
     plans: list[Plan], analyses: Analyses, mask_readers: Counter[object]
 ) -> Iterator[tuple[TokenRegion, list[Plan]]]:
-    """Stacks in which any padding can become right padding, and the plans that count on that."""
+    """Yield each region whose real tokens can move to the front of their rows, with new plans.
+
+    After that move any padding is right padding, so those plans can always use key lengths.
+    """
     groups: dict[object, list[Block]] = defaultdict(list)
     for plan in plans:
         if plan.block.ignores_order and any(route.form.lengths for route in plan.routes):

@@ -307,7 +307,7 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
     if decoder.takes_one_token:
         yield "It has no causal mask, so it now takes exactly one token in each run."
     elif decoder.tokens.batch != 1 and decoder.tokens.length != 1 and not decoder.counts_by_row:
-        yield "A batch above 1 takes several tokens only in its first run. Later, they give NaN."
+        yield "With a batch above 1, feed one token at a time after the prompt. More give NaN."
     elif decoder.counts_by_row and backend.is_cuda:
         yield Detail("With --fast, or with a batch fixed at 1, steps run a faster kernel.")
     if decoder.slot_tables:

@@ -51,6 +51,8 @@ def _layers_after(value: ir.Value, facts: Facts) -> list[Linear]:
             return []
         if is_private(result) and added_bias(readers(result)[0].outputs[0], facts):
             result = readers(result)[0].outputs[0]
+        if result.graph is not value.graph:
+            return []
         layers.append(linear_behind(result, facts))
     return [] if value.is_graph_output() else layers
 

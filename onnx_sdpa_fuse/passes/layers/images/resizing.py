@@ -7,10 +7,10 @@ matrix is what the same Resize makes of an identity matrix, so every mode keeps 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.kernels import is_aligned
-from onnx_sdpa_fuse.facts.store import Facts, fresh
+from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts, fresh
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import attribute, operand, optional_input, settings_of
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
+from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, stored_array
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
 _SCALES, _SIZES = 2, 3
@@ -18,6 +18,8 @@ _HEIGHT, _WIDTH = 2, 3
 # These leave an axis as it is when its size stays.
 _TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _FEWEST_CHANNELS = 32
+# From this scale on, every side of two or more pixels grows.
+_SURELY_GROWING = 1.5
 
 
 def can_resize(node: ir.Node, facts: Facts) -> bool:
@@ -32,6 +34,19 @@ def can_resize(node: ir.Node, facts: Facts) -> bool:
         and attribute(node, "axes") is None
         and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
         and attribute(node, "coordinate_transformation_mode", "half_pixel") in _TRANSFORMATIONS
+        and (optional_input(node, _SIZES) is not None or _scales_change_their_axes(node, facts))
+    )
+
+
+def _scales_change_their_axes(node: ir.Node, facts: Facts) -> bool:
+    """onnxruntime only copies a tensor whose shape stays, as an identity matrix's would at 1.1."""
+    scales = stored_array(operand(node, _SCALES), READING_LIMIT)
+    if scales is None or (scales[:_HEIGHT] != 1).any():
+        return False
+    sides = facts.shape(operand(node))[_HEIGHT:]
+    return all(
+        not 1 < scale < _SURELY_GROWING or (isinstance(side, int) and int(side * scale) > side)
+        for side, scale in zip(sides, scales[_HEIGHT:], strict=True)
     )
 
 
