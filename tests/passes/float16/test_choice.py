@@ -54,6 +54,12 @@ def test_angles_from_a_time_step_are_not_rounded():
     assert set(kept(report)) == {"a", "s"}
 
 
+def test_a_product_of_few_coordinates_and_frequencies_is_no_learned_layer():
+    body = "a = MatMul(t, rates) s = Sin(a) h = MatMul(x, w) z = Add(h, s) y = MatMul(z, w)"
+    half, _ = converted(build(f"{X}, float[1,2] t", Y, body, w=SQUARE, rates=(2, WIDTH)))
+    assert stored_types(half) == {"w": "float16", "rates": "float32"}
+
+
 def test_scales_of_a_resize_keep_their_bits():
     """37 * (16 / 37) in float16 is less than 16."""
     body = 'c = Conv(x, w) y = Resize <mode = "cubic"> (c, , scales)'
