@@ -44,6 +44,7 @@ def test_a_batch_that_is_too_large_is_refused_or_stated():
     assert not any("65,535" in note for note in analyze(rule("textbook")).notes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "entry",
     [e for e in ALL_ENTRIES if e.folder in ("feeders", "padding", "fast") and not e.replacements],

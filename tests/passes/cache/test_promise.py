@@ -13,7 +13,7 @@ from tests.passes.cache.generator import Design, case_of, decoder_of, encoder_fe
 from tests.passes.cache.models import Loop
 from tests.support import assert_close, count, runnable, session
 
-COUNT, QUICK = int(os.environ.get("GENERATED_DECODERS", 150)), 20
+COUNT, QUICK = int(os.environ.get("GENERATED_DECODERS", 150)), 8
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]
 
 

@@ -13,7 +13,7 @@ from tests.passes.float16.generator import LONGEST, model_of
 from tests.passes.float16.models import WIDTH
 from tests.passes.float16.support import error_in_true_float16
 
-COUNT, QUICK = int(os.environ.get("GENERATED_CONVERSIONS", 100)), 8
+COUNT, QUICK = int(os.environ.get("GENERATED_CONVERSIONS", 100)), 3
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]
 
 

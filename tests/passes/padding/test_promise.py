@@ -13,7 +13,7 @@ from tests import support
 from tests.passes.padding.generator import case_of
 from tests.support import assert_close, count, feed_for, runnable, session
 
-COUNT, QUICK = int(os.environ.get("GENERATED_ENCODERS", 150)), 20
+COUNT, QUICK = int(os.environ.get("GENERATED_ENCODERS", 150)), 8
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]
 
 
