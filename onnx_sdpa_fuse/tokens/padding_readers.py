@@ -69,9 +69,8 @@ class _Readers:
                 raise _reads_padding(pick)
 
     def _results_of_readers(self, value: ir.Value) -> Iterator[ir.Value]:
-        for node in value.consumers():
-            if self._facts.is_live(node) and not only_describes(node, value):
-                yield from node.outputs
+        for node in filter(self._facts.is_live, queries.readers(value)):
+            yield from node.outputs
 
     def _is_spread(self, value: ir.Value) -> bool:
         """Whether a reader of `value` gives it one more axis that is as long as the tokens'."""

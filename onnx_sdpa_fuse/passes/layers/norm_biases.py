@@ -47,7 +47,7 @@ def _layers_after(value: ir.Value, facts: Facts) -> list[Linear]:
     layers = []
     for node in readers(value):
         result = node.outputs[0]
-        if not is_linear_result(result, facts) or node.graph is not value.graph:
+        if not is_linear_result(result, facts):
             return []
         if is_private(result) and added_bias(readers(result)[0].outputs[0], facts):
             result = readers(result)[0].outputs[0]
