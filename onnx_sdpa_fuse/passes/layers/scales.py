@@ -64,19 +64,61 @@ def _batch_norm_after_convolution(site: Site) -> Match | None:
     conv = produced_by(operand(norm), "Conv")
     if conv is None or not is_private(operand(norm)) or facts.dtype(site.result) != FLOAT:
         return None
-    if not (is_inference(norm, facts) and facts.constants.issuperset(operands(conv)[1:])):
-        raise UnprovenError("it is in training, or its weights are not stored")
-    width, *others = facts.shape(operand(conv, 1))
+    if not is_inference(norm, facts):
+        raise UnprovenError("it is in training, or its statistics are not stored")
+    _check_has_stored_weights(conv, facts)
 
     def emit(builder: Builder) -> list[ir.Value]:
-        factor, offset = scale_and_offset(builder, norm)
-        by_filter = builder.reshape(factor, (width,), (width, *[1] * len(others)))
-        weights = builder.op("Mul", operand(conv, 1), by_filter)
-        if (bias := optional_input(conv, 2)) is not None:
-            offset = builder.op("Add", builder.op("Mul", bias, factor), offset)
-        return [builder.op("Conv", operand(conv), weights, offset, **settings_of(conv))]
+        return [_scaled_convolution(builder, conv, *scale_and_offset(builder, norm), facts)]
 
     return Match(_TITLE, "Conv", [site.result], emit, [operand(norm)])
+
+
+def _frozen_batch_norm(site: Site) -> Match | None:
+    """The same as a Mul and an Add, as in the backbones of DETR and other detectors."""
+    facts = site.facts
+    scaled, offset = sorted(operands(site.node), key=facts.constants.__contains__)
+    product = produced_by(scaled, "Mul")
+    if product is None or not is_private(scaled) or facts.dtype(site.result) != FLOAT:
+        return None
+    result, factor = sorted(operands(product), key=facts.constants.__contains__)
+    conv = produced_by(result, "Conv")
+    if conv is None or not is_private(result) or not facts.constants.issuperset((factor, offset)):
+        return None
+    _check_has_stored_weights(conv, facts)
+    vectors = [_by_filter(each, conv, facts) for each in (factor, offset)]
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        factors, offsets = map(builder.view, vectors)
+        return [_scaled_convolution(builder, conv, factors, offsets, facts)]
+
+    return Match(_TITLE, "Conv", [site.result], emit, [result, scaled])
+
+
+def _check_has_stored_weights(conv: ir.Node, facts: Facts) -> None:
+    is_quantised = produced_by(operand(conv, 1), "DequantizeLinear") is not None
+    if is_quantised or not facts.constants.issuperset(operands(conv)[1:]):
+        raise UnprovenError("the weights of its convolution are quantised, or not stored")
+
+
+def _by_filter(value: ir.Value, conv: ir.Node, facts: Facts) -> View:
+    """Return a tensor that has one element for each channel of the result, as a vector."""
+    width, _, *kernel = facts.shape(operand(conv, 1))
+    along_channels = (width, *[1] * len(kernel))
+    if facts.shape(value) not in (along_channels, (1, *along_channels)):
+        raise UnprovenError(f"'{value.name}' is not one number for each channel")
+    return facts.view(value).reshape((width,))
+
+
+def _scaled_convolution(
+    builder: Builder, conv: ir.Node, factor: ir.Value, offset: ir.Value, facts: Facts
+) -> ir.Value:
+    width, *others = facts.shape(operand(conv, 1))
+    by_filter = builder.reshape(factor, (width,), (width, *[1] * len(others)))
+    weights = builder.op("Mul", operand(conv, 1), by_filter)
+    if (bias := optional_input(conv, 2)) is not None:
+        offset = builder.op("Add", builder.op("Mul", bias, factor), offset)
+    return builder.op("Conv", operand(conv), weights, offset, **settings_of(conv))
 
 
 def is_inference(norm: ir.Node, facts: Facts) -> bool:
@@ -96,4 +138,5 @@ def scale_and_offset(builder: Builder, norm: ir.Node) -> tuple[ir.Value, ir.Valu
 RULES = [
     Rule(_TITLE, ("Mul",), _scaled_branch),
     Rule(_TITLE, ("BatchNormalization",), _batch_norm_after_convolution),
+    Rule(_TITLE, ("Add",), _frozen_batch_norm),
 ]
