@@ -18,7 +18,7 @@ from onnx_sdpa_fuse.symbolic.sizes import Shape
 Shapes: TypeAlias = Callable[[ir.Value], Shape | None]
 
 # The version of the file format that came with each opset.
-_IR_VERSIONS = {17: 8, 20: 9, 23: 11, 24: 12}
+_IR_VERSIONS = {13: 7, 17: 8, 20: 9, 23: 11, 24: 12}
 # Operators whose attribute became their second input, and the opset in which it did.
 _MOVED_ATTRIBUTES = {
     **dict.fromkeys(operators.REDUCTIONS, ("axes", 18)),

@@ -211,3 +211,9 @@ def reads(node: ir.Node) -> list[ir.Value]:
 def element_inputs(node: ir.Node) -> list[ir.Value]:
     """Return the values whose elements `node` reads, also from within its subgraphs."""
     return [value for value in reads(node) if not only_describes(node, value)]
+
+
+def element_sources(value: ir.Value) -> list[ir.Value]:
+    """Return the values whose elements the node that gives `value` reads."""
+    node = value.producer()
+    return element_inputs(node) if node else []

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.sources import result_values, sources_short_of_attention
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import (
@@ -36,7 +37,7 @@ class Past(NamedTuple):
     present: ir.Value | None  # None if no output is a mere copy of it.
 
 
-def keys_and_values(blocks: Iterable[Block], nodes: Sequence[ir.Node]) -> set[ir.Value]:
+def keys_and_values(blocks: Sequence[Block], nodes: Sequence[ir.Node]) -> set[ir.Value]:
     """Return the keys and values of attention, and all that they are copies of or copied to."""
     asking, asked = [], []
     for block in blocks:
@@ -50,6 +51,9 @@ def keys_and_values(blocks: Iterable[Block], nodes: Sequence[ir.Node]) -> set[ir
             asked += outputs_with_role(node, *_PRESENT_ROLES.values())
     leaving = _leaving_branches(nodes)
     sources = set(walk(asked, _sources)) - set(walk(asking, _sources))
+    # An input that the layers compute with is no cache, even if attention reads it too.
+    computed = sources_short_of_attention(asking, result_values(blocks))
+    sources -= {value for value in computed if value.is_graph_input()}
     return set(walk(sources, lambda value: _copies(value, leaving)))
 
 

@@ -28,8 +28,8 @@ class Chunks(NamedTuple):
 
 
 def chunking(block: Block) -> Chunks:
-    assert block.bare_mask.reach is not None
-    reach = block.bare_mask.reach.before + block.bare_mask.reach.after
+    assert block.mask.reach is not None
+    reach = block.mask.reach.before + block.mask.reach.after
     reach += -reach % ALIGNMENT
     queries = max(_SHORTEST_RUN, reach)
     return Chunks(

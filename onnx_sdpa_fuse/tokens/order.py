@@ -10,7 +10,7 @@ from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import data_sources, is_emitted, kind, operand
-from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
@@ -60,10 +60,14 @@ def holds_other_numbers(builder: Builder, token_mask: TokenMask) -> ir.Value | N
 def spoiled_if(
     builder: Builder, is_wrong: ir.Value, rows: ir.Value, dtype: ir.DataType
 ) -> ir.Value:
-    """Return `rows`, or NaN in their place: on CUDA, no node fails on account of its data."""
-    if not dtype.is_floating_point():
+    """Return `rows`, or NaN in their place: on CUDA, no node fails on account of its data.
+
+    Integers, such as the ids of the likeliest tokens, become -1.
+    """
+    if not (dtype.is_floating_point() or dtype in INDEX_TYPES):
         return rows
-    return builder.op("Where", is_wrong, builder.constant(math.nan, dtype), rows)
+    mark = -1 if dtype in INDEX_TYPES else math.nan
+    return builder.op("Where", is_wrong, builder.constant(mark, dtype), rows)
 
 
 def real_first(builder: Builder, real: ir.Value, tokens: Tokens) -> Order:

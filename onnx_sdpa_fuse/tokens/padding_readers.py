@@ -5,6 +5,7 @@ exits to the model's outputs, each reader of such a value must keep the tokens a
 padding, hide it as the keys of attention, or pick one token from each row for good.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
@@ -35,7 +36,7 @@ from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import base_value
 from onnx_sdpa_fuse.tokens.layout import TokenStrides
-from onnx_sdpa_fuse.tokens.region import TokenRegion, operand_values, token_results
+from onnx_sdpa_fuse.tokens.region import TokenRegion, token_results
 
 _MOST_FACTORS = 4
 
@@ -53,13 +54,18 @@ class _Readers:
         self._padding = mask_origin(padding, region.facts)
         self._strides = {value: region.strides_of[value] for value in region.exits}
         self._picks: list[ir.Node] = []
-        self._hidden = {
-            value
-            for block in blocks
-            if self._is_the_padding(block.bare_mask.padding) and block.keys == self._tokens.length
-            for value in operand_values(block)[1:]
-            if entries_into(block, value) and value is not operand_values(block)[0]
-        }
+        masked = (block for block in blocks if self._is_the_padding(block.bare_mask.padding))
+        self._hidden = {each for block in masked for each in self._hidden_by(block)}
+
+    def _hidden_by(self, block: Block) -> Iterator[tuple[ir.Value, TokenStrides]]:
+        """Yield the keys and values that only `block` reads, with the strides of its keys."""
+        query = base_value(block.query.view)
+        for view in (block.key.view, block.value.view):
+            value = base_value(view)
+            if block.keys == self._tokens.length and value is not query:
+                with contextlib.suppress(UnprovenError):
+                    if entries_into(block, value):
+                        yield value, self._tokens.in_base(view, 0, 2)
 
     def check(self) -> None:
         list(walk(self._region.exits, self._changed_results))
@@ -89,7 +95,7 @@ class _Readers:
 
     def _changed_results(self, value: ir.Value) -> Iterator[ir.Value]:
         """Yield the values that differ at padded positions because `value` does."""
-        if value in self._hidden:
+        if (value, self._strides[value]) in self._hidden:
             return
         yield from self._leaving_a_branch(value)
         users = self._region.exits.get(value)

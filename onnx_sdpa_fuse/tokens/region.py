@@ -9,11 +9,13 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.attention.sources import operand_values, term_values
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import (
     element_inputs,
+    element_sources,
     graph_of,
     is_used,
     label,
@@ -65,10 +67,6 @@ def find_region(blocks: Sequence[Block], facts: Facts, cross: Sequence[Block] = 
     return _Finder(blocks, facts, cross).find()
 
 
-def operand_values(block: Block) -> list[ir.Value]:
-    return [base_value(block.operand(role).view) for role in OPERANDS]
-
-
 class _Finder:
     def __init__(self, blocks: Sequence[Block], facts: Facts, cross: Sequence[Block]) -> None:
         self._cross = cross
@@ -77,7 +75,8 @@ class _Finder:
         self._region = TokenRegion(blocks, facts, self._tokens)
         self._made_by = {each.value: block for block in (*blocks, *cross) for each in block.results}
         self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
-        self._live = self._needed_for(self._graph.outputs)
+        self._terms = [value for block in (*blocks, *cross) for value in term_values(block)]
+        self._live = self._needed_for((*self._graph.outputs, *self._terms))
         self._wanted: dict[ir.Value, TokenStrides] = {}  # The operands of the blocks.
         # The new order is computed from these, so they must see the old one.
         self._deciding = set(queries.ancestors(_order_sources(blocks[0])))
@@ -103,17 +102,23 @@ class _Finder:
             is_following = any(each.producer() in following for each in others)
             if region.strides_of.get(query) != self._wanted[query] or is_following:
                 raise Refusal(block.node, "Its queries, or its keys, come from other tokens.")
+        self._check_terms()
         region.exits = self._exits()
         return region
+
+    def _check_terms(self) -> None:
+        """A bias or a factor that is computed from the tokens would not move along with them."""
+        region = self._region
+        for value in filter(region.strides_of.__contains__, walk(self._terms, element_sources)):
+            reason = f"A bias or a factor of its scores is computed from '{value.name}'."
+            raise Refusal(region.blocks[0].node, reason)
 
     def _needed_for(self, values: Iterable[ir.Value]) -> set[ir.Node]:
         """Return the nodes whose elements `values` depend on, once the blocks are one node each."""
 
         def sources(value: ir.Value) -> list[ir.Value]:
-            if block := self._made_by.get(value):
-                return operand_values(block)
-            node = value.producer()
-            return element_inputs(node) if node else []
+            block = self._made_by.get(value)
+            return operand_values(block) if block else element_sources(value)
 
         return set(producers(each for each in walk(values, sources) if each not in self._made_by))
 

@@ -4,25 +4,38 @@ The nodes that compute cosines and sines from the positions are copied, and give
 0, 1, 2, ... for the whole capacity. onnxruntime then folds them as it loads the model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block, Rotary
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.copies import Copier
-from onnx_sdpa_fuse.graph.queries import graph_of, operand, operands, producers, role_of
+from onnx_sdpa_fuse.graph.queries import (
+    graph_of,
+    inputs_with_role,
+    kind,
+    operand,
+    operands,
+    producers,
+)
 from onnx_sdpa_fuse.graph.tensors import INT64, Array
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Size
 from onnx_sdpa_fuse.symbolic.views import base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens, TokenStrides
 from onnx_sdpa_fuse.tokens.region import token_results
+
+# The inputs through which a size only shapes a tensor, or ends a table.
+_SHAPING = {("Reshape", 1), ("Expand", 1), ("Slice", 2)}
+_KEEPING = operators.CASTS | operators.RESHAPES
 
 
 class SlotTables(NamedTuple):
@@ -50,7 +63,11 @@ def slot_tables(
     nodes = [node for node in graph_of(block.node) if node in needed]
     constants: dict[ir.Value, Array] = {positions: np.tile(np.arange(capacity), (rows, 1))}
     try:
-        _check_is_by_token(nodes, positions, tables, tokens, facts, assumed)
+        strides = _strides(nodes, positions, tokens, facts)
+        _check_has_a_row_for_each_token(tables, strides, tokens, facts)
+        for node in nodes:
+            _check_ignores_lengths(node, strides, facts)
+            _check_stays_in_its_table(node, positions, capacity, assumed, facts)
         for value in {each for node in nodes for each in operands(node)} - facts.constants:
             if value is not positions and value.producer() not in needed:
                 constants[value] = _assumed_elements(value, assumed, facts)
@@ -59,14 +76,10 @@ def slot_tables(
     return SlotTables(nodes, constants)
 
 
-def _check_is_by_token(
-    nodes: list[ir.Node],
-    positions: ir.Value,
-    tables: list[ir.Value],
-    tokens: Tokens,
-    facts: Facts,
-    assumed: Mapping[Size, Size],
-) -> None:
+def _strides(
+    nodes: list[ir.Node], positions: ir.Value, tokens: Tokens, facts: Facts
+) -> dict[ir.Value, TokenStrides]:
+    """Return where the tokens lie in all that is computed from the positions."""
     strides = {positions: TokenStrides(0 if tokens.batch == 1 else tokens.length, 1)}
     for node in nodes:
         for index, value in enumerate(node.inputs):
@@ -74,14 +87,48 @@ def _check_is_by_token(
                 continue
             for result in token_results(node):
                 strides[result] = tokens.after(node, index, strides[value], result, facts)
-            if role_of(node, index) == "indices":
-                rows = sizes.assuming(facts.shape(operand(node))[facts.axis(node)], assumed)
-                if not sizes.at_most(assumed[tokens.length], rows):
-                    raise UnprovenError("its table is shorter than the cache")
+    return strides
+
+
+def _check_has_a_row_for_each_token(
+    tables: list[ir.Value], strides: Mapping[ir.Value, TokenStrides], tokens: Tokens, facts: Facts
+) -> None:
     widths = (facts.shape(each)[-1] for each in tables)
     by_token = [TokenStrides(0 if tokens.batch == 1 else tokens.length * w, w) for w in widths]
     if [strides.get(each) for each in tables] != by_token:
         raise UnprovenError("its tables do not have a row for each token")
+
+
+def _check_ignores_lengths(node: ir.Node, by_token: Container[ir.Value], facts: Facts) -> None:
+    """The copies see other sizes. So a size may shape a tensor or end a table, and no more."""
+    for index, value in enumerate(node.inputs):
+        if value is None or value in by_token or value in facts.constants:
+            continue
+        if facts.is_size(value):
+            is_harmless = (kind(node), index) in _SHAPING or _are_fixed(facts.data(value).flat)
+        else:  # Its first axis may be the batch, or the rows of a table that was cut short.
+            first, *others = facts.shape(value) or (1,)
+            is_read_by_row = (kind(node), index) == ("Gather", 0) or kind(node) in _KEEPING
+            is_batch = first == facts.shape(node.outputs[0])[0] and kind(node) == "MatMul"
+            is_harmless = is_read_by_row or _are_fixed(others if is_batch else (first, *others))
+        if not is_harmless:
+            raise UnprovenError("its angles depend on the length of the run, or of the past")
+
+
+def _are_fixed(numbers: Iterable[object]) -> bool:
+    return not any(isinstance(each, Polynomial) for each in numbers)
+
+
+def _check_stays_in_its_table(
+    node: ir.Node, positions: ir.Value, capacity: int, assumed: Mapping[Size, Size], facts: Facts
+) -> None:
+    for indices in inputs_with_role(node, "indices"):
+        if indices in facts.constants:
+            continue
+        rows = sizes.assuming(facts.shape(operand(node))[facts.axis(node)], assumed)
+        is_direct = base_value(trace(indices, facts).view) is positions
+        if not (is_direct and sizes.at_most(capacity, rows)):
+            raise UnprovenError("its table may be shorter than the cache")
 
 
 def _assumed_elements(value: ir.Value, assumed: Mapping[Size, Size], facts: Facts) -> Array:

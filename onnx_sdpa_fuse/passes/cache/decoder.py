@@ -18,7 +18,7 @@ from onnx_sdpa_fuse.facts.bias import Band, TokenMask
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import input_with_role, kind, operand, outputs_with_role
-from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES, INT64
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, emit_slot_tables
 from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length
@@ -107,6 +107,7 @@ class _Emitter:
             self._emit_block(plan)
         if decoder.region is not None and self._order is not None:
             order.reorder(self._edit, decoder.region, self._order, finish=self._without_padding)
+        self._spoil_integer_outputs()
         self._edit.afterwards(lambda _: self._declare_sizes())
 
     def _replace_readers_of_the_past(self) -> None:
@@ -191,24 +192,45 @@ class _Emitter:
         moved = order.moved(self._builder, entry, self._tokens, self._order)
         return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=moved))
 
-    def _spoiled_by_problems(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
+    @functools.cached_property
+    def _is_wrong(self) -> ir.Value | None:
+        """A boolean that is true for inputs that cannot be served; None if there are none."""
         builder, fill = self._builder, self._fill
         problems = list(fill.problems)
         if self._is_batch_prompt != 0:
             has_past = builder.cast(builder.sum(fill.real_past), BOOL)
             problems.append(builder.op("And", has_past, self._flag(self._is_batch_prompt)))
         if not problems:
+            return None
+        return functools.reduce(functools.partial(builder.op, "Or"), problems)
+
+    def _spoiled_by_problems(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if self._is_wrong is None:
             return rows
-        is_wrong = functools.reduce(functools.partial(builder.op, "Or"), problems)
-        return order.spoiled_if(builder, is_wrong, rows, dtype)
+        return order.spoiled_if(self._builder, self._is_wrong, rows, dtype)
+
+    def _spoil_integer_outputs(self) -> None:
+        """An ArgMax would turn NaN into a token that looks right."""
+        builder, region = self._builder, self._decoder.region
+        exits = region.exits if region else {}
+        for value in self._analyses.model.graph.outputs:
+            dtype = self._facts.dtype(value) or FLOAT
+            if self._is_wrong and dtype in INDEX_TYPES and value.producer() and value not in exits:
+                is_wrong = builder.op("Reshape", self._is_wrong, builder.shape(()))
+                spoiled = order.spoiled_if(builder, is_wrong, value, dtype)
+                self._edit.insert_after(value, spoiled, [])
 
     def _without_padding(self, original: ir.Value, rows: ir.Value) -> ir.Value:
-        """The operator may leave its rows for padding undefined, so they become zeros."""
+        """The operator may leave its rows for padding undefined, so they become zeros.
+
+        On inputs that cannot be served, a real token may have been taken for padding.
+        """
         builder, dtype = self._builder, self._facts.dtype(original) or FLOAT
         assert self._fill.real_new is not None
         is_real = builder.cast(self._fill.real_new, BOOL)
         is_real = builder.op("Reshape", is_real, builder.shape((-1, 1)))
-        return builder.op("Where", is_real, rows, builder.constant(0, dtype))
+        rows = builder.op("Where", is_real, rows, builder.constant(0, dtype))
+        return self._spoiled_by_problems(rows, dtype)
 
     def _declare_sizes(self) -> None:
         decoder, graph = self._decoder, self._analyses.model.graph

@@ -7,10 +7,12 @@ same buffers to them as to the model of the later steps. Those of the encoder st
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.sources import attends_to_own_tokens, result_values
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.interface.caches import keys_and_values
 from onnx_sdpa_fuse.report.data import Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
@@ -29,14 +31,17 @@ def check_has_no_position_bias(block: Block) -> None:
 def start_buffers(analyses: Analyses) -> Proposal | None:
     """Return None for a model that is no such first step."""
     blocks, facts, capacity = analyses.blocks, analyses.main_facts, analyses.options.shared_cache
-    own = [block for block in blocks if block.queries == block.keys]
+    results = result_values(blocks)
+    square = (block for block in blocks if block.queries == block.keys)
+    own = [block for block in square if attends_to_own_tokens(block, results)]
     if not own or len(own) == len(blocks) or capacity is None:
         return None
     shapes = {block.key.view.shape for block in own} | {block.value.view.shape for block in own}
+    of_own_blocks = keys_and_values(own, [])
     presents = [
         value
         for value in analyses.model.graph.outputs
-        if value in analyses.interface.keys_and_values
+        if value in of_own_blocks
         if facts.has_shape(value) and facts.shape(value) in shapes
     ]
     if not presents:

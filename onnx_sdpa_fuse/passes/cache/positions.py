@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.sources import operand_values
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.elements import Elements
 from onnx_sdpa_fuse.facts.layouts import trace
@@ -33,7 +34,7 @@ from onnx_sdpa_fuse.symbolic.indices import mentions
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
-from onnx_sdpa_fuse.tokens.region import Use, operand_values
+from onnx_sdpa_fuse.tokens.region import Use
 
 # From the column of the mask at which each new token stands, to a value that replaces another.
 Position: TypeAlias = Callable[[Builder, ir.Value], ir.Value]
@@ -142,12 +143,19 @@ class _Finder:
         if self._is_stale(node.outputs[0]):
             raise UnprovenError(f"{label(node)} depends on the length of the past")
         if kind(node) == "Gather" and self._is_a_prefix(operand(node), self._facts.axis(node)):
+            self._check_counts_from_the_start(node)
             return [operand(node, 1)]  # Longer than before, it holds the same rows.
         if kind(node) == "Add" and (others := self._summands_beside_the_past(node)):
             found.positions[node.outputs[0]] = self._added(node, *others)
             return others
         found.positions[node.outputs[0]] = self._sliced(node) or self._counted(node)
         return []
+
+    def _check_counts_from_the_start(self, gather: ir.Node) -> None:
+        facts, indices = self._facts, operand(gather, 1)
+        is_given = indices in facts.constants or facts.is_size(indices)
+        if is_given and not all(sizes.at_most(0, each) for each in facts.sizes(indices)):
+            raise UnprovenError(f"{label(gather)} counts back from the length of the past")
 
     def _is_read_off_the_past(self, size: ir.Value) -> bool:
         shapes = (operand(node) for node in self._size_nodes(size) if kind(node) == "Shape")

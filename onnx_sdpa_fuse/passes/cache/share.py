@@ -32,7 +32,6 @@ from onnx_sdpa_fuse.routes import findings
 from onnx_sdpa_fuse.routes.context import check_can_be_fused, context_of
 from onnx_sdpa_fuse.routes.plan import MaskForm, Plan, Route
 from onnx_sdpa_fuse.routes.targets.registry import TARGETS
-from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread, mask_origin
@@ -246,12 +245,16 @@ def _mask(block: Block, analyses: Analyses) -> TokenMask | None:
 
 
 def _positions(analyses: Analyses, tokens: Tokens, *, has_mask: bool) -> ir.Value | None:
-    """Return the input that holds the new tokens' positions. Beside a mask, they have rows."""
-    shapes: list[Shape] = [(tokens.batch, tokens.length), (1, tokens.length)]
-    if not has_mask:
-        shapes.append((tokens.length,))
-    inputs = analyses.interface.positions
-    return next((each for each in inputs if analyses.main_facts.shape(each) in shapes), None)
+    """Return the one input that holds the new tokens' positions. Beside a mask, they have rows.
+
+    Of several with rows, nothing tells which one counts the tokens.
+    """
+    facts, inputs = analyses.main_facts, analyses.interface.positions
+    for_all_rows = [each for each in inputs if facts.shape(each) == (tokens.length,)]
+    shapes = (tokens.batch, tokens.length), (1, tokens.length)
+    by_row = [each for each in inputs if facts.shape(each) in shapes]
+    found = for_all_rows if for_all_rows and not has_mask else by_row
+    return found[0] if len(found) == 1 else None
 
 
 def _slot_tables(
@@ -328,9 +331,10 @@ def _how_full(decoder: Decoder) -> str:
         return f"The first element of '{decoder.positions.name}' says how many are filled."
     if decoder.mask is None:
         return f"The new input '{PAST_LENGTH}', one int64, says how many are filled."
-    taken = "its positions say so" if decoder.positions else "the mask is not filled up"
-    width = "any width" if decoder.positions else "the capacity"
+    taken = "the mask is narrower than the capacity"
+    if decoder.positions:
+        taken = "its positions then count each row's real tokens from 0"
     return (
-        f"The mask ends with the new tokens, or is filled up with zeros to {width}. A run is taken"
-        f" to hold a real token, and to end in padding in every row only if {taken}."
+        "The mask ends with the new tokens, or is filled up with zeros to the capacity. A run is"
+        f" taken to hold a real token, and to end in padding in every row only if {taken}."
     )

@@ -24,6 +24,7 @@ from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens.region import TokenRegion
 
 OPERATOR = operators.MULTI_HEAD
+OPSET = 13  # The first whose Loop carries a sequence.
 _PLACES_IN_A_TURN = 128  # With the padding.
 
 

@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.attention.sources import operand_values
 from onnx_sdpa_fuse.backends.kernels import Kernel, exceeds_the_grid, is_aligned
 from onnx_sdpa_fuse.passes.padding import by_row, packed, paged, windows
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic.views import View
-from onnx_sdpa_fuse.tokens.region import TokenRegion, operand_values
+from onnx_sdpa_fuse.tokens.region import TokenRegion
 
 
 class Form(NamedTuple):
@@ -21,9 +22,10 @@ class Form(NamedTuple):
     # From query, key and value as [tokens, heads, size], to [tokens, heads * size].
     emit: Callable[[RealTokens, Block, Sequence[View]], ir.Value]
     kernel: Callable[[Block], Kernel] | None  # None if the attention pass chooses the operator.
+    opset: int = 1
 
 
-_FOR_THE_CPU = (Form(by_row.OPERATOR, by_row.serves, by_row.emit, by_row.kernel),)
+_FOR_THE_CPU = (Form(by_row.OPERATOR, by_row.serves, by_row.emit, by_row.kernel, by_row.OPSET),)
 _FOR_CUDA = (
     Form(packed.OPERATOR, packed.serves, packed.emit, packed.kernel),
     Form(paged.OPERATOR, paged.serves, paged.emit, paged.kernel),
@@ -40,7 +42,11 @@ def form_of(block: Block, region: TokenRegion, analyses: Analyses) -> Form | Non
     if has_extras or not has_usual_heads or not _has_plain_rows(block, region):
         return None
     forms = _FOR_CUDA if backend.is_cuda else _FOR_THE_CPU
-    able = (form for form in forms if backend.has(form.needs))
+    able = (
+        form
+        for form in forms
+        if backend.has(form.needs) and not analyses.opset_objection(form.opset)
+    )
     return next((form for form in able if form.serves(block, region, analyses)), None)
 
 

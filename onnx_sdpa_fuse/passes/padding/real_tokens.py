@@ -4,7 +4,7 @@ import functools
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.facts.bias import TokenMask
+from onnx_sdpa_fuse.facts.bias import Tensor, TokenMask
 from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, INT32, INT64
@@ -20,7 +20,8 @@ class RealTokens:
     def __init__(self, builder: Builder, padding: TokenMask, padded: Tokens) -> None:
         self.builder, self.padded = builder, padded
         shape = (padded.batch, padded.length)
-        self.flags = self._with_first_tokens(order.flags(builder, padding, padded))
+        flags = order.flags(builder, self._for_every_token(padding), padded)
+        self.flags = self._with_first_tokens(flags)
         flat = builder.reshape(self.flags, shape, (padded.count,))
         self.lengths = builder.sum(self.flags, 1)  # [batch, 1]
         back = builder.reshape(self._places(), shape, (padded.count,))
@@ -30,6 +31,15 @@ class RealTokens:
 
     def number(self, number: int) -> ir.Value:
         return self.builder.constant(number, INT64)
+
+    def _for_every_token(self, padding: TokenMask) -> TokenMask:
+        """A mask may have dimensions of its own, and any of those may be 1."""
+        builder, whole = self.builder, (self.padded.batch, 1, 1, self.padded.length)
+        if padding.tensor.view.shape == whole:
+            return padding
+        is_real = order.differs(builder, padding, 1 - padding.visible)
+        spread = builder.op("Expand", is_real, builder.shape(whole))
+        return TokenMask(Tensor(View.of(spread, whole), BOOL), 1)
 
     def _with_first_tokens(self, real: ir.Value) -> ir.Value:
         """A row of nothing but padding keeps one token, as kernels may not take an empty one."""

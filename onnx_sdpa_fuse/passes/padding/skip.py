@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+import onnx_ir as ir
+
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.sources import attends_to_own_tokens, result_values
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
@@ -42,14 +45,16 @@ def skip_padding(analyses: Analyses) -> Proposal:
         for unpadding in unpaddings:
             emit_unpadding(unpadding, analyses, edit)
 
-    return Proposal(findings, emit if unpaddings else None)
+    opsets = (form.opset for each in unpaddings for form in each.unpadded.values())
+    return Proposal(findings, emit if unpaddings else None, max(opsets, default=1))
 
 
 def _groups(analyses: Analyses) -> list[list[Block]]:
     """Self-attention in which each real token sees a real key and no padded one, by its mask."""
     found: dict[object, list[Block]] = defaultdict(list)
+    results = result_values(analyses.blocks)
     for block in analyses.blocks:
-        if block.has_padded_tokens:
+        if block.has_padded_tokens and attends_to_own_tokens(block, results):
             found[block.bare_mask.padding, block.node.graph].append(block)
     return list(found.values())
 
@@ -78,16 +83,18 @@ def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding])
 
 def _check_sizes(unpadding: Unpadding) -> None:
     """The original sizes must stay known, and no node may depend on a size being 1."""
-    region, values = unpadding.region, unpadding.values
-    for value in values:
+    facts, changed = unpadding.region.facts, {*unpadding.values, *unpadding.measured}
+
+    def is_known(value: ir.Value) -> bool:
+        if not facts.has_shape(value) or facts.dtype(value) is None:
+            return False
+        symbols = (each for size in facts.shape(value) for each in sizes.symbols(size))
+        return changed.isdisjoint(each.source for each in symbols)
+
+    for value in (*unpadding.values, *unpadding.measured):
         node = value.producer()
-        sources = {
-            each.source for size in region.facts.shape(value) for each in sizes.symbols(size)
-        }
-        if node and (
-            not sources.isdisjoint(values)
-            or (kind(node) == "Squeeze" and not region.facts.axes(node))
-        ):
+        assert node is not None
+        if not is_known(value) or (kind(node) == "Squeeze" and not facts.axes(node)):
             raise Refusal(node, f"The shape that {label(node)} gives is unproven.")
 
 

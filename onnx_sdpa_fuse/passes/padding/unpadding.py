@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.attention.sources import operand_values
 from onnx_sdpa_fuse.facts.bias import TokenMask
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import kind, name_of, operand, readers, role_of
+from onnx_sdpa_fuse.graph.queries import kind, name_of, only_describes, operand, readers, role_of
 from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.padding.forms import Form
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -18,7 +21,7 @@ from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
-from onnx_sdpa_fuse.tokens.region import TokenRegion, operand_values
+from onnx_sdpa_fuse.tokens.region import TokenRegion
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,37 @@ class Unpadding:
         whole = {each.value for block in self.padded for each in block.results}
         return {value: None for value in self.region.strides_of if value not in whole}
 
+    @functools.cached_property
+    def measured(self) -> list[ir.Value]:
+        """Those that are computed from `values` outside the region, and whose shape is read.
+
+        No output needs their elements, so their padding is not put back.
+        """
+        region = self.region
+        restored = {value for block in self.padded for value in operand_values(block)}
+
+        def results(value: ir.Value) -> list[ir.Value]:
+            users = () if value in restored else readers(value)
+            nodes = (node for node in users if node not in region.exits.get(value, ()))
+            return [
+                each for node in nodes for each in node.outputs if each not in region.strides_of
+            ]
+
+        return [
+            value
+            for value in walk(self.values, results)
+            if value not in self.values and _is_described(value, region.facts)
+        ]
+
+
+def _is_described(value: ir.Value, facts: Facts) -> bool:
+    return any(only_describes(node, value) and facts.is_live(node) for node in value.consumers())
+
 
 def emit_unpadding(unpadding: Unpadding, analyses: Analyses, edit: Edit) -> None:
-    fold_shape_readers(
-        edit,
-        analyses,
-        (*unpadding.values, *(v for block in unpadding.unpadded for v in block.bypassed)),
-    )
+    bypassed = [value for block in unpadding.unpadded for value in block.bypassed]
+    changed = dict.fromkeys((*unpadding.values, *bypassed, *unpadding.measured))
+    fold_shape_readers(edit, analyses, changed)
     _Emitter(unpadding, edit).emit()
 
 

@@ -1,6 +1,7 @@
 """Two-sided windows: long inputs attend in chunks, and give what the whole bias gives."""
 
 import numpy as np
+import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
@@ -74,3 +75,19 @@ def test_a_long_input_makes_no_square_of_its_length():
     (whole,) = support.session(fuse_sdpa(model), support.PROVIDER).run(None, feed)
     (end,) = support.session(model).run(None, {k: v[:, :, -300:] for k, v in feed.items()})
     support.assert_close(end[:, :, 2:], whole[:, :, -298:], 1e-4)
+
+
+def test_a_window_that_is_cut_from_a_stored_table_and_then_scaled():
+    distance = np.abs(np.subtract.outer(*[np.arange(300)] * 2))
+    model = rule(
+        "window_two_sided",
+        ("int64 two = {2},", "int64 two = {2}, int64[2] corner = {0, 0}, float hundred = {100},"),
+        (
+            "masked = Where(keep, scores, lowest)",
+            "side = Shape <start = 2, end = 3> (k) ends = Concat <axis = 0> (side, side)"
+            " cut = Slice(table, corner, ends) bias = Mul(cut, hundred) masked = Add(scores, bias)",
+        ),
+    )
+    table = np.where(distance < 4, 0, -9000).astype(np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    assert_same_outputs(model, fuse_sdpa(model), [feed_for(model, {"B": 2, "S": 20})])

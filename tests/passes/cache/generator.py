@@ -215,7 +215,7 @@ def _constants(design):
     return arrays | {name: np.array(each, np.int64) for name, each in integers.items()}
 
 
-def decoder_of(design):
+def decoder_of(design, *replacements):
     lines = [
         "past_shape = Shape(past_0_key) past = Gather(past_shape, two)",
         "ids_shape = Shape(input_ids) length = Gather(ids_shape, one)",
@@ -226,7 +226,11 @@ def decoder_of(design):
         f"logits = MatMul(x{design.layers}, head)",
     ]
     header = '<ir_version: 9, opset_import: ["": 18]>'
-    model = support.parse(f"{header} decoder {_signature(design)} {{ {' '.join(lines)} }}")
+    text = f"{header} decoder {_signature(design)} {{ {' '.join(lines)} }}"
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    model = support.parse(text)
     used = {name for node in model.graph.node for name in node.input}
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(array, name)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
-from tests.passes.cache.generator import Design, case_of, decoder_of, encoder_feed
+from tests.passes.cache.generator import case_of, decoder_of, encoder_feed
 from tests.passes.cache.models import Loop
-from tests.support import assert_close, count, runnable, session
+from tests.support import assert_close, runnable
 
 COUNT, QUICK = int(os.environ.get("GENERATED_DECODERS", 150)), 8
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]
@@ -63,28 +63,3 @@ def test_each_call_gives_the_original_logits(seed):
             assert may_fail_loudly(case, call)
         else:
             assert_close(want[call.real], got[call.real], 2e-2 if is_half else 1e-4)
-
-
-LLAMA = Design(
-    1, 1, 2, 16, None, False, "int64", False, "position_ids", "rotary", None, *[False] * 3
-)
-
-
-@pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])
-def test_under_fast_the_operator_rotates_and_other_positions_give_nan(embedding):
-    model = decoder_of(LLAMA._replace(embedding=embedding))
-    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=16)
-    assert count(fused, "RotaryEmbedding") == 0
-    ids, running = np.ones((1, 3), np.int64), session(fused)
-    feed = {f"past_0_{part}": np.zeros((1, 1, 16, 16), "f") for part in ("key", "value")}
-    feed |= {"input_ids": ids, "attention_mask": ids}
-    for first in (0, 1):
-        logits = running.run(None, feed | {"position_ids": first + np.arange(3)[None]})[0]
-        assert np.isnan(logits).all() == bool(first)
-
-
-def test_under_fast_a_later_run_that_ends_in_padding_gives_nan():
-    loop = Loop(fuse_sdpa(decoder_of(LLAMA), fast=True, device="cpu", shared_cache=16), 1, 16)
-    ids, mask = np.ones((1, 2), np.int64), np.array([[1, 0, 1, 0]])
-    assert np.isfinite(loop.run(ids, mask[:, :2])).all()
-    assert np.isnan(loop.run(ids, mask)[0, 1]).all()

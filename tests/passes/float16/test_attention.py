@@ -58,3 +58,10 @@ def test_scores_beyond_float16_are_left_to_the_fused_kernel():
     _, report = converted(model, inputs=feed)
     assert [block.dtype for block in report.fused] == ["float16"]
     assert kept(report)["product"] == "for large values"
+
+
+def test_an_input_that_layers_read_keeps_its_type_though_it_also_serves_as_keys():
+    model = rule("first_token", ("k = MatMul(n, wk)", "k = Identity(x)"))
+    half, report = converted(model)
+    assert report.float16.caches == ()
+    assert half.graph.input == model.graph.input

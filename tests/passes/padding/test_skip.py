@@ -6,7 +6,17 @@ import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from tests.passes.attention.test_sorting import ROTARY, encoder, feeds_for
-from tests.support import PROVIDER, assert_close, count, example, rule, runnable, session
+from tests.support import (
+    PROVIDER,
+    assert_close,
+    assert_same_outputs,
+    count,
+    example,
+    feed_for,
+    rule,
+    runnable,
+    session,
+)
 
 TOKEN_FLAGS = (
     "number = Cast <to = 1> (flags) last = Constant <value_ints = [2]> ()"
@@ -112,3 +122,29 @@ def test_a_node_that_reads_padding_is_named_and_attention_still_fused(model, cul
 
 def test_without_a_mask_it_says_that_nothing_changes():
     assert "changes nothing" in " ".join(analyze(rule("textbook"), skip_padding=True).notes)
+
+
+def test_the_loop_over_rows_raises_an_old_opset():
+    model = rule(
+        "first_token",
+        ('"": 18', '"": 12'),
+        ("Unsqueeze(flags, middle)", "Unsqueeze <axes = [1, 2]> (flags)"),
+        ("LayerNormalization(x, gain)", "Tanh(x)"),
+        ("Softmax(scores)", "Softmax <axis = 3> (scores)"),
+    )
+    fused = skipping(model, device="cpu")
+    assert count(fused, "Loop") == 1
+    assert_same_outputs(model, fused, [feed_for(model, {"B": 2, "S": 7}, "right")])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_mask_with_a_batch_of_its_own_may_have_one_row(rows):
+    model = rule(
+        "first_token",
+        ("int64[B,S] mask", "int64[M,S] mask"),
+        ("Reshape(merged, flat)", "Reshape(merged, whole)"),
+        ("flags = Cast", "whole = Shape(x) flags = Cast"),
+    )
+    assert is_skipped(model)
+    feed = feed_for(model, {"B": 3, "M": rows, "S": 7}, "right")
+    assert_same_outputs(model, skipping(model), [feed])

@@ -1,0 +1,59 @@
+"""What a block is computed from."""
+
+from collections.abc import Container, Iterable, Iterator
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.facts.bias import Add, Scale, Select, Tensor
+from onnx_sdpa_fuse.graph.queries import element_sources, kind, subgraphs
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.symbolic.views import base_value
+
+
+def operand_values(block: Block) -> list[ir.Value]:
+    return [base_value(block.operand(role).view) for role in OPERANDS]
+
+
+def term_values(block: Block) -> list[ir.Value]:
+    """Return all else that enters the weights: masks, biases, factors and the sink."""
+    tensors = [block.sink] if block.sink else []
+    for step in (*block.bias, *block.query_scales, block.second_mask):
+        match step:
+            case Add(Tensor() as tensor) | Select(Tensor() as tensor) | Scale(Tensor() as tensor):
+                tensors.append(tensor)
+    return [base_value(each.view) for each in tensors]
+
+
+def result_values(blocks: Iterable[Block]) -> set[ir.Value]:
+    return {result.value for block in blocks for result in block.results}
+
+
+def sources_short_of_attention(
+    values: Iterable[ir.Value], results: Container[ir.Value]
+) -> Iterator[ir.Value]:
+    """Yield what `values` are computed from, back to the inputs and to the `results` of blocks."""
+    return walk(values, lambda each: [] if _is_opaque(each, results) else element_sources(each))
+
+
+def attends_to_own_tokens(block: Block, results: Container[ir.Value]) -> bool:
+    """Whether its values are made from nothing but the tensors that its queries are made from.
+
+    Equal lengths do not prove that: a decoder may be as long as the memory that it attends to.
+    """
+    query, _, value = operand_values(block)
+    of_query = set(sources_short_of_attention([query], results))
+    of_value = [
+        each
+        for each in sources_short_of_attention([value], results)
+        if _is_opaque(each, results) or (each.is_graph_input() and not each.is_initializer())
+    ]
+    return bool(of_value) and of_query.issuperset(of_value)
+
+
+def _is_opaque(value: ir.Value, results: Container[ir.Value]) -> bool:
+    """Whether attention gives `value`, or a branch that may hold attention."""
+    node = value.producer()
+    is_fused = kind(node) in operators.ATTENTIONS
+    return value in results or is_fused or (node is not None and bool(subgraphs(node)))

@@ -1,0 +1,113 @@
+"""Positions on a shared cache: where they come from, and inputs that cannot be served."""
+
+import numpy as np
+import pytest
+
+from onnx_sdpa_fuse import fuse_sdpa
+from tests.passes.cache.generator import Design, decoder_of
+from tests.passes.cache.models import Loop
+from tests.support import assert_close, count, session
+
+LLAMA = Design(
+    1, 1, 2, 16, None, False, "int64", False, "position_ids", "rotary", None, *[False] * 3
+)
+
+
+@pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])
+def test_under_fast_the_operator_rotates_and_other_positions_give_nan(embedding):
+    model = decoder_of(LLAMA._replace(embedding=embedding))
+    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=16)
+    assert count(fused, "RotaryEmbedding") == 0
+    ids, running = np.ones((1, 3), np.int64), session(fused)
+    feed = {f"past_0_{part}": np.zeros((1, 1, 16, 16), "f") for part in ("key", "value")}
+    feed |= {"input_ids": ids, "attention_mask": ids}
+    for first in (0, 1):
+        logits = running.run(None, feed | {"position_ids": first + np.arange(3)[None]})[0]
+        assert np.isnan(logits).all() == bool(first)
+
+
+def test_under_fast_a_later_run_that_ends_in_padding_gives_nan():
+    loop = Loop(fuse_sdpa(decoder_of(LLAMA), fast=True, device="cpu", shared_cache=16), 1, 16)
+    ids, mask = np.ones((1, 2), np.int64), np.array([[1, 0, 1, 0]])
+    assert np.isfinite(loop.run(ids, mask[:, :2])).all()
+    assert np.isnan(loop.run(ids, mask)[0, 1]).all()
+
+
+def assert_prompt_and_step_agree(model, fused, capacity):
+    growing, shared = Loop(model, 1), Loop(fused, 1, capacity)
+    ids = np.arange(1, 6)[None]
+    for start, end in ((0, 4), (4, 5)):
+        arguments = ids[:, start:end], np.ones((1, end), np.int64)
+        assert_close(growing.run(*arguments), shared.run(*arguments), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        "places = Add(position_ids, past)",
+        "places = Mul(position_ids, length)",
+        "steps2 = Range(first, length, one) places = Add(position_ids, steps2)",
+    ],
+)
+def test_under_fast_angles_that_depend_on_a_length_stay_outside_the_operator(places):
+    model = decoder_of(LLAMA, ("places = Identity(position_ids)", places))
+    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=16)
+    assert_prompt_and_step_agree(model, fused, 16)
+
+
+def test_under_fast_a_table_is_not_read_past_its_end():
+    shifted = "places = Identity(position_ids)", "places = Add(position_ids, two)"
+    model = decoder_of(LLAMA._replace(embedding="stored rotary"), shifted)
+    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=64)
+    assert_prompt_and_step_agree(model, fused, 64)
+
+
+GREEDY = (
+    ("logits = MatMul(x1, head)", "scores = MatMul(x1, head) logits = ArgMax <axis = 2> (scores)"),
+    ("float[B,S,32] logits", "int64[B,S,1] logits"),
+)
+
+
+def test_token_ids_become_minus_one_where_logits_would_be_nan():
+    model = decoder_of(LLAMA._replace(mask=None, positions="past", embedding="none"), *GREEDY)
+    loop = Loop(fuse_sdpa(model, shared_cache=4), 1, 4)
+    ids = np.ones((1, 1), np.int64)
+    assert loop.run(ids, np.ones((1, 4), np.int64)).item() >= 0
+    assert loop.run(ids, np.ones((1, 5), np.int64)).item() == -1
+
+
+def test_under_fast_token_ids_become_minus_one_beside_a_mask_too():
+    model = decoder_of(LLAMA, *GREEDY)
+    loop = Loop(fuse_sdpa(model, fast=True, device="cpu", shared_cache=16), 2, 16)
+    ids = np.ones((2, 2), np.int64)
+    assert (loop.run(ids, ids) >= 0).all()
+    assert (loop.run(ids, np.ones((2, 4), np.int64)) == -1).all()
+
+
+def test_of_two_inputs_for_positions_neither_is_taken_for_the_length():
+    model = decoder_of(
+        LLAMA._replace(mask=None),
+        ("int64[B,S] position_ids", "int64[B,S] block_positions, int64[B,S] position_ids"),
+        ("x0 = Identity(embedded)", "b = Gather(learned, block_positions) x0 = Add(embedded, b)"),
+    )
+    assert fuse_sdpa(model, shared_cache=16).graph.input[-1].name == "past_sequence_length"
+
+
+def test_a_first_step_as_long_as_its_encoder_fills_up_only_its_own_keys():
+    model = decoder_of(
+        LLAMA._replace(mask=None, positions="past", embedding="none", has_encoder=True),
+        ("past_shape = Shape(past_0_key) past = Gather(past_shape, two)", "past = Identity(first)"),
+        (", float[B,1,P,16] past_0_key, float[B,1,P,16] past_0_value", ""),
+        ("Concat <axis = 2> (past_0_key, k0)", "Identity(k0)"),
+        ("Concat <axis = 2> (past_0_value, v0)", "Identity(v0)"),
+        (",E,", ",S,"),
+    )
+    outputs = session(fuse_sdpa(model, shared_cache=12)).get_outputs()
+    assert [each.shape[2] for each in outputs[1:]] == [12, 12]
+
+
+def test_under_fast_a_real_token_that_is_taken_for_padding_gives_nan_too():
+    loop = Loop(fuse_sdpa(decoder_of(LLAMA), fast=True, device="cpu", shared_cache=16), 1, 16)
+    ids, mask = np.ones((1, 3), np.int64), np.array([[1, 1, 1, 0, 1, 0]])
+    assert np.isfinite(loop.run(ids, mask[:, :3])).all()
+    assert np.isnan(loop.run(ids, mask)[0, 1]).all()
