@@ -21,7 +21,12 @@ from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
-from onnx_sdpa_fuse.passes.feeders.stages import fuse_feeders, join_projections, tidy_feeders
+from onnx_sdpa_fuse.passes.feeders.stages import (
+    fuse_feeders,
+    join_projections,
+    respell_repeats,
+    tidy_feeders,
+)
 from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.layers import stages
 from onnx_sdpa_fuse.passes.layers.images import stages as images
@@ -61,7 +66,7 @@ def _passes(start: Analyses) -> Iterator[Pass]:
     is_whole = any((options.float16, layers, options.skip_padding, options.shared_cache))
     cpu_kernels = CpuKernels()
     yield functools.partial(expose.inline_functions, always=is_whole)
-    yield from (expose.spell_out_sdpa, cpu_kernels.note_original, respell_softmax)
+    yield from (expose.spell_out_sdpa, cpu_kernels.note_original, respell_softmax, respell_repeats)
     if layers:
         yield from (stages.drop_idle_nodes, stages.fuse_idioms)
     if start.is_for_cuda_alone:

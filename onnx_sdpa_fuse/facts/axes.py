@@ -120,6 +120,14 @@ def _not_padded(node: ir.Node, index: int, facts: Facts) -> AxisMap:
     return _aligned(node, index, facts, [axis for axis, front, back in amounts if front or back])
 
 
+def _beside_new_axis(node: ir.Node, index: int, facts: Facts) -> AxisMap:
+    if index > 0:
+        return {}
+    rank = facts.rank(operand(node))
+    new = axis_in(rank + 1, attribute(node, "axis", -1), node)
+    return {axis: axis if axis < new else axis + 1 for axis in range(rank)}
+
+
 def _gathered(node: ir.Node, index: int, facts: Facts) -> AxisMap:
     role, rank = role_of(node, index), facts.rank(operand(node))
     axis = axis_in(rank, attribute(node, "axis", attribute(node, "gather_axis", 0)), node)
@@ -186,6 +194,7 @@ _RULES: dict[Axes, Callable[[ir.Node, int, Facts], AxisMap]] = {
     Axes.NOT_SLICED: _not_sliced,
     Axes.NOT_TILED: _not_tiled,
     Axes.NOT_PADDED: _not_padded,
+    Axes.BESIDE_NEW_AXIS: _beside_new_axis,
     Axes.GATHERED: _gathered,
     Axes.GATHERED_ND: _gathered_nd,
     Axes.MATRIX_PRODUCT: _matrix_product,

@@ -22,6 +22,7 @@ from onnx_sdpa_fuse.graph.queries import (
     operands,
     optional_input,
     permutation,
+    produced_by,
 )
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
@@ -284,6 +285,24 @@ def _resize(node: ir.Node, facts: Facts) -> list[Partial]:
     return [list(map(scaled, shape, scales.tolist()))]
 
 
+def is_true_throughout(mask: ir.Value, facts: Facts) -> bool:
+    """Whether `mask` is `arange(n) < counts`, where no count is below n."""
+    less = produced_by(mask, "Less")
+    counting = less and produced_by(operand(less), "Range")
+    if not (less and counting):
+        return False
+    _, limit, step = map(facts.size, operands(counting))
+    counts = facts.sizes(operand(less, 1))
+    return step == 1 and all(sizes.at_most(limit, count) for count in counts)
+
+
+def _non_zero(node: ir.Node, facts: Facts) -> list[Partial]:
+    if not is_true_throughout(operand(node), facts):
+        raise UnprovenError(f"only the run decides how many places {label(node)} finds")
+    shape = facts.shape(operand(node))
+    return [[len(shape), sizes.product(shape)]]
+
+
 def shape_slice(node: ir.Node, facts: Facts) -> Shape:
     """What a Shape node returns."""
     return facts.shape(operand(node))[attribute(node, "start", 0) : attribute(node, "end")]
@@ -304,6 +323,7 @@ RULES: dict[str, Rule] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "NonZero": _non_zero,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

@@ -172,6 +172,13 @@ def _reduce_product(node: ir.Node, facts: Facts) -> Array:
     return object_array([sizes.product(facts.sizes(operand(node)))], ())
 
 
+def _reduce_maximum(node: ir.Node, facts: Facts) -> Array:
+    numbers = facts.integers(operand(node))
+    if not numbers or facts.rank(operand(node)) != 1 or attribute(node, "noop_with_empty_axes"):
+        raise UnprovenError(f"{label(node)} does not find the largest element of a vector")
+    return object_array([max(numbers)], ())
+
+
 def _one_hot(node: ir.Node, facts: Facts) -> Array:
     """TorchScript builds the counts of `repeat_interleave` with it."""
     indices, (off, on) = facts.integers(operand(node)), facts.sizes(operand(node, 2))
@@ -214,6 +221,7 @@ RULES: dict[str, Rule] = {
     "Or": _on_numbers(np.logical_or),
     "Pow": _on_numbers(_power),
     "Reciprocal": _on_numbers(np.reciprocal),
+    "ReduceMax": _reduce_maximum,
     "ReduceProd": _reduce_product,
     "Shape": _shape,
     "Size": lambda node, facts: object_array([sizes.product(facts.shape(operand(node)))], ()),

@@ -71,6 +71,7 @@ class Axes(enum.Enum):
     NOT_SLICED = enum.auto()
     NOT_TILED = enum.auto()
     NOT_PADDED = enum.auto()
+    BESIDE_NEW_AXIS = enum.auto()  # All of its first input, around the `axis` that it adds.
     GATHERED = enum.auto()
     GATHERED_ND = enum.auto()
     MATRIX_PRODUCT = enum.auto()

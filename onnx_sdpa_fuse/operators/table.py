@@ -70,9 +70,17 @@ _add("Shape", Family.OTHER, "shape", result_type=_INT64, **_ON_CUDA)
 _add("Size", Family.OTHER, "shape", result_type=_INT64)
 _add("ConstantOfShape", Family.OTHER, "size", **_WIDE)
 _add("Range", Family.OTHER, "size...", may_keep_nothing=True, **_WIDE)
-_add("OneHot", Family.OTHER, "coordinates...", **_WIDE)
+_add("OneHot", Family.OTHER, "coordinates...", axes=Axes.BESIDE_NEW_AXIS, **_WIDE)
 _add("EyeLike", Family.OTHER, lost_at_opset_22="CUDA", **_WIDE)
-_add("NonZero", Family.OTHER, "coordinates", may_keep_nothing=True, waits_for_data=True, **_WIDE)
+_add(
+    "NonZero",
+    Family.OTHER,
+    "coordinates",
+    result_type=_INT64,
+    may_keep_nothing=True,
+    waits_for_data=True,
+    **_WIDE,
+)
 _add(
     "Compress NonMaxSuppression",
     Family.OTHER,

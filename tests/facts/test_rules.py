@@ -107,7 +107,7 @@ def per_channel(count, outputs=1, has_skip=False):
 
 
 def reduce(c, kind):
-    shape = c.shape()
+    shape = c.shape(1, c.pick(1, 3))  # Only vectors have their elements evaluated.
     axes = c.pick([], c.axes(len(shape)), c.axes(len(shape)))
     settings = {"keepdims": c.int(0, 1), "noop_with_empty_axes": c.int(0, 1)}
     c.op(kind, c.tensor(shape), axes, **settings)
@@ -284,6 +284,12 @@ def one_hot(c, kind):
     c.op(kind, indices, depth, [0, c.int(1, 5)], axis=c.pick(-1, 0))
 
 
+def non_zero(c, kind):
+    limit = c.int(1, 4)
+    counts = [[limit + c.pick(0, 0, 0, 1, -1)] for _ in range(c.int(1, 3))]
+    c.op(kind, c.op("Less", c.op("Range", c.int(-1, 0), limit, c.pick(1, 1, 1, 2)), counts))
+
+
 FILL = onnx.numpy_helper.from_array(np.array([7]))
 MAKERS = {
     **dict.fromkeys(operators.POINTWISE | operators.SOFTMAXES | {"Dropout"}, unary()),
@@ -318,6 +324,7 @@ MAKERS = {
         kind, c.tensor([c.int(1, 3), 4, 3]), c.tensor([4]), c.tensor([4]), num_groups=2
     ),
     "Mod": lambda c, kind: broadcasting(*[np.int64 if c.has_values else None] * 2, fmod=1)(c, kind),
+    "NonZero": non_zero,
     "Not": unary(bool),
     "OneHot": one_hot,
     "Pad": pad,

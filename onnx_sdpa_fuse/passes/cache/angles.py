@@ -34,7 +34,7 @@ from onnx_sdpa_fuse.tokens.layout import Tokens, TokenStrides
 from onnx_sdpa_fuse.tokens.region import token_results
 
 # The inputs through which a size only shapes a tensor, or ends a table.
-_SHAPING = {("Reshape", 1), ("Expand", 1), ("Slice", 2)}
+_SHAPING = {("Reshape", 1), ("Expand", 1), ("Tile", 1), ("Slice", 2)}
 _KEEPING = operators.CASTS | operators.RESHAPES
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.sources import operand_values
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add
 from onnx_sdpa_fuse.facts.linear import linear_behind
@@ -21,7 +22,7 @@ from onnx_sdpa_fuse.graph.queries import (
     producers,
 )
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.feeders import position_biases, projections, window_padding
+from onnx_sdpa_fuse.passes.feeders import position_biases, projections, repeats, window_padding
 from onnx_sdpa_fuse.passes.feeders.cache_writes import cache_writes
 from onnx_sdpa_fuse.passes.feeders.rotary import rotary_embeddings
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -97,6 +98,15 @@ def _nodes_on_tokens(analyses: Analyses) -> set[ir.Node]:
         for node in graph
         if any(facts.has_shape(each) and facts.rank(each) > 2 for each in node.outputs)
     }
+
+
+def respell_repeats(analyses: Analyses) -> Proposal:
+    if not any(kind(node) == "NonZero" for node in analyses.model.graph.all_nodes()):
+        return Proposal()  # Most models are spared a search for blocks.
+    if analyses.options.fuses_layers:
+        return rule_pass([repeats.RULE])(analyses)
+    feeding = _after_the_last_products(v for each in analyses.blocks for v in operand_values(each))
+    return rule_pass([repeats.RULE.only_at(feeding)], only_prepares=True)(analyses)
 
 
 def tidy_feeders(analyses: Analyses) -> Proposal:
