@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.graph.queries import (
     element_sources,
     graph_of,
     is_used,
+    kind,
     label,
     only_describes,
     operand,
@@ -30,6 +31,7 @@ from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.tokens.experts import Experts
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens, TokenStrides
 
 Use: TypeAlias = tuple[ir.Node, int]
@@ -59,12 +61,15 @@ class TokenRegion:
         return TokenLayout(View.of(value, self.facts.shape(value)), self.strides_of[value])
 
 
-def find_region(blocks: Sequence[Block], facts: Facts, cross: Sequence[Block] = ()) -> TokenRegion:
+def find_region(
+    blocks: Sequence[Block], facts: Facts, cross: Sequence[Block] = (), *, experts: bool = False
+) -> TokenRegion:
     """Return the region around `blocks`, or raise a `Refusal` that names a node in the way.
 
-    The blocks in `cross` may stand within it too: only their queries are among its tokens.
+    The blocks in `cross` may stand within it too: only their queries are among its tokens. With
+    `experts`, so may those that pick their tokens at run time, whose sizes must then stay the same.
     """
-    return _Finder(blocks, facts, cross).find()
+    return _Finder(blocks, facts, cross).find(experts=experts)
 
 
 class _Finder:
@@ -81,14 +86,12 @@ class _Finder:
         # The new order is computed from these, so they must see the old one.
         self._deciding = set(queries.ancestors(_order_sources(blocks[0])))
 
-    def find(self) -> TokenRegion:
+    def find(self, *, experts: bool) -> TokenRegion:
         for block in (*self._region.blocks, *self._cross):
             with blaming(block.node):
                 self._place_block(block)
-        following, leading = self._following(), self._needed_for(self._wanted)
-        for node in filter(leading.__contains__, following):
-            with blaming(node):
-                self._add(node, self._forward(node, following))
+        following = self._following()
+        self._add_layers(following, Experts(self._tokens, self._facts) if experts else None)
         self._extend_backward(following)
         self._extend_forward(following)
         region = self._region
@@ -105,6 +108,21 @@ class _Finder:
         self._check_terms()
         region.exits = self._exits()
         return region
+
+    def _add_layers(self, following: dict[ir.Node, None], experts: Experts | None) -> None:
+        """Add all that lies between the blocks, and on to the last expert."""
+        region, ends = self._region, list(self._wanted)
+        if experts and any(kind(node) == "NonZero" for node in following):
+            ends += [node.outputs[0] for node in following if kind(node) == "ScatterElements"]
+        for node in filter(self._needed_for(ends).__contains__, following):
+            with blaming(node):
+                if experts and experts.owns(node):
+                    region.strides_of |= experts.through(node, region.strides_of)
+                    region.nodes[node] = None
+                else:
+                    self._add(node, self._forward(node, following))
+        if experts:
+            experts.check_stay_within(region.nodes, filter(self._live.__contains__, self._graph))
 
     def _check_terms(self) -> None:
         """A bias or a factor that is computed from the tokens would not move along with them."""

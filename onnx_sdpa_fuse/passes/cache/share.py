@@ -277,7 +277,7 @@ def _region(cached: list[Block], analyses: Analyses) -> TokenRegion | None:
         for block in analyses.blocks
         if not block.cache and block.mask.band == Band() and block.queries != block.keys
     ]
-    region = find_region(cached, analyses.main_facts, cross)
+    region = find_region(cached, analyses.main_facts, cross, experts=True)
     for block in cached:
         feeders = (*block.unrotated, block.joined_qkv)
         if any(base_value(view) not in region.strides_of for view in feeders if view):
