@@ -1,4 +1,4 @@
-"""The limits of onnxruntime's CUDA attention kernels."""
+"""The limits of onnxruntime's attention kernels."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -29,6 +29,10 @@ SHORTEST_EFFICIENT = 256
 SHORTEST_PACKED_FLASH = 513
 # The head sizes and the groups of GroupQueryAttention's own kernel for a step on a shared cache.
 STEP_KERNEL_HEADS, STEP_KERNEL_GROUPS = (64, 128, 256), (1, 2, 4, 8, 16, 32)
+# On the CPU, MultiHeadAttention works on a block without a mask in tiles. That gains up to the
+# first of these head sizes, and loses to the written-out form above the second.
+FASTEST_TILED_HEAD, LARGEST_TILED_HEAD = 64, 256
+LONGEST_UNTILED = 512  # Up to this many queries, tiles gain nothing.
 
 
 class Kernel(NamedTuple):

@@ -24,7 +24,7 @@ from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View
 
-_TITLE = "norm with its residual"
+_TITLE, _APART = "norm with its residual", "norm apart from its residual"
 _RMS, _LAYER = (
     f"{MICROSOFT}.SkipSimplifiedLayerNormalization",
     f"{MICROSOFT}.SkipLayerNormalization",
@@ -79,6 +79,24 @@ def _with_residual(site: Site) -> Match | None:
     return Match(_TITLE, operator, replaced, emit, [] if keeps_sum else [total])
 
 
+def _apart_from_its_sum(site: Site) -> Match | None:
+    """Where the joined operator is slow, onnxruntime would still choose it as it loads the model.
+
+    It does not look through a Reshape.
+    """
+    facts, total = site.facts, operand(site.node)
+    is_slow = site.analyses.backend.drawbacks(_LAYER, facts.dtype(total) or FLOAT)
+    if not (is_slow and produced_by(total, "Add") and is_private(total)):
+        return None
+    if not facts.has_shape(total) or facts.rank(total) != 3:
+        return None
+
+    def reshaped(builder: Builder) -> ir.Value:
+        return builder.op("Reshape", total, builder.shape((0, 0, 0)))
+
+    return Match(_APART, "Reshape", [], lambda builder: [], inputs={(site.node, 0): reshaped})
+
+
 def _check_fits_the_operator(norm: ir.Node, x: ir.Value, skip: ir.Value, facts: Facts) -> None:
     shape = facts.shape(operand(norm))
     if len(shape) < 2 or facts.axis(norm, -1) != len(shape) - 1:
@@ -108,4 +126,7 @@ def _of_rank_3(view: View) -> View:
     return view.reshape((first, sizes.product(middle), last))
 
 
-RULES = [Rule(_TITLE, operators.NORMS, _with_residual)]
+RULES = [
+    Rule(_TITLE, operators.NORMS, _with_residual),
+    Rule(_APART, ("LayerNormalization",), _apart_from_its_sum),
+]

@@ -4,7 +4,13 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.backends.kernels import KEY_ALIGNMENT, LARGEST_EFFICIENT_HEAD, Kernel
+from onnx_sdpa_fuse.backends.kernels import (
+    FASTEST_TILED_HEAD,
+    KEY_ALIGNMENT,
+    LARGEST_EFFICIENT_HEAD,
+    LONGEST_UNTILED,
+    Kernel,
+)
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.routes.plan import Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.routes.targets import base
@@ -36,6 +42,20 @@ class Attention(Target):
         if form.causal and not form.lengths and form.offset not in offsets:
             found.append("without a past, its causal flag starts at the first key")
         return found
+
+    def drawbacks(self, block: Block, form: MaskForm, context: Context) -> list[str]:
+        is_cpu = context.backend.is_onnxruntime and not context.backend.is_cuda
+        is_masked = block.bias and (form.bias or form.causal)
+        is_plain = not (is_masked or block.sink or block.cache or block.cap or block.is_grouped)
+        if not (is_cpu and is_plain) or sizes.at_most(block.queries, LONGEST_UNTILED):
+            return []
+        if not sizes.at_most(2, block.batch * block.heads):
+            return ["on the CPU, it gives each head of each row only one thread"]
+        # Cross attention of an open length may be a decoder's, with one query.
+        has_many_queries = block.queries == block.keys or isinstance(block.queries, int)
+        if has_many_queries and sizes.at_most(block.head_size, FASTEST_TILED_HEAD):
+            return ["on the CPU, it is slower on long inputs than working in tiles"]
+        return []
 
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
         folds = base.can_fold_cache(block) and not (form.lengths or form.square or block.sink)

@@ -8,6 +8,7 @@ from onnx_sdpa_fuse.backends.kernels import (
     ALIGNMENT,
     LARGEST_EFFICIENT_HEAD,
     LARGEST_FLASH_HEAD,
+    LARGEST_TILED_HEAD,
     LONG_TENSORRT_HEADS,
     LONGEST_SHORT_TENSORRT,
     LONGEST_WITHOUT_SCALE,
@@ -55,8 +56,7 @@ class MultiHeadAttention(Target):
 
     def drawbacks(self, block: Block, form: MaskForm, context: Context) -> list[str]:
         if not context.backend.is_cuda:
-            is_plain = block.is_half or not (form.bias or form.causal or block.cache)
-            return [] if is_plain else ["on the CPU, a float32 mask or past makes it no faster"]
+            return [] if block.is_half else _float32_drawbacks_on_the_cpu(block, form)
         found = []
         if block.is_half and not context.is_steady:
             found.append(base.PLAN_COST)
@@ -133,6 +133,14 @@ class MultiHeadAttention(Target):
             unidirectional=1 if form.causal else None,
         )
         return Emitted(base.from_rows(output, operands), tuple(present))
+
+
+def _float32_drawbacks_on_the_cpu(block: Block, form: MaskForm) -> list[str]:
+    if form.bias or form.causal or block.cache:
+        return ["on the CPU, a float32 mask or past makes it no faster"]
+    if sizes.at_most(LARGEST_TILED_HEAD + 1, block.head_size):
+        return ["on the CPU, so large a head makes it slower than no fusion"]
+    return []
 
 
 def _is_plain_float16(block: Block, form: MaskForm) -> bool:

@@ -64,6 +64,24 @@ def test_cpu_leaves_a_block_that_only_a_slower_operator_serves():
 
 
 @pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ([], ["Attention"]),
+        ([(",S,", ",1500,"), (",T,", ",1500,")], [MHA]),
+        ([(",S,", ",197,"), (",T,", ",197,")], ["Attention"]),
+        ([(",T,", ",S,")], [MHA]),
+        ([(",T,", ",S,"), (",16]", ",128]")], ["Attention"]),
+        ([("B,4,", "B,1,"), (",16]", ",128]")], [MHA]),
+        ([("B,4,", "B,1,"), (",16]", ",512]")], []),
+    ],
+    ids=["cross", "long", "short", "open", "wide", "one head", "one very wide head"],
+)
+def test_the_cpu_gets_the_operator_that_keeps_its_threads_busy(changes, expected):
+    report = analyze(rule("textbook", *changes), device="cpu")
+    assert [block.operator for block in report.fused] == expected
+
+
+@pytest.mark.parametrize(
     ("name", "target", "words"),
     [("soft_cap", "mha", "no soft cap"), ("causal", "gqa", "no float32 kernel")],
 )

@@ -1,5 +1,7 @@
 """`--layers` on whole exports, in other types, and on its own results."""
 
+import onnx
+import onnxruntime as ort
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
@@ -63,6 +65,18 @@ def test_old_opsets(opset):
 def test_a_norm_takes_in_its_residual_only_where_that_is_faster(device, skip_norms):
     fused = fuse_sdpa(example("encoder"), layers=True, guards=False, device=device)
     assert count(fused, "SkipLayerNormalization") == skip_norms
+
+
+def test_on_the_cpu_onnxruntime_cannot_join_a_norm_to_its_residual_either(tmp_path):
+    def joined_at_load(model):
+        options = ort.SessionOptions()
+        options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+        ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return count(onnx.load(options.optimized_model_filepath), "SkipLayerNormalization")
+
+    fused = fuse_sdpa(example("encoder"), layers=True, device="cpu")
+    assert joined_at_load(example("encoder")) > joined_at_load(fused) == 0
+    assert fuse_sdpa(fused, layers=True, device="cpu") == fused
 
 
 @pytest.mark.parametrize(
