@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.facts.bias import Add, Scale, Select, Tensor
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import element_sources, kind, subgraphs
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic.views import base_value
@@ -37,19 +38,32 @@ def sources_short_of_attention(
     return walk(values, lambda each: [] if _is_opaque(each, results) else element_sources(each))
 
 
-def attends_to_own_tokens(block: Block, results: Container[ir.Value]) -> bool:
-    """Whether its values are made from nothing but the tensors that its queries are made from.
+def attends_to_own_tokens(block: Block, results: Container[ir.Value], facts: Facts) -> bool:
+    """Whether its values are made from nothing but the mask and the tokens of its queries.
 
     Equal lengths do not prove that: a decoder may be as long as the memory that it attends to.
     """
     query, _, value = operand_values(block)
-    of_query = set(sources_short_of_attention([query], results))
-    of_value = [
+    lengths = {block.queries, block.batch * block.queries}
+
+    def token_sources(each: ir.Value) -> list[ir.Value]:
+        """A pooled tensor may go into the queries, and is none of their tokens."""
+        sources = [] if _is_opaque(each, results) else element_sources(each)
+        return [v for v in sources if facts.has_shape(v) and lengths & set(facts.shape(v))]
+
+    def other_sources(each: ir.Value) -> list[ir.Value]:
+        return [] if each in own or _is_opaque(each, results) else element_sources(each)
+
+    own = set(walk([query], token_sources)) - facts.constants
+    masks = [base_value(each.tensor.view) for each in block.bare_mask.token_masks]
+    of_mask = set(sources_short_of_attention(masks, results))
+    of_value = set(walk([value], other_sources))
+    foreign = [
         each
-        for each in sources_short_of_attention([value], results)
-        if _is_opaque(each, results) or (each.is_graph_input() and not each.is_initializer())
+        for each in of_value - own - of_mask - facts.constants
+        if each.is_graph_input() or _is_opaque(each, results)
     ]
-    return bool(of_value) and of_query.issuperset(of_value)
+    return not foreign and not own.isdisjoint(of_value)
 
 
 def _is_opaque(value: ir.Value, results: Container[ir.Value]) -> bool:

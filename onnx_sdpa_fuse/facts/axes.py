@@ -99,11 +99,12 @@ def _not_reduced(node: ir.Node, index: int, facts: Facts) -> AxisMap:
 
 def _not_sliced(node: ir.Node, index: int, facts: Facts) -> AxisMap:
     """An axis that is named survives only as `0:`, which holds whatever its length becomes."""
-    ranges = zip(slice_ranges(node, facts).items(), facts.sizes(operand(node, 2)), strict=True)
+    starts, stops = facts.sizes(operand(node, 1)), facts.sizes(operand(node, 2))
+    ranges = zip(slice_ranges(node, facts).items(), starts, stops, strict=True)
     sliced = [
         axis
-        for (axis, (start, _, step)), stop in ranges
-        if (start, step) != (0, 1) or not sizes.at_most(ENDLESS, stop)
+        for (axis, kept), start, stop in ranges
+        if (start, kept.step) != (0, 1) or not sizes.at_most(ENDLESS, stop)
     ]
     return _aligned(node, index, facts, sliced)
 

@@ -64,10 +64,13 @@ def spoiled_if(
 
     Integers, such as the ids of the likeliest tokens, become -1.
     """
-    if not (dtype.is_floating_point() or dtype in INDEX_TYPES):
+    if dtype.is_floating_point() or dtype in INDEX_TYPES:
+        mark = -1 if dtype in INDEX_TYPES else math.nan
+        return builder.op("Where", is_wrong, builder.constant(mark, dtype), rows)
+    if not dtype.is_integer():
         return rows
-    mark = -1 if dtype in INDEX_TYPES else math.nan
-    return builder.op("Where", is_wrong, builder.constant(mark, dtype), rows)
+    # Where has no kernel for most other integers.
+    return builder.cast(spoiled_if(builder, is_wrong, builder.cast(rows, INT64), INT64), dtype)
 
 
 def real_first(builder: Builder, real: ir.Value, tokens: Tokens) -> Order:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.attention.sources import operand_values, term_values
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.shape_rules import shape_slice
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import (
@@ -81,7 +82,9 @@ class _Finder:
         self._made_by = {each.value: block for block in (*blocks, *cross) for each in block.results}
         self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
         self._terms = [value for block in (*blocks, *cross) for value in term_values(block)]
-        self._live = self._needed_for((*self._graph.outputs, *self._terms))
+        self._live = self._needed_for(
+            (*self._graph.outputs, *self._terms, *_with_unproven_shapes(self._graph, facts))
+        )
         self._wanted: dict[ir.Value, TokenStrides] = {}  # The operands of the blocks.
         # The new order is computed from these, so they must see the old one.
         self._deciding = set(queries.ancestors(_order_sources(blocks[0])))
@@ -297,6 +300,18 @@ class _Finder:
     def _per_token(self, shape: Shape) -> int:
         width = sizes.divide_exactly(sizes.product(shape), self._tokens.count)
         return width if isinstance(width, int) else _UNKNOWN_WIDTH
+
+
+def _with_unproven_shapes(graph: ir.Graph, facts: Facts) -> Iterator[ir.Value]:
+    """Yield the values whose shape is read, and may depend on the elements of their inputs."""
+    for node in graph.all_nodes():
+        if kind(node) != "Shape" or not facts.is_live(node):
+            continue
+        if not facts.has_shape(operand(node)):
+            yield operand(node)
+            continue
+        symbols = (each for size in shape_slice(node, facts) for each in sizes.symbols(size))
+        yield from (each.source for each in symbols if each.source is not None)
 
 
 def _order_sources(block: Block) -> list[ir.Value]:

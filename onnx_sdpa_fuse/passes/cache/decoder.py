@@ -14,11 +14,13 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.sources import result_values
 from onnx_sdpa_fuse.facts.bias import Band, TokenMask
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import input_with_role, kind, operand, outputs_with_role
-from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES, INT64
+from onnx_sdpa_fuse.graph.queries import input_with_role, kind, operand, outputs_with_role, readers
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, emit_slot_tables
 from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length
@@ -107,7 +109,7 @@ class _Emitter:
             self._emit_block(plan)
         if decoder.region is not None and self._order is not None:
             order.reorder(self._edit, decoder.region, self._order, finish=self._without_padding)
-        self._spoil_integer_outputs()
+        self._spoil_other_outputs()
         self._edit.afterwards(lambda _: self._declare_sizes())
 
     def _replace_readers_of_the_past(self) -> None:
@@ -209,14 +211,25 @@ class _Emitter:
             return rows
         return order.spoiled_if(self._builder, self._is_wrong, rows, dtype)
 
-    def _spoil_integer_outputs(self) -> None:
-        """An ArgMax would turn NaN into a token that looks right."""
+    def _spoil_other_outputs(self) -> None:
+        """Mark those that no NaN reaches: an ArgMax turns it into a token that looks right."""
         builder, region = self._builder, self._decoder.region
-        exits = region.exits if region else {}
+        if self._is_wrong is None:
+            return
+
+        def results(value: ir.Value) -> list[ir.Value]:
+            return [each for node in readers(value) for each in node.outputs]
+
+        def float_results(value: ir.Value) -> list[ir.Value]:
+            types = {each: self._facts.dtype(each) or FLOAT for each in results(value)}
+            return [each for each, dtype in types.items() if dtype.is_floating_point()]
+
+        last = result_values([self._decoder.plans[-1].block])
+        unmarked = set(walk(last, results)) - set(walk(last, float_results))
         for value in self._analyses.model.graph.outputs:
-            dtype = self._facts.dtype(value) or FLOAT
-            if self._is_wrong and dtype in INDEX_TYPES and value.producer() and value not in exits:
+            if value in unmarked and not (region and value in region.exits):
                 is_wrong = builder.op("Reshape", self._is_wrong, builder.shape(()))
+                dtype = self._facts.dtype(value) or FLOAT
                 spoiled = order.spoiled_if(builder, is_wrong, value, dtype)
                 self._edit.insert_after(value, spoiled, [])
 
@@ -229,7 +242,8 @@ class _Emitter:
         assert self._fill.real_new is not None
         is_real = builder.cast(self._fill.real_new, BOOL)
         is_real = builder.op("Reshape", is_real, builder.shape((-1, 1)))
-        rows = builder.op("Where", is_real, rows, builder.constant(0, dtype))
+        if dtype.is_floating_point():
+            rows = builder.op("Where", is_real, rows, builder.constant(0, dtype))
         return self._spoiled_by_problems(rows, dtype)
 
     def _declare_sizes(self) -> None:

@@ -33,7 +33,7 @@ def start_buffers(analyses: Analyses) -> Proposal | None:
     blocks, facts, capacity = analyses.blocks, analyses.main_facts, analyses.options.shared_cache
     results = result_values(blocks)
     square = (block for block in blocks if block.queries == block.keys)
-    own = [block for block in square if attends_to_own_tokens(block, results)]
+    own = [block for block in square if attends_to_own_tokens(block, results, facts)]
     if not own or len(own) == len(blocks) or capacity is None:
         return None
     shapes = {block.key.view.shape for block in own} | {block.value.view.shape for block in own}

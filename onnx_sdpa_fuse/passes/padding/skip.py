@@ -54,7 +54,8 @@ def _groups(analyses: Analyses) -> list[list[Block]]:
     found: dict[object, list[Block]] = defaultdict(list)
     results = result_values(analyses.blocks)
     for block in analyses.blocks:
-        if block.has_padded_tokens and attends_to_own_tokens(block, results):
+        facts = analyses.facts[graph_of(block.node)]
+        if block.has_padded_tokens and attends_to_own_tokens(block, results, facts):
             found[block.bare_mask.padding, block.node.graph].append(block)
     return list(found.values())
 

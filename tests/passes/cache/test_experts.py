@@ -49,6 +49,19 @@ def test_so_does_one_after_the_last_block():
     ("old", "new", "words"),
     [
         ("Gather(tokens, token)", "Gather(tokens, slot)", "Gather 'picked' mixes"),
+        ("Gather(tokens, token)", "Gather(by_time, token)", "Gather 'picked' mixes"),
+        ("MatMul(tokens, router)", "MatMul(by_time, router)", "NonZero 'found' mixes"),
+        (
+            "wide = MatMul(picked, wq)",
+            "all = Transpose(tokens) alike = MatMul(picked, all) wide = MatMul(alike, tokens)",
+            "MatMul 'alike' mixes",
+        ),
+        (
+            'spread = ScatterElements <reduction = "add"> (zeros, targets, weighted)',
+            "none = Cast <to = 7> (zeros) numbers = ScatterElements(none, targets, targets)"
+            " spread = Cast <to = 1> (numbers)",
+            "ScatterElements 'numbers' mixes",
+        ),
         ("Mul(token, two)", "Mul(token, one)", "Gather 'share' mixes"),
         ("Add(slot, start)", "Add(slot, start2) ", "Gather 'share' mixes"),
         ("Expand(token1, size)", "Expand(slot1, size)", "ScatterElements 'spread' mixes"),
@@ -65,5 +78,10 @@ def test_so_does_one_after_the_last_block():
 )
 def test_one_that_may_mix_tokens_is_refused(old, new, words):
     beyond = "start = Mul(token, two)", "start = Mul(token, two) start2 = Add(start, slot)"
+    by_time = (
+        "tokens = Reshape",
+        "turned = Transpose <perm = [1, 0, 2]> (y1) by_time = Reshape(turned, by_row)"
+        " tokens = Reshape",
+    )
     with pytest.raises(FuseError, match=words):
-        fuse_sdpa(with_expert(beyond, (old, new)), shared_cache=CAPACITY)
+        fuse_sdpa(with_expert(beyond, by_time, (old, new)), shared_cache=CAPACITY)

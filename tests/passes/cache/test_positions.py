@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import fuse_sdpa
+from onnx_sdpa_fuse import analyze, fuse_sdpa
 from tests.passes.cache.generator import Design, decoder_of
 from tests.passes.cache.models import Loop
 from tests.support import assert_close, count, session
@@ -55,11 +55,26 @@ def test_under_fast_angles_that_depend_on_a_length_stay_outside_the_operator(pla
     assert_prompt_and_step_agree(model, fused, 16)
 
 
-def test_under_fast_a_table_is_not_read_past_its_end():
-    shifted = "places = Identity(position_ids)", "places = Add(position_ids, two)"
-    model = decoder_of(LLAMA._replace(embedding="stored rotary"), shifted)
-    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=64)
-    assert_prompt_and_step_agree(model, fused, 64)
+def test_under_fast_so_do_angles_from_a_table_that_is_cut_to_the_run():
+    by_run = (
+        "angles = Concat <axis = -1> (halves, halves)",
+        "end = Unsqueeze(length, at0) narrow = Slice(cosines, at0, half, last)"
+        " some = Slice(narrow, at0, end)"
+        " moved = Add(halves, some) angles = Concat <axis = -1> (moved, moved)",
+    )
+    model = decoder_of(LLAMA, by_run)
+    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=16)
+    assert_prompt_and_step_agree(model, fused, 16)
+
+
+@pytest.mark.parametrize(
+    ("places", "capacity"), [("Add(position_ids, two)", 64), ("Identity(position_ids)", 65)]
+)
+def test_under_fast_a_table_is_not_read_past_its_end(places, capacity):
+    design = LLAMA._replace(embedding="stored rotary")
+    model = decoder_of(design, ("Identity(position_ids)", places))
+    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=capacity)
+    assert_prompt_and_step_agree(model, fused, capacity)
 
 
 GREEDY = (
@@ -84,6 +99,26 @@ def test_under_fast_token_ids_become_minus_one_beside_a_mask_too():
     assert (loop.run(ids, np.ones((2, 4), np.int64)) == -1).all()
 
 
+@pytest.mark.parametrize(
+    ("ending", "output", "mark"),
+    [
+        ("logits = Cast <to = 5> (ids)", "int16[B,S,1]", -1),
+        ("logits = Cast <to = 1> (ids)", "float[B,S,1]", np.nan),
+        ("logits = Gather(words, ids)", "float[B,S,1,32]", np.nan),
+        ("logits = Greater(ids, first)", "bool[B,S,1]", None),
+    ],
+)
+def test_so_is_whatever_is_made_from_token_ids(ending, output, mark):
+    choice = f"scores = MatMul(x1, head) ids = ArgMax <axis = 2> (scores) {ending}"
+    changes = ("logits = MatMul(x1, head)", choice), ("float[B,S,32] logits", f"{output} logits")
+    model = decoder_of(LLAMA, *changes)
+    loop = Loop(fuse_sdpa(model, fast=True, device="cpu", shared_cache=16), 2, 16)
+    ids = np.ones((2, 2), np.int64)
+    np.testing.assert_array_equal(loop.run(ids, ids), Loop(model, 2).run(ids, ids))
+    if mark is not None:
+        np.testing.assert_array_equal(loop.run(ids, np.ones((2, 4), np.int64)), mark)
+
+
 def test_of_two_inputs_for_positions_neither_is_taken_for_the_length():
     model = decoder_of(
         LLAMA._replace(mask=None),
@@ -91,6 +126,15 @@ def test_of_two_inputs_for_positions_neither_is_taken_for_the_length():
         ("x0 = Identity(embedded)", "b = Gather(learned, block_positions) x0 = Add(embedded, b)"),
     )
     assert fuse_sdpa(model, shared_cache=16).graph.input[-1].name == "past_sequence_length"
+
+
+def test_positions_for_all_rows_tell_the_length_before_those_of_each_row():
+    model = decoder_of(
+        LLAMA._replace(mask=None, positions="cache_position"),
+        ("int64[S] cache_position", "int64[B,S] word_positions, int64[S] cache_position"),
+        ("x0 = Identity(embedded)", "b = Gather(learned, word_positions) x0 = Add(embedded, b)"),
+    )
+    assert "first element of 'cache_position'" in " ".join(analyze(model, shared_cache=16).notes)
 
 
 def test_a_first_step_as_long_as_its_encoder_fills_up_only_its_own_keys():

@@ -63,4 +63,5 @@ def test_equivalents_agree_with_the_kernels(entry):
 def test_near_miss_is_declined_with_its_reason(entry):
     (declined,) = analyze(entry.model, **entry.options).declined
     assert entry.refusal in declined.reason
-    assert count(fuse_sdpa(entry.model, **entry.options), "NonZero") == 0
+    fused = fuse_sdpa(entry.model, **entry.options)
+    assert count(fused, "NonZero") == count(entry.model, "NonZero")
