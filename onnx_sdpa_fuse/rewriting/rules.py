@@ -35,6 +35,7 @@ class Match:
     inputs: Mapping[tuple[ir.Node, int], Callable[[Builder], ir.Value]] = field(
         default_factory=dict
     )
+    needs_sizes: bool = True  # Whether `emit` may spell out a size of `values`.
 
 
 class Site(NamedTuple):
@@ -144,7 +145,7 @@ def _search(analyses: Analyses, rules: Sequence[Rule]) -> Found:
                 except UnprovenError as error:
                     misses.setdefault(node, near_miss(rule.title, node, error))
                     continue
-                if match is None or _needs_itself(match, facts):
+                if match is None or (match.needs_sizes and _needs_itself(match, facts)):
                     continue
                 if taken.isdisjoint(match.values) and replaced.isdisjoint(match.absorbed):
                     matches.append((node, match))

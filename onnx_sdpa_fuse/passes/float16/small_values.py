@@ -54,6 +54,8 @@ def _magnified_input(node: ir.Node, facts: Facts) -> ir.Value | None:
 
 
 def _has_safe_floor(value: ir.Value, facts: Facts) -> bool:
+    if abs(facts.number(value) or 0) >= _SAFE_FLOOR:  # Such as a scale that is read off a shape.
+        return True
     while root := produced_by(value, "Sqrt"):
         value = operand(root)
     node = produced_by(value, "Add", "Max", "Clip")

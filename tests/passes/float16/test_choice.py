@@ -14,6 +14,7 @@ INTEGERS = np.random.default_rng(0).integers(-100, 100, SQUARE).astype(np.int8)
 SCALED = "u = Mul(h, k) v = MatMul(u, w) z = Div(v, k)"
 GUARDED = "r = Relu(h) d = Add(r, k) s = Mul(r, h) z = Div(s, d)"
 INDEXED = "a = Mul(h, k) i = Cast <to = 7> (a) z = GatherElements <axis = 2> (h, i)"
+FROM_SHAPE = "n = Shape <start = 2> (h) f = CastLike(n, k) r = Sqrt(f) z = Div(h, r)"
 NORM = "s = Mul(h, h) m = {} d = Add(m, k) r = Sqrt(d) z = Div(h, r)"
 
 
@@ -27,6 +28,7 @@ NORM = "s = Mul(h, h) m = {} d = Add(m, k) r = Sqrt(d) z = Div(h, r)"
         (SCALED, 1e-2, "", ""),
         (GUARDED, 1e-12, "small values before", "rdz"),
         (GUARDED, 1.0, "", ""),
+        (FROM_SHAPE, 3.0, "", ""),
         (NORM.format("ReduceMean(s, last)"), 1.0, "norms", "smdrz"),
         (NORM.format("ReduceMax(s, last)"), 1.0, "", ""),
         ("a = Mul(h, k) z = Sin(a)", 3.0, "angles", "az"),

@@ -40,7 +40,8 @@ def _convolution(site: Site) -> Match | None:
             result = builder.op("Add", result, bias)
         return [images.to_first(builder, result)]
 
-    return Match(_TITLE, "MatMul" if is_linear else operators.NHWC_CONV, [site.result], emit)
+    operator = "MatMul" if is_linear else operators.NHWC_CONV
+    return Match(_TITLE, operator, [site.result], emit, needs_sizes=False)
 
 
 def _check_is_packed(weights: ir.Value, site: Site, *, is_linear: bool) -> None:
