@@ -146,7 +146,15 @@ class MaskReader:
         errors = builder.op("Mul", real, builder.op("Abs", builder.op("Sub", expected, given)))
         worst = builder.reduce("ReduceMax", builder.reduce("ReduceMax", errors, 2), 0)
         is_wrong = self._flat(builder.op("Min", worst, builder.constant(1)))
+        is_wrong = builder.op("Max", is_wrong, self._follows_only_padding(candidates, expected))
         return builder.op("Gather", candidates, builder.op("ArgMin", is_wrong))
+
+    def _follows_only_padding(self, ends: ir.Value, counted: ir.Value) -> ir.Value:
+        """Return 1 for each end that leaves a past without a real token, and else 0 or less."""
+        builder = self._builder
+        past = builder.op("Sub", ends, self._number(self._tokens.length))
+        real_past = self._flat(builder.reduce("ReduceMax", builder.slice(counted, 2, 0, 1), 0))
+        return builder.op("Min", past, builder.op("Sub", builder.constant(1), real_past))
 
     def _end_in_padding(self, lasts: ir.Value, positions: ir.Value) -> ir.Value:
         """Return the end, if each row's last real token is the first new one with its position."""

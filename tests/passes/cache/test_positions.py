@@ -33,6 +33,13 @@ def test_under_fast_a_later_run_that_ends_in_padding_gives_nan():
     assert np.isnan(loop.run(ids, mask)[0, 1]).all()
 
 
+def test_a_left_padded_prompt_is_not_taken_for_a_run_after_nothing_but_padding():
+    model = decoder_of(LLAMA)
+    ids, mask = np.array([[1, 2, 3]]), np.array([[0, 0, 1]])
+    shared = Loop(fuse_sdpa(model, shared_cache=16), 1, 16)
+    assert_close(Loop(model, 1).run(ids, mask)[:, -1], shared.run(ids, mask, width=4)[:, -1], 1e-4)
+
+
 def assert_prompt_and_step_agree(model, fused, capacity):
     growing, shared = Loop(model, 1), Loop(fused, 1, capacity)
     ids = np.arange(1, 6)[None]
