@@ -39,14 +39,23 @@ class Result:
 
 
 @dataclass(frozen=True)
+class HeadNorm:
+    """An RMS norm over each head."""
+
+    gain: ir.Value  # [head size]
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Rotary:
     """The RotaryEmbedding nodes on a block's query and key, which differ only in their input."""
 
     node: ir.Node
     positions: ir.Value  # [batch, length]
-    query: View  # Before the rotation.
+    query: View  # Before the rotation, and before `norms`.
     key: View
     tables: tuple[View, ...]  # Cosine and sine: [positions, pairs]
+    norms: tuple[HeadNorm, ...] = ()  # Of query and key. Whoever rotates must apply them first.
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,11 +160,21 @@ class Block:
     @property
     def ignores_order(self) -> bool:
         """Whether this is self-attention in which nothing but the padding tells tokens apart."""
+        return self.mask.band == Band() and self._treats_tokens_alike
+
+    @property
+    def ignores_shifts(self) -> bool:
+        """Whether this is causal self-attention in which a row's real tokens may move together."""
+        band = self.mask.band
+        is_causal = band is not None and band.offset == 0 and not self.second_mask
+        return is_causal and self._treats_tokens_alike
+
+    @property
+    def _treats_tokens_alike(self) -> bool:
         has_extras = (
             self.cache or self.sink or any(isinstance(e.factor, Tensor) for e in self.query_scales)
         )
-        is_padded = self.mask.band == Band() and self.mask.padding is not None
-        return is_padded and self.queries == self.keys and not has_extras
+        return self.mask.padding is not None and self.queries == self.keys and not has_extras
 
     @property
     def has_padded_tokens(self) -> bool:

@@ -7,7 +7,7 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.graph.queries import kind, producers, readers
 from onnx_sdpa_fuse.graph.walk import walk
 
-_ON_THE_WAY = operators.REARRANGING | operators.CUTS | {operators.ROTARY}
+_ON_THE_WAY = operators.REARRANGING | operators.CUTS | operators.RMS_NORMS | {operators.ROTARY}
 # What a present may pass through on its way out of the model.
 _ON_THE_WAY_OUT = ("Identity", "Cast", "Slice", "Unsqueeze", "Concat")
 

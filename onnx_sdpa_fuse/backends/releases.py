@@ -11,6 +11,7 @@ from onnx_sdpa_fuse.operators.records import OLDEST, Release
 
 WINDOW = "a window in GroupQueryAttention"
 SHARED_CACHE = "a shared cache"
+HEAD_NORMS = "norms of query and key in GroupQueryAttention"
 # Before, MultiHeadAttention misreads a bias that the heads share, from the second row of a batch
 # on, and its causal flag and its past are missing on CUDA or wrong on the CPU.
 FULL_MULTI_HEAD = "MultiHeadAttention with a broadcast bias, a causal flag or a past"
@@ -26,6 +27,7 @@ FIRST_RELEASE = {
     FULL_MULTI_HEAD: Release(1, 23),
     WINDOW: Release(1, 24),  # In 1.23, a window gives other results.
     SHARED_CACHE: Release(1, 32),
+    HEAD_NORMS: Release(1, 32),
     UNSHIFTED_NORM: Release(1, 19),
     HALF_EXTREMES: Release(1, 20),
     INFINITE_ROOT: Release(1, 21),

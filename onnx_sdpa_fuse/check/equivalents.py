@@ -1,6 +1,8 @@
 """The operators that only CUDA runs, spelled so that the CPU can check the rest of the model."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -19,18 +21,22 @@ from onnx_sdpa_fuse.graph.queries import (
     operand,
     operands,
     opset_of,
+    record_of,
+    role_of,
     settings_of,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, INT64
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
+Equivalent: TypeAlias = Callable[[Builder, ir.Node], Sequence[ir.Value]]
 _HIDDEN = -1e30
+_RMS_NORM = "SimplifiedLayerNormalization"  # onnxruntime has it at any opset.
 
 
 def cuda_operators(model: ir.Model) -> list[str]:
     """Name the operators in `model` that the CPU lacks, and that this tool can emit."""
-    return sorted({node.op_type for node in queries.all_nodes(model) if kind(node) in EQUIVALENTS})
+    return sorted({node.op_type for node in queries.all_nodes(model) if _equivalent(node)})
 
 
 def needs_cuda(model: ir.Model) -> bool:
@@ -40,11 +46,58 @@ def needs_cuda(model: ir.Model) -> bool:
 def replace_cuda_operators(model: ir.Model) -> None:
     edit = Edit(model, opset_of(model))
     for node in queries.all_nodes(model):
-        if kind(node) in EQUIVALENTS and is_emitted(node):
-            results = EQUIVALENTS[kind(node)](edit.builder(graph_of(node)), node)
+        if (equivalent := _equivalent(node)) and is_emitted(node):
+            results = equivalent(edit.builder(graph_of(node)), node)
             for old, new in zip(node.outputs, results, strict=False):
                 edit.replace(old, new)
     edit.commit()
+
+
+def _equivalent(node: ir.Node) -> Equivalent | None:
+    if kind(node) == operators.GROUP_QUERY and input_with_role(node, "query_gain"):
+        return _with_feeders_outside
+    return EQUIVALENTS.get(kind(node))
+
+
+def _with_feeders_outside(builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    """The CPU's GroupQueryAttention has no norms, and gives a prompt's rows the same positions."""
+    inputs = {role_of(node, at): value for at, value in enumerate(node.inputs) if value is not None}
+    settings = settings_of(node)
+    heads = {"query": settings["num_heads"], "key": settings["kv_num_heads"]}
+    if "key" not in inputs:
+        size = fresh(inputs["query_gain"], 0)
+        widths = [each * size for each in (heads["query"], heads["key"], heads["key"])]
+        parts = [
+            builder.slice(operand(node), 2, end - width, end)
+            for width, end in zip(widths, itertools.accumulate(widths), strict=True)
+        ]
+        inputs["query"], inputs["key"], inputs["value"] = parts
+    for role, epsilon in zip(heads, operators.HEAD_NORM_EPSILONS, strict=True):
+        by_head = builder.op("Reshape", inputs[role], builder.shape((0, 0, heads[role], -1)))
+        gain = inputs.pop(f"{role}_gain")
+        normed = builder.op(_RMS_NORM, by_head, gain, epsilon=settings.pop(epsilon))
+        inputs[role] = builder.op("Reshape", normed, builder.shape((0, 0, -1)))
+    if "positions" in inputs:
+        angles = [inputs.pop(role) for role in ("positions", "cos", "sin")]
+        del settings["do_rotary"]
+        interleaved = settings.pop("rotary_interleaved", None)
+        for role, count in heads.items():
+            inputs[role] = _rotated(builder, inputs[role], angles, count, interleaved)
+    roles = record_of(node).inputs
+    return builder.results(kind(node), *map(inputs.get, roles), outputs=3, **settings)
+
+
+def _rotated(
+    builder: Builder, rows: ir.Value, angles: list[ir.Value], heads: int, interleaved: int | None
+) -> ir.Value:
+    """Rotate as many channels of each head as the tables cover."""
+    by_head, flat = builder.shape((0, 0, heads, -1)), builder.shape((0, 0, -1))
+    whole, width = builder.op("Reshape", rows, by_head), 2 * fresh(angles[1], 1)
+    front = builder.op("Reshape", builder.slice(whole, 3, 0, width), flat)
+    turned = builder.call(operators.ROTARY, front, *angles, interleaved=interleaved)
+    rest = builder.slice(whole, 3, width, fresh(whole, 3))
+    joined = builder.op("Concat", builder.op("Reshape", turned, by_head), rest, axis=3)
+    return builder.op("Reshape", joined, flat)
 
 
 def _packed_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
@@ -141,14 +194,23 @@ def _bias_add(builder: Builder, node: ir.Node) -> list[ir.Value]:
     return [builder.op("Add", builder.op("Add", x, bias), skip)]
 
 
+def _halves(builder: Builder, rows: ir.Value) -> list[ir.Value]:
+    pairs = builder.op("Reshape", rows, builder.shape((0, 0, 2, -1)))
+    return [builder.op("Gather", pairs, builder.scalar(each), axis=2) for each in (0, 1)]
+
+
 def _bias_split_gelu(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    both = builder.op("Add", *operands(node))
-    pairs = builder.op("Reshape", both, builder.shape((0, 0, 2, -1)))
-    up, gate = (builder.op("Gather", pairs, builder.scalar(each), axis=2) for each in (0, 1))
+    up, gate = _halves(builder, builder.op("Add", *operands(node)))
     return [builder.op("Mul", up, builder.call("com.microsoft.Gelu", gate))]
 
 
-EQUIVALENTS: dict[str, Callable[[Builder, ir.Node], Sequence[ir.Value]]] = {
+def _swiglu(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    gate, up = _halves(builder, operand(node))
+    alpha = attribute(node, "activation_alpha")
+    return [builder.op("Mul", builder.call("com.microsoft.QuickGelu", gate, alpha=alpha), up)]
+
+
+EQUIVALENTS: dict[str, Equivalent] = {
     operators.PACKED_MULTI_HEAD: _packed_attention,
     operators.PAGED_ATTENTION: _paged_attention,
     operators.NHWC_CONV: _convolution,
@@ -156,4 +218,5 @@ EQUIVALENTS: dict[str, Callable[[Builder, ir.Node], Sequence[ir.Value]]] = {
     operators.SKIP_GROUP_NORM: _group_norm,
     operators.BIAS_ADD: _bias_add,
     operators.BIAS_SPLIT_GELU: _bias_split_gelu,
+    operators.SWIGLU: _swiglu,
 }

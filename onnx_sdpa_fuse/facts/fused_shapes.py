@@ -118,6 +118,12 @@ def _halved(node: ir.Node, facts: Facts) -> list[Partial]:
     return [(*rows, sizes.derive("quotient", width, 2))]
 
 
+def _swiglu(node: ir.Node, facts: Facts) -> list[Partial]:
+    """A single input holds the gate and the other factor side by side."""
+    is_packed = optional_input(node, 1) is None
+    return _halved(node, facts) if is_packed else [facts.shape(operand(node))]
+
+
 def _nhwc_conv(node: ir.Node, facts: Facts) -> list[Partial]:
     def first(shape: Shape) -> Shape:
         return *shape[:1], *shape[-1:], *shape[1:-1]
@@ -134,6 +140,7 @@ RULES: dict[str, Rule] = {
     operators.NHWC_CONV: _nhwc_conv,
     operators.BIAS_ADD: same_shape,
     operators.BIAS_SPLIT_GELU: _halved,
+    operators.SWIGLU: _swiglu,
     operators.STANDARD_ATTENTION: _attend("q_num_heads", "kv_num_heads"),
     operators.MULTI_HEAD: _attend("num_heads", "num_heads"),
     operators.GROUP_QUERY: _group_query,

@@ -92,7 +92,7 @@ class Builder:
             return self.op(op_type, value, self.shape((axis,)))
         return self.op(op_type, value, axes=(axis,))
 
-    def slice(self, value: ir.Value, axis: int, start: int, stop: Size) -> ir.Value:
+    def slice(self, value: ir.Value, axis: int, start: Size, stop: Size) -> ir.Value:
         return self.op("Slice", value, *(self.shape((each,)) for each in (start, stop, axis)))
 
     def split(self, value: ir.Value, axis: int, lengths: Sequence[Size]) -> Sequence[ir.Value]:

@@ -17,6 +17,9 @@ GROUP_NORM = "com.microsoft.GroupNorm"
 SKIP_GROUP_NORM = "com.microsoft.SkipGroupNorm"
 BIAS_ADD = "com.microsoft.BiasAdd"
 BIAS_SPLIT_GELU = "com.microsoft.BiasSplitGelu"
+SWIGLU = "com.microsoft.SwiGLU"
+# The attributes of GroupQueryAttention for its norms of query and key.
+HEAD_NORM_EPSILONS = ("q_norm_epsilon", "k_norm_epsilon")
 ROTARY = "com.microsoft.RotaryEmbedding"
 GELUS = frozenset({"Gelu", "com.microsoft.Gelu", "com.microsoft.FastGelu"})
 QUANTISED_MATMUL = "com.microsoft.MatMulNBits"
@@ -41,6 +44,7 @@ CONTRACTIONS = _group(Family.CONTRACTION)
 CONVOLUTIONS = _group(Family.CONVOLUTION)
 SOFTMAXES = _group(Family.SOFTMAX)
 NORMS = _group(Family.NORM)
+RMS_NORMS = frozenset({"RMSNormalization", "SimplifiedLayerNormalization"})
 SKIP_NORMS = _group(Family.SKIP_NORM)
 ROTARIES = _group(Family.ROTARY)
 ATTENTIONS = _group(Family.ATTENTION)

@@ -6,12 +6,13 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.match.feeders import with_head_norms
 from onnx_sdpa_fuse.attention.search import search
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.facts.infer import ModelFacts, infer
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import validation
-from onnx_sdpa_fuse.graph.queries import kind, opset_of
+from onnx_sdpa_fuse.graph.queries import graph_of, kind, opset_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.description import Interface, describe
 from onnx_sdpa_fuse.options import Options
@@ -49,7 +50,12 @@ class Analyses:
     @functools.cached_property
     def matches(self) -> list[tuple[ir.Node, list[Block] | Refusal]]:
         """Each candidate for attention, with its blocks or the reason why it has none."""
-        return list(search(self.facts))
+        return [(node, self._extended(match)) for node, match in search(self.facts)]
+
+    def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:
+        if isinstance(match, Refusal) or not self.is_for_cuda_alone:
+            return match
+        return [with_head_norms(block, self.facts[graph_of(block.node)]) for block in match]
 
     @functools.cached_property
     def blocks(self) -> list[Block]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.facts.bias import HIDING, TokenMask
+from onnx_sdpa_fuse.facts.bias import HIDING
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.routes import bias as biases
@@ -13,6 +13,7 @@ from onnx_sdpa_fuse.routes.plan import (
     AtMost,
     BiasMatches,
     Condition,
+    LeftPadded,
     RightPadded,
     Sortable,
     Unpadded,
@@ -33,8 +34,8 @@ def tested(builder: Builder, block: Block, condition: Condition) -> Guard:
             return Guard(builder.op("Less", builder.shape((small - large,)), builder.shape((1,))))
         case Unpadded(token_mask):
             return Guard(_none(builder, differs(builder, token_mask, token_mask.visible)))
-        case RightPadded(token_mask) | Sortable(token_mask):
-            return _with_lengths(builder, token_mask, in_order=isinstance(condition, RightPadded))
+        case RightPadded() | LeftPadded() | Sortable():
+            return _with_lengths(builder, condition)
         case _:
             return _bias_matches(builder, block, condition)
 
@@ -43,18 +44,24 @@ def _none(builder: Builder, flags: ir.Value) -> ir.Value:
     return builder.op("Less", builder.sum(builder.cast(flags, FLOAT)), builder.constant(0.5))
 
 
-def _with_lengths(builder: Builder, token_mask: TokenMask, *, in_order: bool) -> Guard:
+def _with_lengths(builder: Builder, condition: RightPadded | LeftPadded | Sortable) -> Guard:
     """In the mask's own sizes: another test compares those with the block's."""
+    token_mask = condition.token_mask
     visible = holds(builder, token_mask, token_mask.visible)
     batch, *_, keys = token_mask.tensor.view.shape
     lengths = _lengths(builder, visible, 1)
-    if in_order:
+    if isinstance(condition, RightPadded):
         wrong = builder.op("Xor", _before(builder, keys, lengths), visible)
+    elif isinstance(condition, LeftPadded):
+        starts = builder.op("Sub", builder.on_device(keys), lengths)
+        wrong = builder.op("Xor", _before(builder, keys, starts), builder.op("Not", visible))
     else:
         wrong = builder.op("Less", builder.sum(builder.cast(visible, INT64), 3), lengths)
     if token_mask.tensor.dtype != BOOL:
         others = (differs(builder, token_mask, number) for number in (0, 1))
         wrong = builder.op("Or", wrong, builder.op("And", *others))
+    if isinstance(condition, LeftPadded):  # The causal flag hides the padding once it has moved.
+        return Guard(_none(builder, wrong))
     return Guard(_none(builder, wrong), builder.reshape(lengths, (batch, 1, 1, 1), (batch,)))
 
 

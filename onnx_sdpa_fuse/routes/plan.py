@@ -32,6 +32,13 @@ class Sortable:
 
 
 @dataclass(frozen=True)
+class LeftPadded:
+    """Each row of the token mask ends in all its visible keys. The region moves them forward."""
+
+    token_mask: TokenMask
+
+
+@dataclass(frozen=True)
 class BiasMatches:
     """The whole bias hides the future if `causal`, each row's tail if `lengths`, and no more."""
 
@@ -49,7 +56,7 @@ class AtMost:
 
 
 # What a guard can test at run time.
-Condition: TypeAlias = Unpadded | RightPadded | Sortable | BiasMatches | AtMost
+Condition: TypeAlias = Unpadded | RightPadded | Sortable | LeftPadded | BiasMatches | AtMost
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class MaskForm:
     one_query: bool = False
     square: bool = False  # As many keys as queries.
     chunks: bool = False  # Each run of queries gets only the keys in its reach, and their bias.
-    # The operator also rotates, or takes query, key and value in one tensor.
+    # The operator also normalises and rotates, or takes query, key and value in one tensor.
     takes_feeders: bool = False
 
     @property
@@ -120,7 +127,7 @@ class Route:
 
     @property
     def sorts_tokens(self) -> bool:
-        return any(isinstance(each, Sortable) for each in self.form.conditions)
+        return any(isinstance(each, Sortable | LeftPadded) for each in self.form.conditions)
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,8 @@ def in_words(condition: Condition) -> str:
             return "the cache is filled from its start"
         case Sortable():
             return "padded in any way"
+        case LeftPadded():
+            return "left-padded"
         case RightPadded() | BiasMatches(lengths=True):
             return "unpadded or right-padded"
     return "unpadded"

@@ -1,11 +1,13 @@
 """The nodes that move tokens. Indices count all the tokens of a batch, row by row."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
@@ -121,6 +123,17 @@ def move_of(node: ir.Node) -> str | None:
 def moved(builder: Builder, layout: TokenLayout, tokens: Tokens, order: Order) -> ir.Value:
     rows = picked(builder, by_token(builder, layout, tokens), order.forth, SORTS)
     return laid_out(builder, rows, layout, tokens)
+
+
+def with_moved_positions(
+    builder: Builder, block: Block, region: TokenRegion, order: Order
+) -> Block:
+    """An operator that rotates reads the positions past the node at which they enter."""
+    entry = region.entries.get((block.rotary.node, 1)) if block.rotary else None
+    if block.rotary is None or entry is None:
+        return block
+    positions = moved(builder, entry, region.tokens, order)
+    return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=positions))
 
 
 def reorder(

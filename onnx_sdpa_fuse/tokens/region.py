@@ -61,6 +61,11 @@ class TokenRegion:
     def layout(self, value: ir.Value) -> TokenLayout:
         return TokenLayout(View.of(value, self.facts.shape(value)), self.strides_of[value])
 
+    def holds_feeders(self, block: Block) -> bool:
+        """Whether what an operator reads in place of the rotated query and key moves too."""
+        feeders = (*block.unrotated, block.joined_qkv)
+        return all(base_value(view) in self.strides_of for view in feeders if view)
+
 
 def find_region(
     blocks: Sequence[Block], facts: Facts, cross: Sequence[Block] = (), *, experts: bool = False

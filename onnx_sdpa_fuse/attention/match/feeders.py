@@ -6,7 +6,7 @@ import dataclasses
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.attention.block import Block, Rotary
+from onnx_sdpa_fuse.attention.block import Block, HeadNorm, Rotary
 from onnx_sdpa_fuse.attention.readers import only_feeds
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
@@ -29,11 +29,42 @@ _BY_TOKEN = (0, 2, 1, 3)
 def with_feeders(block: Block, facts: Facts) -> Block:
     with contextlib.suppress(UnprovenError):
         block = dataclasses.replace(block, rotary=_rotary(block, facts))
+    return _without_key_bias(_with_projections(block, facts), facts)
+
+
+def with_head_norms(block: Block, facts: Facts) -> Block:
+    """Also look through the RMS norms before the rotation, for an operator that applies them."""
+    # A factor on the query is applied before the operator, where a norm would undo it.
+    if block.rotary is None or block.query_scales or not block.is_half:
+        return block
+    try:
+        views, norms = zip(*(_head_norm(v, block, facts) for v in block.unrotated[:2]), strict=True)
+    except UnprovenError:
+        return block
+    rotary = dataclasses.replace(block.rotary, query=views[0], key=views[1], norms=norms)
+    return _with_projections(dataclasses.replace(block, rotary=rotary), facts)
+
+
+def _with_projections(block: Block, facts: Facts) -> Block:
     with contextlib.suppress(UnprovenError):
         block = dataclasses.replace(block, projections=_projections(block, facts))
-    return _without_key_bias(
-        dataclasses.replace(block, joined_qkv=_joined_qkv(block, facts)), facts
-    )
+    return dataclasses.replace(block, joined_qkv=_joined_qkv(block, facts))
+
+
+def _head_norm(view: View, block: Block, facts: Facts) -> tuple[View, HeadNorm]:
+    """Return `view` as it is before its norm, and that norm."""
+    node = produced_by(view.base, *operators.RMS_NORMS) if isinstance(view.base, ir.Value) else None
+    if node is None or view.base is not node.outputs[0] or not only_feeds(node.outputs[0], block):
+        raise UnprovenError("no norm of its own comes before the rotation")
+    source, gain = operands(node)
+    rows, epsilon = facts.view(source), attribute(node, "epsilon", 1e-5)
+    is_by_head = facts.axis(node, -1) == len(rows.axes) - 1 and view.axes[3] == rows.axes[-1]
+    is_vector = gain in facts.constants and facts.shape(gain) == (block.head_size,)
+    is_typed = {facts.dtype(source), facts.dtype(gain)} == {block.dtype}
+    is_repeated = any(factor.stride == 0 for factor in view.factors)
+    if is_repeated or not (is_by_head and is_vector and is_typed and epsilon > 0):
+        raise UnprovenError("the operator has no such norm")
+    return view.apply(trace(source, facts, cuts="useful").view), HeadNorm(gain, epsilon)
 
 
 def _rotary(block: Block, facts: Facts) -> Rotary:

@@ -56,12 +56,17 @@ def _routes(
 def _route(
     block: Block, form: MaskForm, context: Context, targets: tuple[Target, ...]
 ) -> Route | None:
-    """The first target with no objection and no drawback; else the first with no objection."""
+    """The first target with no objection and no drawback; else the first with no objection.
+
+    One that saves the nodes before it goes ahead of both.
+    """
     block = chunks.as_chunks(block, form)
     able = [target for target in targets if not _objections(target, block, form, context)]
     if not able:
         return None
     target = next((each for each in able if not _drawbacks(each, block, form, context)), able[0])
+    if taker := next((each for each in able if each.gains_from_feeders(block)), None):
+        target, form = taker, dataclasses.replace(form, takes_feeders=True)
     form = dataclasses.replace(form, conditions=form.conditions + target.conditions(block, form))
     return Route(target.operator, form, target.changes(block, form, context))
 

@@ -35,8 +35,10 @@ def emit_plans(
         edit.afterwards(lambda _: _put_biases_second(plan.block for plan in plans))
     for plan in plans:
         fold_shape_readers(edit, analyses, plan.block.bypassed)
+    region_of = {block: region for region in sorted_regions for block in region.blocks}
     for plan in plans:
-        for old, new in _emit_plan(edit.builder(graph_of(plan.block.node)), plan).items():
+        builder = edit.builder(graph_of(plan.block.node))
+        for old, new in _emit_plan(builder, plan, region_of.get(plan.block)).items():
             new.dtype = analyses.facts[graph_of(old)].dtype(old) or plan.block.dtype
             edit.replace(old, new)
     by_block = {plan.block: plan for plan in plans}
@@ -63,9 +65,12 @@ def _tests(builder: Builder, block: Block, route: Route) -> Tests:
     return tuple(each.passes for each in _guards(builder, block, route))
 
 
-def _emit_plan(builder: Builder, plan: Plan) -> dict[ir.Value, ir.Value]:
-    """Returns what replaces each original value."""
-    block, emitted = plan.block, [_emit_route(builder, plan, route) for route in plan.routes]
+def _emit_plan(
+    builder: Builder, plan: Plan, region: TokenRegion | None
+) -> dict[ir.Value, ir.Value]:
+    """Return what replaces each original value. `region` is where its tokens may move."""
+    block = plan.block
+    emitted = [_emit_route(builder, plan, route, region) for route in plan.routes]
     if len(emitted) == 1:
         return replacements(builder, block, emitted[0])
     options = [
@@ -81,9 +86,11 @@ def _emit_plan(builder: Builder, plan: Plan) -> dict[ir.Value, ir.Value]:
     )
 
 
-def _emit_route(builder: Builder, plan: Plan, route: Route) -> Emitted:
+def _emit_route(builder: Builder, plan: Plan, route: Route, region: TokenRegion | None) -> Emitted:
     block = plan.block
     lengths = next((each.lengths for each in _guards(builder, block, route) if each.lengths), None)
+    if region is not None and route.sorts_tokens and route.changes.folds_rotary:
+        block = order.with_moved_positions(builder, block, region, _real_first(builder, region))
     if not route.form.chunks:
         return RouteEmitter(builder, block, route).emit(
             Counts(lengths) if lengths else None, plan.context
@@ -93,11 +100,15 @@ def _emit_route(builder: Builder, plan: Plan, route: Route) -> Emitted:
     return Emitted(chunk_operands.rejoined(builder, block, output))
 
 
+def _real_first(builder: Builder, region: TokenRegion) -> order.Order:
+    padding = region.blocks[0].mask.padding
+    assert padding is not None
+    return order.real_first(builder, order.flags(builder, padding, region.tokens), region.tokens)
+
+
 def _sort_tokens(edit: Edit, region: TokenRegion, plan: Plan) -> None:
     """All the blocks have the conditions of `plan`, so the tokens move when they expect it."""
-    graph, padding = graph_of(plan.block.node), plan.block.mask.padding
-    assert padding is not None
-    builder = edit.builder(graph)
+    builder = edit.builder(region.graph)
 
     def chosen(plain: ir.Value, moved: ir.Value) -> ir.Value:
         options = [
@@ -108,8 +119,7 @@ def _sort_tokens(edit: Edit, region: TokenRegion, plan: Plan) -> None:
         ]
         return choose(builder, options)[0]
 
-    indices = order.real_first(builder, order.flags(builder, padding, region.tokens), region.tokens)
-    order.reorder(edit, region, indices, chosen)
+    order.reorder(edit, region, _real_first(builder, region), chosen)
 
 
 def _brancher(analyses: Analyses, plans: list[Plan], edit: Edit) -> Brancher:

@@ -2,28 +2,26 @@
 
 import functools
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD, SHARED_CACHE, WINDOW
+from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD, HEAD_NORMS, SHARED_CACHE, WINDOW
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.graph.queries import graph_of
 from onnx_sdpa_fuse.graph.refusals import Refusal, unproven
 from onnx_sdpa_fuse.passes.attention import shared_names
 from onnx_sdpa_fuse.passes.attention.dispatch import dispatch
 from onnx_sdpa_fuse.passes.attention.emit import emit_plans
+from onnx_sdpa_fuse.passes.attention.sorting import sortable_regions
 from onnx_sdpa_fuse.report.data import NextStep
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes import findings
 from onnx_sdpa_fuse.routes.plan import Plan, Route
 from onnx_sdpa_fuse.routes.targets.registry import target_of
-from onnx_sdpa_fuse.symbolic.views import base_value
-from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ def fuse_attention(analyses: Analyses) -> Proposal:
     logger.info("Looking for attention")
     mask_readers = Counter(map(_mask_key, analyses.blocks))
     plans, refusals = _decide(analyses, mask_readers)
-    regions = list(_sortable_regions(plans, analyses, mask_readers))
+    regions = sortable_regions(plans, analyses)
     resorted = {plan.block: plan for _, group in regions for plan in group}
     plans = [resorted.get(plan.block, plan) for plan in plans]
     routes = [route for plan in plans for route in plan.routes]
@@ -68,6 +66,8 @@ def _next_steps(analyses: Analyses) -> Iterator[NextStep]:
 def _features(route: Route, analyses: Analyses) -> Iterator[str]:
     if route.form.window:
         yield WINDOW
+    if route.changes.folds_rotary:
+        yield HEAD_NORMS
     if route.operator == operators.MULTI_HEAD and analyses.backend.has_feature(FULL_MULTI_HEAD):
         yield FULL_MULTI_HEAD
 
@@ -94,34 +94,3 @@ def _decide(
 
 def _mask_key(block: Block) -> object:
     return block.mask.token_masks or block.bias
-
-
-def _sortable_regions(
-    plans: list[Plan], analyses: Analyses, mask_readers: Counter[object]
-) -> Iterator[tuple[TokenRegion, list[Plan]]]:
-    """Yield each region whose real tokens can move to the front of their rows, with new plans.
-
-    After that move any padding is right padding, so those plans can always use key lengths.
-    """
-    groups: dict[object, list[Block]] = defaultdict(list)
-    for plan in plans:
-        if plan.block.ignores_order and any(route.form.lengths for route in plan.routes):
-            groups[plan.block.mask.padding].append(plan.block)
-    for group in (each for each in groups.values() if len(each) > 1):
-        try:
-            region = find_region(group, analyses.facts[graph_of(group[0].node)])
-        except Refusal:
-            continue
-        count = mask_readers[_mask_key(group[0])]
-        anew = [dispatch(block, analyses, mask_readers=count, sorts_tokens=True) for block in group]
-        conditions = {tuple(route.form.conditions for route in plan.routes) for plan in anew}
-        # Another block's new nodes might read a moved value, past the nodes that move it back.
-        read = (v for plan in plans if plan.block not in group for v in plan.block.bypassed)
-        sources = (
-            base_value(e.source)
-            for plan in plans
-            if plan.block not in group
-            for e in plan.block.projections
-        )
-        if len(conditions) == 1 and region.strides_of.keys().isdisjoint((*read, *sources)):
-            yield region, anew

@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.routes.plan import (
     BiasMatches,
     Condition,
     Context,
+    LeftPadded,
     MaskForm,
     RightPadded,
     Sortable,
@@ -43,6 +44,9 @@ def fast_forms(block: Block, context: Context) -> Iterator[FastForms]:
         yield from _padded(block, context, unpadded, _by_length(block, context))
     elif mask.band is not None:
         yield from _causal(block, context, mask.band, unpadded)
+        if context.sorts_tokens and mask.padding is not None:
+            fits = _has_a_fitting_mask(block)
+            yield from _causal(block, context, mask.band, (*fits, LeftPadded(mask.padding)))
     elif mask.reach is not None:
         yield from _in_chunks(block, context, unpadded)
     elif mask.resembles == "padding":
@@ -71,17 +75,19 @@ def _has_enough_keys(block: Block) -> AtMost:
     return AtMost(block.queries, block.keys, "no more queries than keys")
 
 
+def _has_a_fitting_mask(block: Block) -> tuple[Condition, ...]:
+    pairs = block.mask.padding_sizes
+    return tuple(AtMost(*each, "") for pair in pairs for each in (pair, pair[::-1]))
+
+
 def _by_length(block: Block, context: Context) -> list[MaskForm]:
     padding = block.mask.padding
     if padding is None:
         return []
-    same_sizes = tuple(
-        AtMost(*each, "") for pair in block.mask.padding_sizes for each in (pair, pair[::-1])
-    )
     tests: list[Condition] = [RightPadded(padding)]
     if context.sorts_tokens:
         tests.append(Sortable(padding))
-    return [MaskForm((*same_sizes, test), lengths=True) for test in tests]
+    return [MaskForm((*_has_a_fitting_mask(block), test), lengths=True) for test in tests]
 
 
 def _padded(

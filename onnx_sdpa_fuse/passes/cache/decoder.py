@@ -5,7 +5,6 @@ decoder has a mask, the new tokens of a run move to the front of their rows befo
 layer, and back after the last.
 """
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -129,6 +128,18 @@ class _Emitter:
         return sizes.derive("min", (self._tokens.batch - 1) * (self._tokens.length - 1), 1)
 
     @functools.cached_property
+    def _is_first_prompt(self) -> Size:
+        """1 if the operator is told that there is no past, which spares it a launch; else 0.
+
+        A mask that is no wider than the new tokens shows that without a look at its numbers.
+        """
+        mask, length = self._decoder.mask, self._tokens.length
+        if mask is None or not self._decoder.slot_tables:
+            return self._is_batch_prompt
+        is_whole = sizes.derive("min", length - 1, length + 1 - mask.tensor.view.shape[1])
+        return sizes.derive("max", sizes.derive("min", is_whole, 1), self._is_batch_prompt)
+
+    @functools.cached_property
     def _counts(self) -> Counts:
         builder, fill, capacity = self._builder, self._fill, self._decoder.capacity
         length = builder.cast(builder.on_device(self._tokens.length), FLOAT)
@@ -139,7 +150,7 @@ class _Emitter:
             return Counts(builder.op("Add", fill.real_past, new), new, capacity)
         # Padding counts as keys: it stands after the real ones, and the next run overwrites it.
         # The operator takes a batch's tokens only as a first prompt, whose total is its length.
-        total = capacity - self._is_batch_prompt * (capacity - self._tokens.length)
+        total = capacity - self._is_first_prompt * (capacity - self._tokens.length)
         past = fill.real_past
         if self._is_batch_prompt != 0:
             past = builder.op("Where", self._flag(self._is_batch_prompt), builder.constant(0), past)
@@ -152,7 +163,9 @@ class _Emitter:
         block, builder = plan.block, self._builder
         assert block.cache is not None
         counts = self._counts._replace(tables=self._slot_tables(block))
-        served = block if counts.tables else self._with_moved_positions(block)
+        served, region = block, self._decoder.region
+        if region is not None and self._order is not None and not counts.tables:
+            served = order.with_moved_positions(builder, block, region, self._order)
         output, present = RouteEmitter(builder, served, plan.routes[0]).emit(counts, plan.context)
         rows = builder.rows(output)
         if counts.queries and self._fill.real_new and self._analyses.has_dynamic_scales:
@@ -182,17 +195,6 @@ class _Emitter:
             tables = emit_slot_tables(self._builder, found, block.rotary, self._facts)
             self._tables[block.rotary.tables] = tables
         return self._tables[block.rotary.tables]
-
-    def _with_moved_positions(self, block: Block) -> Block:
-        """An operator that rotates reads the positions past the node at which they enter."""
-        region = self._decoder.region
-        if block.rotary is None or region is None or self._order is None:
-            return block
-        entry = region.entries.get((block.rotary.node, 1))
-        if entry is None:
-            return block
-        moved = order.moved(self._builder, entry, self._tokens, self._order)
-        return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=moved))
 
     @functools.cached_property
     def _is_wrong(self) -> ir.Value | None:

@@ -279,8 +279,7 @@ def _region(cached: list[Block], analyses: Analyses) -> TokenRegion | None:
     ]
     region = find_region(cached, analyses.main_facts, cross, experts=True)
     for block in cached:
-        feeders = (*block.unrotated, block.joined_qkv)
-        if any(base_value(view) not in region.strides_of for view in feeders if view):
+        if not region.holds_feeders(block):
             raise Refusal(block.node, "Its query, key and value are not made by its layer.")
     assert cached[0].mask.padding is not None
     check_padding_is_unread(region, cached[0].mask.padding, analyses.blocks)

@@ -4,6 +4,7 @@ from onnx_sdpa_fuse.passes.layers import (
     activations,
     concatenations,
     cuda_biases,
+    gates,
     idle,
     modulation,
     norm_biases,
@@ -37,7 +38,7 @@ before_float16 = rule_pass(
 )
 # Rules that join those new nodes with their neighbours. They see the final types.
 join_neighbours = rule_pass([*modulation.RULES, *skip_norms.RULES, *activations.WITH_BIAS])
-# Biases that no other node has taken.
-join_on_cuda = rule_pass(cuda_biases.RULES)
+# Biases that no other node has taken, and gates.
+join_on_cuda = rule_pass([*cuda_biases.RULES, *gates.RULES])
 # This comes last: a computed shape often proves two sizes equal, and a folded one does not.
 fold_shapes = rule_pass(shapes.RULES)

@@ -70,6 +70,10 @@ class Target(abc.ABC):
         """Why a later target would be faster for this block. The backend has general reasons."""
         return []
 
+    def gains_from_feeders(self, block: Block) -> bool:
+        """Whether it beats the other targets by also doing the work of the nodes before it."""
+        return False
+
     @abc.abstractmethod
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges: ...
 

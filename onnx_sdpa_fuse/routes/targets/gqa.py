@@ -1,5 +1,6 @@
 """com.microsoft GroupQueryAttention: flash attention with sliding windows and sinks."""
 
+import math
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -17,8 +18,9 @@ from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted, Operands, Target
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
-# A window that hides nothing. Any window keeps the operator off cuDNN and its plans.
-_ENDLESS_WINDOW = 2**30
+# A window that hides nothing, or a sink that takes nothing, keeps the operator off cuDNN and its
+# plans. With a window, flash attention takes up to twice as long, but older releases run it too.
+_ENDLESS_WINDOW, _IDLE_SINK = 2**30, -math.inf
 _ROTARY_ALIGNMENT = 16
 _SHARES_ITS_CACHE = "past and present are one buffer"  # A doc string, for people.
 
@@ -33,7 +35,7 @@ class GroupQueryAttention(Target):
             found.append("with a bias it runs unfused")
         elif form.lengths or not (form.causal and base.appends_in_step(block, form)):
             found.append("it needs causal attention with one new key for each query")
-        if not context.backend.has_feature(WINDOW) and _window(block, form, context):
+        if not context.backend.has_feature(WINDOW) and form.window:
             found.append(f"its window is wrong in {context.backend.name}")
         if block.head_size != block.value_size:
             found.append("it needs equal key and value head sizes")
@@ -46,6 +48,11 @@ class GroupQueryAttention(Target):
         if base.overflows_the_grid(block):
             found.append(f"its kernels take at most {LARGEST_GRID:,} keys of so many channels")
         return found
+
+    def gains_from_feeders(self, block: Block) -> bool:
+        """The kernel that rotates is no faster than RotaryEmbedding, but its norms cost nothing."""
+        has_norms = block.rotary is not None and bool(block.rotary.norms)
+        return has_norms and block.cache is None and _can_rotate(block)
 
     def conditions(self, block: Block, form: MaskForm) -> tuple[AtMost, ...]:
         several = (block.batch - 1) * (block.queries - 1) * block.past
@@ -69,8 +76,9 @@ class GroupQueryAttention(Target):
     def kernel(
         self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
     ) -> Kernel:
-        is_plain = _window(block, form, context) is None and block.cap is None and not block.sink
-        return Kernel.of("cudnn" if is_plain else "flash", "flash")
+        is_plain = form.window is None and block.cap is None and not block.sink
+        is_cudnn = is_plain and not _avoids_cudnn(block, context)
+        return Kernel.of("cudnn" if is_cudnn else "flash", "flash")
 
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
@@ -87,13 +95,22 @@ class GroupQueryAttention(Target):
         rotary = block.rotary if operands.changes.folds_rotary else None
         if rotary:
             inputs |= _angles(builder, block, rotary, total, counts.tables if counts else ())
+        epsilons = {}
+        if rotary and rotary.norms:
+            inputs["query_gain"], inputs["key_gain"] = (each.gain for each in rotary.norms)
+            numbers = (each.epsilon for each in rotary.norms)
+            epsilons = dict(zip(operators.HEAD_NORM_EPSILONS, numbers, strict=True))
         if block.sink is not None:
             by_head = block.sink.view.with_axes(block.sink.view.axes[1:2])
             inputs["sinks"] = builder.converted(by_head, block.sink.dtype, block.dtype)
-        window = _window(block, form, context)
-        if counts and counts.queries:
+        window = form.window
+        if counts and counts.queries:  # These keep it off cuDNN, as a window and sinks do.
             inputs["query_lengths"] = builder.cast(counts.queries, INT32)
-            window = form.window  # These keep it off cuDNN too, and flash is faster without one.
+        elif window is None and _avoids_cudnn(block, context):
+            if form.takes_feeders and context.backend.is_cuda:
+                inputs["sinks"] = builder.constant([_IDLE_SINK] * block.heads, block.dtype)
+            else:
+                window = _ENDLESS_WINDOW
         output, *present = builder.results(
             self.operator,
             *map(inputs.get, operators.record(self.operator).inputs),
@@ -105,6 +122,7 @@ class GroupQueryAttention(Target):
             local_window_size=window,
             do_rotary=1 if rotary else None,
             rotary_interleaved=attribute(rotary.node, "interleaved") if rotary else None,
+            **epsilons,
         )
         output.dtype = block.dtype
         if is_shared and (node := output.producer()):
@@ -146,6 +164,5 @@ def _angles(
     return {"cos": cos, "sin": sin, "positions": rotary.positions}
 
 
-def _window(block: Block, form: MaskForm, context: Context) -> int | None:
-    avoids_cudnn = block.is_half and not context.is_steady and context.backend.has_feature(WINDOW)
-    return form.window or (_ENDLESS_WINDOW if avoids_cudnn else None)
+def _avoids_cudnn(block: Block, context: Context) -> bool:
+    return block.is_half and not context.is_steady and context.backend.has_feature(WINDOW)

@@ -45,16 +45,16 @@ MASKS = {
 }
 
 
-def encoder(between="x_2 = Tanh(y_1)", mask="B,S", outputs="", layer=_LAYER):
+def encoder(between="x_2 = Tanh(y_1)", mask="B,S", outputs="", layer=_LAYER, inputs="", last=""):
     first, second = (layer.replace("#", f"_{at}") for at in (1, 2))
     model = support.parse(f"""<ir_version: 9, opset_import: ["": 18]>
-        encoder (float[B,S,32] x_1, int64[{mask}] mask, float[S,32] places)
+        encoder (float[B,S,32] x_1, int64[{mask}] mask, float[S,32] places{inputs})
           => (float[B,S,32] y_2{outputs})
         <float zero = {{0}}, float lowest = {{-3.4028234e38}}, int64[2] middle = {{1, 2}},
          int64[4] by_head = {{0, 0, -1, 16}}, int64[3] flat = {{0, 0, -1}}, int64 one = {{1}},
          float[32] gain, float[32,32] wq, float[32,32] wk>
         {{ flags = Cast <to = 9> (mask) keep = Unsqueeze(flags, middle)
-           padding = Where(keep, zero, lowest) {first} {between} {second} }}""")
+           padding = Where(keep, zero, lowest) {first} {between} {last or second} }}""")
     return support.with_weights(model)
 
 
@@ -101,6 +101,20 @@ def test_a_step_that_may_mix_tokens_keeps_their_order(between):
     model = encoder(between)
     assert not sorts(model)
     assert_same_outputs(model, fuse_sdpa(model), feeds_for(model))
+
+
+def test_layers_that_two_masks_would_both_move_follow_only_one():
+    """The Softmax between the stacks gives each its own `If`, so both could move in one run."""
+    other = _LAYER.replace("padding", "other")
+    between = f"""x_3 = Tanh(y_1) {_LAYER.replace("#", "_3")} soft = Softmax(y_3) x_4 = Neg(soft)
+        later = Cast <to = 9> (second_mask) shown = Unsqueeze(later, middle)
+        other = Where(shown, zero, lowest) {other.replace("#", "_4")}
+        x_5 = Tanh(y_4) {other.replace("#", "_5")} x_2 = Identity(y_5)"""
+    model = encoder(between, inputs=", int64[B,S] second_mask", last="y_2 = Tanh(x_2)")
+    holes = np.array(MASKS["holes"])
+    feeds = [feed | {"second_mask": holes} for feed in feeds_for(model)]
+    assert sorts(model)
+    assert_same_outputs(model, fuse_sdpa(model), feeds)
 
 
 def test_the_first_layer_is_found_behind_any_number_of_nodes_on_weights():

@@ -25,7 +25,8 @@ class Design(NamedTuple):
     embedding: str
     window: int | None
     has_cap: bool
-    has_head_norm: bool
+    head_norm: str | None
+    has_gate: bool
     has_encoder: bool
 
     @property
@@ -52,7 +53,8 @@ def random_design(choose):
         embedding=one_of("learned", "rotary", "stored rotary", "partial rotary", "none"),
         window=None if is_step else one_of(None, None, 2, 5, 40),
         has_cap=one_of(False, False, False, True),
-        has_head_norm=one_of(False, False, True),
+        head_norm=one_of(None, None, "LayerNormalization", "RMS", "RMS"),
+        has_gate=one_of(False, True),
         has_encoder=one_of(False, False, True),
     )
     # Angles that come from the mask's running sum leave the number of queries unproven.
@@ -80,6 +82,14 @@ _STORED_ANGLES = "cos3 = Gather(cosines, places) sin3 = Gather(sines, places)"
 _ROTATION = """@a = Slice(@t, at0, turned, last) @l = Slice(@a, at0, half, last)
     @h = Slice(@a, half, far, last) @n = Neg(@h) @s = Concat <axis = -1> (@n, @l)
     @c = Mul(@a, cos) @e = Mul(@s, sin) @d = Add(@c, @e)"""
+_HEAD_NORMS = {
+    None: "@m = Identity(@4)",
+    "LayerNormalization": "@m = LayerNormalization(@4, q_gain)",
+    "RMS": """@sq = Mul(@4, @4) @ms = ReduceMean(@sq, last) @ep = Add(@ms, PART_epsilon)
+        @rt = Sqrt(@ep) @un = Div(@4, @rt) @m = Mul(@un, PART_gain)""",
+}
+_GATE = """gate# = MatMul(z#, wg) up# = MatMul(z#, wu) open# = Sigmoid(gate#)
+    active# = Mul(gate#, open#) f# = Mul(active#, up#)"""
 _CROSS_ATTENTION = """cq# = MatMul(y#, wc) cq4# = Reshape(cq#, query_shape)
     cqt# = Transpose <perm = [0, 2, 1, 3]> (cq4#) ckt# = Transpose <perm = [0, 1, 3, 2]> (encoder_k)
     cs# = MatMul(cqt#, ckt#) cw# = Softmax(cs#) ch# = MatMul(cw#, encoder_v)
@@ -125,8 +135,7 @@ def _operand(design, part):
     """Return the nodes that make a layer's query, key or value, with its heads first."""
     shape = "query_shape" if part == "q" else "key_shape"
     lines = [f"@p = MatMul(n#, w{part}) @4 = Reshape(@p, {shape})"]
-    has_norm = design.has_head_norm and part != "v"
-    lines.append("@m = LayerNormalization(@4, head_gain)" if has_norm else "@m = Identity(@4)")
+    lines.append(_HEAD_NORMS[design.head_norm if part != "v" else None].replace("PART", part))
     lines.append("@t = Transpose <perm = [0, 2, 1, 3]> (@m)")
     if part == "v" or "rotary" not in design.embedding:
         lines.append("@ = Identity(@t)")
@@ -157,7 +166,8 @@ def _layer(design, number):
     lines.append("merged# = Transpose <perm = [0, 2, 1, 3]> (heads#) a# = Reshape(merged#, flat)")
     lines.append("y# = Add(a#, x#)")
     lines.append(_CROSS_ATTENTION if design.has_encoder else "z# = Identity(y#)")
-    lines.append(f"x{number + 1} = Tanh(z#)")
+    lines.append(_GATE if design.has_gate else "f# = Identity(z#)")
+    lines.append(f"x{number + 1} = Tanh(f#)")
     return [each.replace("#", str(number)) for each in lines]
 
 
@@ -196,9 +206,13 @@ def _constants(design):
         "words": normal((VOCABULARY, width)),
         "learned": normal((64, width)),
         "gain": 1 + normal(width) / 8,
-        "head_gain": 1 + normal(size) / 8,
+        "q_gain": 1 + normal(size) / 4,
+        "k_gain": 1 + normal(size) / 4,
+        "q_epsilon": 1e-6,
+        "k_epsilon": 0.3,
     }
     widths = {"wq": width, "wk": kv_width, "wv": kv_width, "wc": width, "head": VOCABULARY}
+    widths |= {"wg": width, "wu": width}
     floats |= {name: normal((width, each)) * width**-0.5 for name, each in widths.items()}
     integers = {"first": 0, "one": 1, "two": 2, "window": design.window or 0, "far": [2**62]}
     integers |= {"at0": [0], "at1": [1], "at2": [2], "last": [-1], "middle": [1, 2]}
