@@ -35,6 +35,25 @@ class Design(NamedTuple):
         return self.positions in ("position_ids", "cache_position")
 
 
+LLAMA = Design(
+    layers=1,
+    kv_heads=1,
+    group=2,
+    head_size=16,
+    batch=None,
+    is_step=False,
+    mask="int64",
+    adds_masks=False,
+    positions="position_ids",
+    embedding="rotary",
+    window=None,
+    has_cap=False,
+    head_norm=None,
+    has_gate=False,
+    has_encoder=False,
+)
+
+
 def random_design(choose):
     def one_of(*options):
         return choose.choice(options)

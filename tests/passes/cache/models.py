@@ -3,8 +3,10 @@
 import numpy as np
 import onnxruntime as ort
 
+from onnx_sdpa_fuse.check.sessions import CPU, CUDA
 from tests import support
 
+DEVICES = {CPU: "cpu", CUDA: "cuda"}
 _TYPES = {f"tensor({name})": name for name in ("int64", "int32", "bool", "float16")}
 _TYPES["tensor(float)"] = "float32"
 _LAYER = """
@@ -62,9 +64,10 @@ def decoder(*replacements):
 class Loop:
     """With a `capacity`, each past and its present are one buffer."""
 
-    def __init__(self, model, batch, capacity=None, others=()):
+    def __init__(self, model, batch, capacity=None, others=(), provider=CPU):
         """`others` are inputs that stay the same, such as an encoder's keys."""
-        self._session, self._capacity, self._others = support.session(model), capacity, dict(others)
+        self._session, self._device = support.session(model, provider), DEVICES[provider]
+        self._capacity, self._others = capacity, dict(others)
         inputs = self._session.get_inputs()
         self._types = {each.name: _TYPES[each.type] for each in inputs}
         self.caches = {
@@ -97,12 +100,15 @@ class Loop:
     def _run_in_place(self, feed):
         binding, (first, *present) = self._session.io_binding(), self._session.get_outputs()
         binding.bind_output(first.name)
+        buffers = {}
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
         for (name, array), output in zip(self.caches.items(), present, strict=True):
-            binding.bind_ortvalue_input(name, buffer := ort.OrtValue.ortvalue_from_numpy(array))
-            binding.bind_ortvalue_output(output.name, buffer)
+            buffers[name] = ort.OrtValue.ortvalue_from_numpy(array, self._device)
+            binding.bind_ortvalue_input(name, buffers[name])
+            binding.bind_ortvalue_output(output.name, buffers[name])
         self._session.run_with_iobinding(binding)
+        self.caches = {name: buffer.numpy().copy() for name, buffer in buffers.items()}
         return binding.get_outputs()[0].numpy()
 
 

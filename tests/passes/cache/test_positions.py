@@ -4,13 +4,9 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
-from tests.passes.cache.generator import Design, decoder_of
+from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import Loop
 from tests.support import assert_close, count, session
-
-LLAMA = Design(
-    1, 1, 2, 16, None, False, "int64", False, "position_ids", "rotary", None, *[False] * 3
-)
 
 
 @pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])

@@ -11,7 +11,7 @@ import pytest
 from onnx_sdpa_fuse import fuse_sdpa
 from tests.passes.cache.generator import case_of, decoder_of, encoder_feed
 from tests.passes.cache.models import Loop
-from tests.support import assert_close, runnable
+from tests.support import CPU, PROVIDER, assert_close, runnable
 
 COUNT, QUICK = int(os.environ.get("GENERATED_DECODERS", 150)), 8
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]
@@ -47,8 +47,8 @@ def test_each_call_gives_the_original_logits(seed):
     others = encoder_feed(case.design, batch) if case.design.has_encoder else {}
     growing = Loop(model, batch, others=others)
     fused = runnable(fuse_sdpa(model, **case.options))
-    shared = Loop(fused, batch, case.options["shared_cache"], others)
     is_half = case.options.get("device") != "cpu" and {"fast", "float16"} & set(case.options)
+    shared = Loop(fused, batch, case.options["shared_cache"], others, PROVIDER if is_half else CPU)
     is_broken = False
     for call in case.calls:
         is_broken = (is_broken and call.past > 0) or is_ambiguous(case, call)

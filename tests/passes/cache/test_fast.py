@@ -1,0 +1,81 @@
+"""What `fast` adds to a shared cache on CUDA: norms within attention, and packed gates."""
+
+import numpy as np
+import pytest
+
+from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from tests import support
+from tests.passes.cache.generator import LLAMA, decoder_of
+from tests.passes.cache.models import Loop
+from tests.support import assert_close, count, runnable, session
+
+QWEN = LLAMA._replace(layers=2, head_norm="RMS", has_gate=True)
+OPTIONS = {"fast": True, "shared_cache": 16}
+IDS = np.random.default_rng(0).integers(0, 32, (2, 8))
+
+
+def assert_generates_alike(model, fused):
+    mask = np.array([[1] * 8, [0, 0] + [1] * 6])
+    growing, shared = Loop(model, 2), Loop(runnable(fused), 2, 16, provider=support.PROVIDER)
+    for start, end in ((0, 5), (5, 6), (6, 7)):
+        call, real = (IDS[:, start:end], mask[:, :end]), mask[:, start:end] == 1
+        assert_close(growing.run(*call)[real], shared.run(*call)[real], 2e-2)
+
+
+@pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])
+def test_attention_takes_the_norms_and_the_gate_is_one_product(embedding):
+    model = decoder_of(QWEN._replace(embedding=embedding))
+    fused = fuse_sdpa(model, **OPTIONS)
+    assert [count(fused, each) for each in ("SwiGLU", "SimplifiedLayerNormalization")] == [2, 0]
+    assert not any(node.input[1] for node in fused.graph.node if "Attention" in node.op_type)
+    assert_generates_alike(model, fused)
+    assert verify(model, fused).passed
+    assert fuse_sdpa(fused, **OPTIONS) == fused
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("up0 = MatMul(z0, wu)", "up0 = MatMul(x0, wu)"),
+        ("open0 = Sigmoid(gate0)", "open0 = Sigmoid(up0)"),
+        ("x1 = Tanh(f0)", "x1 = Add(f0, active0)"),
+        ("x1 = Tanh(f0)", "x1 = Add(f0, gate0)"),
+        ("x1 = Tanh(f0)", "x1 = Add(f0, up0)"),
+    ],
+    ids=["two sources", "another gate", "activation is read", "gate is read", "factor is read"],
+)
+def test_near_misses_of_the_gate_stay_apart(change):
+    model = decoder_of(QWEN._replace(layers=1), change)
+    fused = fuse_sdpa(model, **OPTIONS)
+    assert count(fused, "SwiGLU") == 0
+    assert_generates_alike(model, fused)
+
+
+def test_the_gate_keeps_its_slope():
+    steeper = ("open0 = Sigmoid(gate0)", "s = Mul(gate0, k_epsilon) open0 = Sigmoid(s)")
+    model = decoder_of(QWEN._replace(layers=1), steeper)
+    fused = fuse_sdpa(model, **OPTIONS)
+    assert count(fused, "SwiGLU") == 1
+    assert_generates_alike(model, fused)
+
+
+@pytest.mark.parametrize(
+    "options", [{"fast": True, "device": "cpu"}, {"float16": True, "layers": True}], ids=str
+)
+def test_other_results_run_on_the_cpu(options):
+    assert analyze(decoder_of(QWEN), shared_cache=16, **options).cuda_operators == ()
+
+
+def test_a_growing_cache_keeps_two_products():
+    assert count(fuse_sdpa(decoder_of(QWEN), fast=True), "SwiGLU") == 0
+
+
+@pytest.mark.parametrize(("length", "width", "total"), [(4, 4, 4), (4, 6, 16), (1, 1, 16)])
+def test_the_operator_is_told_of_a_first_prompt_by_the_width_of_the_mask(length, width, total):
+    fused = fuse_sdpa(decoder_of(LLAMA), fast=True, device="cpu", shared_cache=16)
+    (node,) = (each for each in fused.graph.node if each.op_type == "GroupQueryAttention")
+    fused.graph.output.add(name=node.input[6])
+    feed = {f"past_0_{part}": np.zeros((1, 1, 16, 16), "f") for part in ("key", "value")}
+    feed |= {"input_ids": IDS[:1, :length], "attention_mask": np.ones((1, width), np.int64)}
+    feed["position_ids"] = np.arange(width - length, width)[None]
+    assert session(fused).run(None, feed)[-1] == total
