@@ -65,7 +65,7 @@ def _route(
     if not able:
         return None
     target = next((each for each in able if not _drawbacks(each, block, form, context)), able[0])
-    if taker := next((each for each in able if each.gains_from_feeders(block)), None):
+    if taker := next((e for e in able if e.gains_from_feeders(block, form, context)), None):
         target, form = taker, dataclasses.replace(form, takes_feeders=True)
     form = dataclasses.replace(form, conditions=form.conditions + target.conditions(block, form))
     return Route(target.operator, form, target.changes(block, form, context))

@@ -70,7 +70,7 @@ class Target(abc.ABC):
         """Why a later target would be faster for this block. The backend has general reasons."""
         return []
 
-    def gains_from_feeders(self, block: Block) -> bool:
+    def gains_from_feeders(self, block: Block, form: MaskForm, context: Context) -> bool:
         """Whether it beats the other targets by also doing the work of the nodes before it."""
         return False
 

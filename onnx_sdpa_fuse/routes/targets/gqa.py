@@ -1,6 +1,5 @@
 """com.microsoft GroupQueryAttention: flash attention with sliding windows and sinks."""
 
-import math
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -18,9 +17,10 @@ from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted, Operands, Target
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
-# A window that hides nothing, or a sink that takes nothing, keeps the operator off cuDNN and its
-# plans. With a window, flash attention takes up to twice as long, but older releases run it too.
-_ENDLESS_WINDOW, _IDLE_SINK = 2**30, -math.inf
+# A window that hides nothing keeps the operator off cuDNN and its plans, though flash attention
+# then takes up to twice as long. A sink of minus infinity would cost nothing, but without flash
+# attention any sink counts as 0.
+_ENDLESS_WINDOW = 2**30
 _ROTARY_ALIGNMENT = 16
 _SHARES_ITS_CACHE = "past and present are one buffer"  # A doc string, for people.
 
@@ -49,10 +49,14 @@ class GroupQueryAttention(Target):
             found.append(f"its kernels take at most {LARGEST_GRID:,} keys of so many channels")
         return found
 
-    def gains_from_feeders(self, block: Block) -> bool:
-        """The kernel that rotates is no faster than RotaryEmbedding, but its norms cost nothing."""
+    def gains_from_feeders(self, block: Block, form: MaskForm, context: Context) -> bool:
+        """The kernel that rotates is no faster than RotaryEmbedding, but its norms cost nothing.
+
+        An endless window would cost as much as they save.
+        """
         has_norms = block.rotary is not None and bool(block.rotary.norms)
-        return has_norms and block.cache is None and _can_rotate(block)
+        is_free = _window(block, form, context) == form.window
+        return has_norms and is_free and block.cache is None and _can_rotate(block)
 
     def conditions(self, block: Block, form: MaskForm) -> tuple[AtMost, ...]:
         several = (block.batch - 1) * (block.queries - 1) * block.past
@@ -76,9 +80,8 @@ class GroupQueryAttention(Target):
     def kernel(
         self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
     ) -> Kernel:
-        is_plain = form.window is None and block.cap is None and not block.sink
-        is_cudnn = is_plain and not _avoids_cudnn(block, context)
-        return Kernel.of("cudnn" if is_cudnn else "flash", "flash")
+        is_plain = _window(block, form, context) is None and block.cap is None and not block.sink
+        return Kernel.of("cudnn" if is_plain else "flash", "flash")
 
     def emit(
         self, builder: Builder, block: Block, form: MaskForm, operands: Operands, context: Context
@@ -103,14 +106,10 @@ class GroupQueryAttention(Target):
         if block.sink is not None:
             by_head = block.sink.view.with_axes(block.sink.view.axes[1:2])
             inputs["sinks"] = builder.converted(by_head, block.sink.dtype, block.dtype)
-        window = form.window
-        if counts and counts.queries:  # These keep it off cuDNN, as a window and sinks do.
+        window = _window(block, form, context)
+        if counts and counts.queries:
             inputs["query_lengths"] = builder.cast(counts.queries, INT32)
-        elif window is None and _avoids_cudnn(block, context):
-            if form.takes_feeders and context.backend.is_cuda:
-                inputs["sinks"] = builder.constant([_IDLE_SINK] * block.heads, block.dtype)
-            else:
-                window = _ENDLESS_WINDOW
+            window = form.window  # These keep it off cuDNN too, and flash is faster without one.
         output, *present = builder.results(
             self.operator,
             *map(inputs.get, operators.record(self.operator).inputs),
@@ -161,8 +160,10 @@ def _angles(
     if by_slot:
         return dict(zip(("cos", "sin"), by_slot, strict=True))
     cos, sin = (builder.long_table(table, total, block.dtype) for table in rotary.tables)
+    # Only CUDA gives each token of a prompt its own position. The CPU counts on from the first.
     return {"cos": cos, "sin": sin, "positions": rotary.positions}
 
 
-def _avoids_cudnn(block: Block, context: Context) -> bool:
-    return block.is_half and not context.is_steady and context.backend.has_feature(WINDOW)
+def _window(block: Block, form: MaskForm, context: Context) -> int | None:
+    avoids_cudnn = block.is_half and not context.is_steady and context.backend.has_feature(WINDOW)
+    return form.window or (_ENDLESS_WINDOW if avoids_cudnn else None)

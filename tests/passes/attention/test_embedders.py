@@ -9,6 +9,7 @@ from tests import support
 from tests.support import assert_close, count, runnable, session, with_equivalents
 
 LEFT = "if left-padded"
+STEADY = {"fast": True, "lengths": "steady"}
 _NORM = """@4 = Reshape(@p, by_head) @sq = Mul(@4, @4) @ms = ReduceMean(@sq, last)
     @ep = Add(@ms, PART_epsilon) @rt = Sqrt(@ep) @un = Div(@4, @rt) @m = Mul(@un, PART_gain)
     @t = Transpose <perm = [0, 2, 1, 3]> (@m)"""
@@ -112,19 +113,19 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("lengths", ["varying", "steady"])
+@pytest.mark.parametrize(("lengths", "takers"), [("varying", 0), ("steady", 4)])
 @pytest.mark.parametrize("form", FORMS)
-def test_left_padding_needs_no_bias_and_the_operator_takes_the_norms(form, lengths):
+def test_left_padding_needs_no_bias_and_the_operator_takes_the_norms(form, lengths, takers):
     routes, fused = converted(FORMS[form](), lengths=lengths)
     assert routes == ["if unpadded", LEFT, "otherwise"]
-    assert count_with_norms(fused) == count(fused, "GroupQueryAttention") == 4
+    assert count_with_norms(fused) == count(fused, "GroupQueryAttention") == takers
     assert fuse_sdpa(fused, fast=True, lengths=lengths) == fused
 
 
 @pytest.mark.skipif(support.PROVIDER != CUDA, reason="needs onnxruntime with CUDA")
 @pytest.mark.parametrize("form", FORMS)
 def test_the_equivalent_agrees_with_the_kernel(form):
-    fused = fuse_sdpa(FORMS[form](), fast=True)
+    fused = fuse_sdpa(FORMS[form](), **STEADY)
     assert_agree(session(with_equivalents(fused)), session(fused, CUDA))
 
 
@@ -132,6 +133,7 @@ def test_a_window_moves_along_with_the_real_tokens():
     model = embedder(WINDOW)
     fused = fuse_sdpa(model, fast=True)
     assert LEFT in [each.when for each in analyze(model, fast=True).fused[0].routes]
+    assert count_with_norms(fused) == 4
     reference, candidate = session(model), session(runnable(fused), support.PROVIDER)
     for mask in MASKS.values():
         real = np.array(mask) == 1
@@ -140,7 +142,7 @@ def test_a_window_moves_along_with_the_real_tokens():
 
 
 def test_without_norms_the_rotation_stays_outside_and_moves_too():
-    routes, fused = converted(embedder(norm=_NO_NORM))
+    routes, fused = converted(embedder(norm=_NO_NORM), lengths="steady")
     assert LEFT in routes
     assert count(fused, "GroupQueryAttention") == 0
 
@@ -159,7 +161,7 @@ def test_without_norms_the_rotation_stays_outside_and_moves_too():
 )
 def test_a_norm_that_the_operator_lacks_stays_outside(change):
     model = embedder(change, ("wo>", "wo, float[4,1,1] by_head_scale>"))
-    fused = fuse_sdpa(model, fast=True)
+    fused = fuse_sdpa(model, **STEADY)
     assert count_with_norms(fused) <= 2  # Those of the second layer.
     feed = feed_of(MASKS["unpadded"])
     outputs = (session(each, support.PROVIDER).run(None, feed) for each in (model, runnable(fused)))
@@ -180,7 +182,7 @@ def test_a_step_that_reads_padding_keeps_the_bias(change):
     "options", [{"float16": True, "layers": True}, {"fast": True, "device": "cpu"}], ids=str
 )
 def test_both_need_the_flag_and_the_device(options):
-    report = analyze(embedder(), **options)
+    report = analyze(embedder(), lengths="steady", **options)
     assert LEFT not in [each.when for each in report.fused[0].routes]
     assert report.cuda_operators == ()
 
@@ -203,6 +205,6 @@ def test_each_padding_takes_its_route(name, route):
 
 def test_the_result_verifies_and_says_that_it_needs_cuda():
     model = embedder()
-    assert verify(model, fuse_sdpa(model, fast=True)).passed
-    report = analyze(model, fast=True)
+    assert verify(model, fuse_sdpa(model, **STEADY)).passed
+    report = analyze(model, **STEADY)
     assert (report.cuda_operators, report.oldest_onnxruntime) == (("GroupQueryAttention",), "1.32")

@@ -66,6 +66,13 @@ def test_other_results_run_on_the_cpu(options):
     assert analyze(decoder_of(QWEN), shared_cache=16, **options).cuda_operators == ()
 
 
+def test_no_sink_is_added_since_the_kernel_of_older_gpus_takes_any_sink_for_zero():
+    model = decoder_of(QWEN._replace(head_size=64))
+    fused = fuse_sdpa(model, lengths="varying", **OPTIONS)
+    assert not any(any(node.input[11:12]) for node in fused.graph.node)
+    assert_generates_alike(model, fused)
+
+
 def test_a_growing_cache_keeps_two_products():
     assert count(fuse_sdpa(decoder_of(QWEN), fast=True), "SwiGLU") == 0
 

@@ -97,11 +97,11 @@ def test_a_batch_fixed_at_one_needs_no_count_of_new_tokens(name, padding, fills_
             assert_close(*pair, 1e-4)
 
 
-@pytest.mark.parametrize(("prepare", "sinks"), [(copy.deepcopy, 0), (with_one_row, 2)])
-def test_only_one_row_needs_an_idle_sink_to_avoid_the_plans_of_cudnn(prepare, sinks):
+@pytest.mark.parametrize(("prepare", "windows"), [(copy.deepcopy, 0), (with_one_row, 2)])
+def test_only_one_row_needs_a_window_to_avoid_the_plans_of_cudnn(prepare, windows):
     fused = fuse_sdpa(prepare(example("decoder")), shared_cache=CAPACITY, float16=True)
-    assert sum(any(node.input[11:12]) for node in fused.graph.node) == sinks
-    assert not any(a.name == "local_window_size" for n in fused.graph.node for a in n.attribute)
+    names = [each.name for node in fused.graph.node for each in node.attribute]
+    assert names.count("local_window_size") == windows
 
 
 def test_one_row_takes_no_prompt_of_the_whole_capacity():
