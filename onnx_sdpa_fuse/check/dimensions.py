@@ -116,7 +116,9 @@ class Dimensions:
     def sizings(self, request: WantedSizes) -> Iterator[Sizing]:
         """Yield sizes as close to `request` as can be, and then ever more modest ones."""
         longest = self._real.length or math.inf
-        lengths = [request.length, *(each for each in _SHORTER_LENGTHS if each < request.length)]
+        # CUDA writes past the end of a cache without complaint, but to no defined effect.
+        first = min(request.length, self._interface.slots or request.length)
+        lengths = [first, *(each for each in _SHORTER_LENGTHS if each < first)]
         pasts = [request.past, *(each for each in _SHORTER_PASTS if each < request.past)]
         pairs = [pair for pair in itertools.product(lengths, pasts) if sum(pair) <= longest]
         pairs = pairs if request.is_real and pairs else list(itertools.product(lengths, pasts[:1]))
@@ -145,6 +147,7 @@ class Dimensions:
         if self._pasts or not self._interface.positions:
             return 0
         rows = [self._interface.table_rows.get(each) for each in self._interface.positions]
+        rows.append(self._interface.slots)
         return max(0, min([_LATE_POSITION, *(each - sizing.length for each in rows if each)]))
 
     def _extents(self, request: WantedSizes) -> list[int]:

@@ -22,6 +22,7 @@ class CacheLayout:
         self.buffers = shared.buffers if shared else []
         self.capacity = shared.capacity if shared else None
         self.takes_chunks = shared is None or shared.takes_chunks
+        self._takes_padded_chunks = shared is None or shared.takes_padded_chunks
         self.mask: str | None = None
         self.tokens, self.positions = "", list[str]()
         self._reads_positions = False  # Whether they help to tell where the mask ends.
@@ -53,13 +54,17 @@ class CacheLayout:
         """Whether the converted model is meant to take these inputs of its original."""
         if not self.buffers:
             return True
-        batch, total = self.real_tokens(feed).shape
-        past = feed[self.buffers[0].past].shape[2]
-        declared = list(self._shapes[self.tokens] or ())[1:2]
+        real, past = self.real_tokens(feed), feed[self.buffers[0].past].shape[2]
+        (batch, total), capacity = real.shape, self.buffers[0].capacity
+        declared = list(self._shapes[self.tokens] or ())
         is_batch_chunk = batch > 1 and past > 0 and not self.takes_chunks
-        if total - past > 1 and (is_batch_chunk or declared == [1]):
+        is_padded_chunk = past > 0 and not (self._takes_padded_chunks or real[:, past:].all())
+        if total - past > 1 and (is_batch_chunk or is_padded_chunk or declared[1:2] == [1]):
             return False
-        return bool(total <= self.buffers[0].capacity)
+        if self.mask and declared[:1] == [1] and total - past == capacity:
+            return False
+        # A run without a real token cannot be told from an earlier one whose mask is filled up.
+        return bool(total <= capacity and real[:, past:].any())
 
     def around(self, run: Run) -> Run:
         """Return a run that takes and gives growing caches."""

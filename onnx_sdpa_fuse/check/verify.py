@@ -160,7 +160,7 @@ class _Judge:
         try:
             self._compare(usual)
             if self._missed:
-                self._compare(self._reference_runs(RARE))
+                self._compare(self._reference_runs(self._rare_requests()))
             if _precision(self._fused) == "float16":
                 self._compare_in_true_float16(usual)
             if not any(each.elements for each in self._outputs.values()):
@@ -174,6 +174,17 @@ class _Judge:
         except _Failure as raised:
             failure = raised
         return self._verdict(failure, usual)
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether the promise covers padding too, and queries that see no key."""
+        return self._precision == "float32" and not self._skips_padding
+
+    def _rare_requests(self) -> list[Request]:
+        """An empty row of an encoder's mask spoils real tokens, which are always compared."""
+        interface = self._maker.interface
+        may_be_empty = self._is_exact or interface.masks.keys() <= {interface.token_mask}
+        return [each for each in RARE if may_be_empty or each[1] != "with an empty row"]
 
     def _verdict(self, failure: _Failure | None, usual: list[Trial]) -> Verification:
         missed = [
@@ -214,8 +225,7 @@ class _Judge:
         return fitting
 
     def _agreements(self, sample: Sample, expected: Feed, actual: Feed) -> dict[str, Agreement]:
-        is_exact = self._precision == "float32" and not self._skips_padding
-        tokens = None if is_exact else sample.real_tokens
+        tokens = None if self._is_exact else sample.real_tokens
         actual = self._layout.trimmed(actual, expected)
         return Comparison(tokens, doubts_pooling=self._skips_padding).of_outputs(expected, actual)
 

@@ -40,6 +40,7 @@ class SharedCache(NamedTuple):
     # The inputs whose elements tell how full the buffers are: a mask, positions or a length.
     fill_inputs: list[ir.Value]
     takes_chunks: bool  # Whether a batch may add several tokens at once to a past.
+    takes_padded_chunks: bool  # Whether those may hold padding.
     window: int | None  # The shortest sliding window that the cache can outgrow.
 
     @property
@@ -59,7 +60,12 @@ def find_shared_cache(model: ir.Model) -> SharedCache | None:
     windows = (attribute(node, "local_window_size", -1) for node in nodes)
     window = min((each for each in windows if 0 < each < buffers[0].capacity), default=None)
     heads = attribute(nodes[0], "num_heads")
-    return SharedCache(buffers, heads, fill_inputs, takes_chunks, window)
+    takes_padded_chunks = not any(map(_rotates_by_slot, nodes))
+    return SharedCache(buffers, heads, fill_inputs, takes_chunks, takes_padded_chunks, window)
+
+
+def _rotates_by_slot(node: ir.Node) -> bool:
+    return bool(attribute(node, "do_rotary", 0)) and input_with_role(node, "positions") is None
 
 
 def find_first_step_buffers(model: ir.Model) -> list[ir.Value]:

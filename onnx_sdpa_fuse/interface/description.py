@@ -35,6 +35,7 @@ _TOKEN_NAMES = ("decoder_input_ids", "input_ids", "embeds")
 class Interface:
     inputs: list[ir.Value]  # All that a caller must give. That of the model's own tokens is first.
     table_rows: dict[ir.Value, int]  # For ids: the rows of the smallest table that they index.
+    slots: int | None  # Of the smallest cache of fixed size into which the model writes.
     masks: dict[ir.Value, MaskValues]
     positions: list[ir.Value]
     signals: list[ir.Value]  # Images and audio, which a convolution reads.
@@ -76,9 +77,11 @@ def describe(model: ir.Model, facts: ModelFacts, blocks: Sequence[Block]) -> Int
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     inputs.sort(key=lambda value: [name not in str(value.name) for name in _TOKEN_NAMES])
     masks = find_masks(graph, facts, blocks)
+    slots = (block.keys for block in blocks if block.has_fixed_cache)
     return Interface(
         inputs=inputs,
         table_rows={value: rows for value in inputs if (rows := _table_rows(value, known))},
+        slots=min((each for each in slots if isinstance(each, int)), default=None),
         masks=masks,
         positions=[each for each in inputs if each not in masks and _is_positions(each, known)],
         signals=list(filter(_is_convolved, inputs)),

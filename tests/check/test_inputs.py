@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.check.trials import steady_the_noise
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from tests.passes.float16.models import WIDTH, between_layers, build
 from tests.passes.float16.support import converted, kept
-from tests.support import example
+from tests.support import example, rule
 
 
 def prepared(model, **given):
@@ -38,6 +38,14 @@ def test_a_long_past_has_the_first_token_only_once():
     ]
     repeats = (past[0, 0, :, None] == past[0, 0]).all(axis=-1).sum(axis=-1)
     assert repeats[0] == 1 < repeats[1:].min()
+
+
+@pytest.mark.parametrize("wanted", [WantedSizes(1, 64, is_real=True), WantedSizes(1, 1100)])
+@pytest.mark.parametrize("name", ["fixed_cache", "fixed_cache_tensor_scatter"])
+def test_positions_stay_within_a_fixed_cache_since_cuda_would_not_reject_them(name, wanted):
+    _, maker = prepared(rule(name))
+    sizing = next(maker.dimensions.sizings(wanted))
+    assert maker.sample(sizing, "unpadded").feed["positions"].max() == 511
 
 
 def test_given_tokens_get_a_mask_and_a_past_to_match():

@@ -24,6 +24,26 @@ def test_left_padding_in_float16_is_no_fault():
     assert verify(model, fuse_sdpa(model)).passed
 
 
+@pytest.mark.parametrize("float16", [False, True])
+def test_an_encoder_row_of_nothing_but_padding_is_tried_only_in_float32(float16):
+    """The branch that is never taken makes `verify` try its rare inputs."""
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        cross (float[B,2,S,16] q, float[B,2,T,16] k, float[B,2,T,16] v,
+          bool[B,1,1,T] encoder_attention_mask) => (float[B,2,S,16] y)
+        <float zero = {0}, float lowest = {-3.4028234e38}, float huge = {1000}>
+        { kt = Transpose <perm = [0, 1, 3, 2]> (k) product = MatMul(q, kt)
+          bias = Where(encoder_attention_mask, zero, lowest) scores = Add(product, bias)
+          weights = Softmax(scores) heads = MatMul(weights, v)
+          top = ReduceMax <keepdims = 0> (q) is_huge = Greater(top, huge)
+          y = If(is_huge) <else_branch = usual () => (float[B,2,S,16] same)
+            { same = Identity(heads) }, then_branch = rare () => (float[B,2,S,16] again)
+            { p = MatMul(heads, kt) w = Softmax(p) again = MatMul(w, v) }> }"""
+    model = to_float16(parse(text)) if float16 else parse(text)
+    result = verify(model, fuse_sdpa(model))
+    assert result.passed
+    assert any("empty row" in each for each in result.inputs) != float16
+
+
 def _wrong_scale(node):
     node.attribute.append(onnx.helper.make_attribute("scale", 0.26))
 

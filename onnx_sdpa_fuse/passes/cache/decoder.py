@@ -133,8 +133,10 @@ class _Emitter:
 
         A mask that is no wider than the new tokens shows that without a look at its numbers.
         """
-        mask, length = self._decoder.mask, self._tokens.length
-        if mask is None or not self._decoder.slot_tables:
+        mask, length, tables = self._decoder.mask, self._tokens.length, self._decoder.slot_tables
+        rotating = (e.block for e in self._decoder.plans if e.routes[0].changes.folds_rotary)
+        # In a first prompt, the CPU's kernel reads only the first of the positions it is given.
+        if mask is None or not tables or any(block not in tables for block in rotating):
             return self._is_batch_prompt
         is_whole = sizes.derive("min", length - 1, length + 1 - mask.tensor.view.shape[1])
         return sizes.derive("max", sizes.derive("min", is_whole, 1), self._is_batch_prompt)

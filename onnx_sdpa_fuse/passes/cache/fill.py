@@ -102,11 +102,13 @@ class MaskReader:
         """Return the width, through a node that fails on the host if it exceeds the capacity."""
         builder = self._builder
         excess = sizes.derive("max", self._width - self._capacity, 0)
+        problem = "the attention mask is wider than the shared cache"
         if self._tokens.batch == 1:
             # The operator would take a prompt of the whole capacity to have no holes.
             excess += sizes.derive("max", self._tokens.length + 1 - self._capacity, 0)
+            problem += ", or the prompt fills it"
         width = builder.op("Gather", builder.shape((self._width,)), builder.scalar(excess))
-        name_failure(width, "the attention mask is wider than the shared cache")
+        name_failure(width, problem)
         return width
 
     def _checked_width(self) -> ir.Value:

@@ -87,8 +87,9 @@ def _proposal(analyses: Analyses) -> Proposal:
     if not cached and _can_share_as_it_is(analyses):
         note = "Its GroupQueryAttention nodes take a shared cache as they are, of any capacity."
         return Proposal([note])
+    analyses = _with_pasts_of_one_length(analyses)
     _check_all_attention_is_open(analyses)
-    if not cached:
+    if not (cached := [block for block in analyses.blocks if block.cache]):
         raise Refusal(model.graph[-1], "No attention appends its keys and values to a past.")
     analyses = _with_a_fitting_mask(analyses, cached[0])
     decoder = _decoder(analyses)
@@ -113,6 +114,17 @@ def _check_all_attention_is_open(analyses: Analyses) -> None:
             raise Refusal(
                 node, "It stands in a branch or loop. Export the decoder without merging."
             )
+
+
+def _with_pasts_of_one_length(analyses: Analyses) -> Analyses:
+    """Every run appends to each past, but torch.export gives each a dimension of its own."""
+    facts = analyses.main_facts
+    lengths = [facts.shape(past.value)[past.axis] for past in analyses.interface.pasts]
+    if len(set(lengths)) < 2 or any(isinstance(each, int) for each in lengths):
+        return analyses
+    for each in lengths[1:]:
+        facts.equalities.equate(each, lengths[0])
+    return analyses.after_edit()
 
 
 def _with_a_fitting_mask(analyses: Analyses, block: Block) -> Analyses:

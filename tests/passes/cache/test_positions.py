@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
+from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import Loop
 from tests.support import assert_close, count, session
@@ -78,6 +78,33 @@ def test_under_fast_a_table_is_not_read_past_its_end(places, capacity):
     model = decoder_of(design, ("Identity(position_ids)", places))
     fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=capacity)
     assert_prompt_and_step_agree(model, fused, capacity)
+
+
+def test_under_fast_a_layer_that_reads_the_positions_gets_those_of_a_prompt_with_holes():
+    own_angles = """x0 = Identity(embedded) top = ReduceMax <keepdims = 0> (numbers)
+        nil = Mul(top, zero) moved = Add(halves, nil) both = Concat <axis = -1> (moved, moved)
+        c3 = Cos(both) s3 = Sin(both) own_cos = Unsqueeze(c3, at1) own_sin = Unsqueeze(s3, at1)"""
+    changes = [(f"{part}1a, cos)", f"{part}1a, own_cos)") for part in "qk"]
+    changes += [(f"{part}1s, sin)", f"{part}1s, own_sin)") for part in "qk"]
+    design = LLAMA._replace(layers=2, batch=1)
+    model = decoder_of(design, ("x0 = Identity(embedded)", own_angles), *changes)
+    shared = Loop(fuse_sdpa(model, fast=True, device="cpu", shared_cache=16), 1, 16)
+    call = np.arange(3, 8)[None], np.array([[1, 0, 1, 0, 1]])
+    assert_close(Loop(model, 1).run(*call)[:, ::2], shared.run(*call)[:, ::2], 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"fast": True, "device": "cpu"}], ids=str)
+@pytest.mark.parametrize("capacity", [8, 16, 256])
+def test_one_row_is_verified_only_on_inputs_that_it_serves(capacity, options):
+    model = decoder_of(LLAMA._replace(batch=1))
+    assert verify(model, fuse_sdpa(model, shared_cache=capacity, **options)).passed
+
+
+def test_each_past_may_have_a_dimension_of_its_own():
+    model = decoder_of(LLAMA._replace(layers=2))
+    for value in (*model.graph.input[3:], *model.graph.output[1:]):
+        value.type.tensor_type.shape.dim[2].dim_param = f"{value.name}_length"
+    assert_prompt_and_step_agree(model, fuse_sdpa(model, shared_cache=16), 16)
 
 
 GREEDY = (
