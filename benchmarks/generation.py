@@ -42,6 +42,7 @@ WAYS = (
     Way("layers shared-cache", shares_buffer=True),
     Way("layers shared-cache", shares_buffer=True, is_captured=True),
     Way("fast shared-cache", shares_buffer=True, is_captured=True),
+    Way("fast shared-cache steady", shares_buffer=True, is_captured=True),
     Way(ONE_ROW, shares_buffer=True, is_captured=True),
     Way("unfused"),
     Way("by hand"),

@@ -45,7 +45,9 @@ def _exported(subject, dtype):
 
 def _options(subject, variant):
     if "shared-cache" in variant:
-        return {variant.split()[0]: True, "shared_cache": DECODERS[subject].prompt + STEPS}
+        lengths = "steady" if "steady" in variant else "auto"
+        capacity = DECODERS[subject].prompt + STEPS
+        return {variant.split()[0]: True, "shared_cache": capacity, "lengths": lengths}
     return {"float16": True} if variant == "from float32" else _OPTIONS[variant]
 
 
