@@ -146,9 +146,10 @@ class Dimensions:
         """Return where the positions of a model without a past can start at the latest."""
         if self._pasts or not self._interface.positions:
             return 0
-        rows = [self._interface.table_rows.get(each) for each in self._interface.positions]
-        rows.append(self._interface.slots)
-        return max(0, min([_LATE_POSITION, *(each - sizing.length for each in rows if each)]))
+        positions = [each for each in self._interface.positions if each in sizing.shapes]
+        length = max((sizing.shapes[each][-1] for each in positions), default=sizing.length)
+        rows = [*map(self._interface.table_rows.get, positions), self._interface.slots]
+        return max(0, min([_LATE_POSITION, *(each - length for each in rows if each)]))
 
     def _extents(self, request: WantedSizes) -> list[int]:
         signals = [each for each in self._inputs if each in self._interface.signals]

@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.check.trials import steady_the_noise
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from tests.passes.float16.models import WIDTH, between_layers, build
 from tests.passes.float16.support import converted, kept
-from tests.support import example, rule
+from tests.support import example, rule, with_static_sizes
 
 
 def prepared(model, **given):
@@ -40,11 +40,12 @@ def test_a_long_past_has_the_first_token_only_once():
     assert repeats[0] == 1 < repeats[1:].min()
 
 
-@pytest.mark.parametrize("wanted", [WantedSizes(1, 64, is_real=True), WantedSizes(1, 1100)])
+@pytest.mark.parametrize(("length", "is_static"), [(64, False), (1100, False), (64, True)])
 @pytest.mark.parametrize("name", ["fixed_cache", "fixed_cache_tensor_scatter"])
-def test_positions_stay_within_a_fixed_cache_since_cuda_would_not_reject_them(name, wanted):
-    _, maker = prepared(rule(name))
-    sizing = next(maker.dimensions.sizings(wanted))
+def test_positions_stay_within_a_fixed_cache_since_cuda_takes_any(name, length, is_static):
+    model = with_static_sizes(rule(name), {"B": 2, "S": 7}) if is_static else rule(name)
+    _, maker = prepared(model)
+    sizing = next(maker.dimensions.sizings(WantedSizes(1, length, is_real=True)))
     assert maker.sample(sizing, "unpadded").feed["positions"].max() == 511
 
 
