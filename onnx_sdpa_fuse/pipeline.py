@@ -36,6 +36,7 @@ from onnx_sdpa_fuse.passes.plain.weights import store_weights
 from onnx_sdpa_fuse.passes.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.runtime.bfloat16 import CpuKernels
 from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
+from onnx_sdpa_fuse.passes.runtime.presents import free_unread_presents
 from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
 from onnx_sdpa_fuse.report.data import (
     Conversion,
@@ -92,6 +93,8 @@ def _passes(start: Analyses) -> Iterator[Pass]:
         yield stages.join_on_cuda
     if layers or options.shared_cache:
         yield stages.fold_shapes
+    if start.is_for_cuda_alone:
+        yield free_unread_presents
     yield from (cpu_kernels.restore, part_transposed_products)
     yield from (declare_types, store_weights, fit_runtime)
 

@@ -141,6 +141,13 @@ def test_a_window_moves_along_with_the_real_tokens():
         assert_close(*outputs, 2e-2)
 
 
+def test_the_presents_of_all_layers_but_the_last_are_read_so_that_they_are_freed():
+    fused = fuse_sdpa(embedder(), **STEADY)
+    read = {name for node in support.nodes(fused.graph) for name in node.input}
+    nodes = (each for each in support.nodes(fused.graph) if each.op_type == "GroupQueryAttention")
+    assert [set(node.output[1:]) <= read for node in nodes] == [True, False] * 2
+
+
 def test_without_norms_the_rotation_stays_outside_and_moves_too():
     routes, fused = converted(embedder(norm=_NO_NORM), lengths="steady")
     assert LEFT in routes
