@@ -34,8 +34,11 @@ def free_unread_presents(analyses: Analyses) -> Proposal:
     def emit(edit: Edit) -> None:
         for earlier, later in pairs:
             builder = edit.builder(graph_of(later))
-            shapes = (builder.op("Shape", present) for present in earlier.outputs[1:])
-            keys = builder.op("Gather", builder.op("Max", *shapes), builder.scalar(2))
+            key, value = earlier.outputs[1:]
+            # A static Shape is folded as the model loads, but a Size never is.
+            zero = builder.op("Sub", builder.op("Size", key), builder.op("Size", value))
+            keys = builder.op("Gather", builder.op("Shape", key), builder.scalar(2))
+            keys = builder.op("Add", keys, zero)
             index = record_of(later).inputs.index("size")
             edit.replace_input(later, index, builder.cast(keys, INT32))
 
