@@ -38,7 +38,11 @@ MASKS = {
     "both sides": [[0, 0, 1, 1, 1, 1, 1], [0, 1, 1, 1, 1, 0, 0]],
     "holes": [[0, 1, 0, 0, 1, 1, 1], [1, 1, 0, 1, 0, 1, 1]],
 }
-SHARED_POSITIONS = ("Identity(positions)", "Unsqueeze(places, at0)")
+# Evenly spaced positions would give the same scores whether or not they moved with their tokens.
+SHARED_POSITIONS = (
+    "given = Identity(positions)",
+    "squares = Mul(places, places) given = Unsqueeze(squares, at0)",
+)
 WINDOW = ("And(is_past, keep)", "And(is_near, keep)")
 
 
@@ -173,6 +177,14 @@ def test_a_norm_that_the_operator_lacks_stays_outside(change):
     feed = feed_of(MASKS["unpadded"])
     outputs = (session(each, support.PROVIDER).run(None, feed) for each in (model, runnable(fused)))
     assert_close(*(each[0] for each in outputs), 2e-2)
+
+
+def test_so_does_a_norm_node_with_a_gain_for_each_head():
+    node = """@4 = Reshape(@p, by_head) @m = SimplifiedLayerNormalization(@4, PART_gain)
+        @t = Transpose <perm = [0, 2, 1, 3]> (@m)"""
+    gains = ("float[16] q_gain", "float[4,16] q_gain")
+    assert count_with_norms(fuse_sdpa(embedder(norm=node), **STEADY)) == 4
+    assert count_with_norms(fuse_sdpa(embedder(gains, norm=node), **STEADY)) == 0
 
 
 @pytest.mark.parametrize(

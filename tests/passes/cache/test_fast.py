@@ -36,7 +36,7 @@ def test_attention_takes_the_norms_and_the_gate_is_one_product(embedding):
 @pytest.mark.parametrize(
     "change",
     [
-        ("up0 = MatMul(z0, wu)", "up0 = MatMul(x0, wu)"),
+        ("up0 = MatMul(z0, wu)", "bent = Tanh(z0) up0 = MatMul(bent, wu)"),
         ("open0 = Sigmoid(gate0)", "open0 = Sigmoid(up0)"),
         ("x1 = Tanh(f0)", "x1 = Add(f0, active0)"),
         ("x1 = Tanh(f0)", "x1 = Add(f0, gate0)"),
