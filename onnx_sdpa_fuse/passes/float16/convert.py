@@ -14,7 +14,7 @@ from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES, stored_tensor
 from onnx_sdpa_fuse.passes.float16.meanings import HEAVY, is_lookup
-from onnx_sdpa_fuse.passes.float16.precisions import PrecisionChooser, Precisions
+from onnx_sdpa_fuse.passes.float16.precisions import PrecisionChooser, Precisions, Spread
 from onnx_sdpa_fuse.passes.float16.retyping import retype
 from onnx_sdpa_fuse.report.data import Conversion, Declined, Finding
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -45,6 +45,8 @@ def _proposal(analyses: Analyses, calibration: Calibration) -> Proposal:
     magnitudes = Magnitudes(calibration.extremes)
     precisions, trial = _safe_precisions(analyses, calibration, magnitudes)
     findings: list[Finding] = [_conversion(analyses, precisions, calibration, magnitudes, trial)]
+    if precisions.is_cautious:
+        findings.append("A full conversion was off by too much. The casts of this one cost time.")
     if not analyses.backend.gains_from_float16:
         findings.append("On the CPU, float16 halves the file, but most layers run slower in it.")
     return Proposal(findings, _emitter(analyses, precisions, magnitudes))
@@ -80,9 +82,12 @@ def _safe_precisions(
     analyses: Analyses, calibration: Calibration, magnitudes: Magnitudes
 ) -> tuple[Precisions, TrialResult]:
     """Return the first precisions that stay close to the original, or else the first usable."""
-    chooser, tried = PrecisionChooser(analyses, magnitudes), []
-    for spreads in (True, False):
-        precisions = chooser.choose(spreads=spreads)
+    chooser = PrecisionChooser(analyses, magnitudes)
+    tried: list[tuple[Precisions, TrialResult]] = []
+    for spread in Spread:
+        precisions = chooser.choose(spread)
+        if any(precisions.half_nodes == earlier.half_nodes for earlier, _ in tried):
+            continue
         facts = analyses.main_facts
         if not any(kind(node) in HEAVY or is_lookup(node, facts) for node in precisions.half_nodes):
             reasons = dict.fromkeys(each.reason for each in precisions.kept.values())

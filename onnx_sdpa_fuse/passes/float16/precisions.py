@@ -5,6 +5,7 @@ results, as far as neither meaning nor range forbids it. Whatever comes before t
 as positions and masks, stays as it is.
 """
 
+import enum
 import functools
 import itertools
 import math
@@ -33,6 +34,7 @@ from onnx_sdpa_fuse.graph.queries import (
     role_of,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.float16.growth import growing_values, is_cut_from_a_steep_table
 from onnx_sdpa_fuse.passes.float16.meanings import (
     GROWTH_REASON,
@@ -55,6 +57,14 @@ INDIFFERENT = operators.CASTS | {"Shape", "Size"}
 _FLOAT32_ROLES = ("size", "float32_gain", "float32_bias")
 
 
+class Spread(enum.Enum):
+    """How far float16 goes on from the layers, the fastest first."""
+
+    EVERYWHERE = enum.auto()
+    UP_TO_ATTENTION = enum.auto()  # Rotations and scales, which the fused node can then take.
+    NOWHERE = enum.auto()
+
+
 @dataclass
 class Precisions:
     half_nodes: set[ir.Node] = field(default_factory=set)
@@ -65,6 +75,10 @@ class Precisions:
     # The inputs of float32 scores that pass through float16, so that the fused node can have it.
     rounded: set[tuple[ir.Node, int]] = field(default_factory=set)
     kept: dict[ir.Node, KeptWide] = field(default_factory=dict)
+
+    @property
+    def is_cautious(self) -> bool:
+        return any(each.reason == _CAUTION for each in self.kept.values())
 
     def carried_to(self, nodes: Mapping[ir.Node, ir.Node], values: Copier) -> "Precisions":
         """Return the same precisions for a copy of the model."""
@@ -107,18 +121,13 @@ class PrecisionChooser:
         # These go into the fused node, and a Cast among them would hide a cache from it.
         self._bypassed = {node for block in self._blocks for node in producers(block.bypassed)}
         self._is_steep = functools.cache(is_cut_from_a_steep_table)
-        self._precisions, self._spreads = Precisions(), True
+        self._precisions, self._spread = Precisions(), Spread.EVERYWHERE
         self._settled: dict[ir.Node, bool] = {}  # Whether each node of a block is float16.
         self._widened: set[ir.Value] = set()  # The inside of norms whose input is float16.
 
-    def choose(self, *, spreads: bool) -> Precisions:
-        """Unless it `spreads`, float16 is for the layers alone."""
-        self._precisions, self._spreads, self._settled, self._widened = (
-            Precisions(),
-            spreads,
-            {},
-            set(),
-        )
+    def choose(self, spread: Spread) -> Precisions:
+        self._precisions, self._spread = Precisions(), spread
+        self._settled, self._widened = {}, set()
         self._precisions.half_values.update(filter(self._is_cache, self._graph.inputs))
         self._precisions.half_outputs.update(filter(self._is_cache, self._graph.outputs))
         for block in self._blocks:
@@ -217,10 +226,26 @@ class PrecisionChooser:
             elif inputs and (is_layer or any(v in half or v in self._widened for v in inputs)):
                 is_light = kind(node) in operators.COPYING or not self._widened.isdisjoint(inputs)
                 is_light = is_light or node in self._bypassed
-                is_cautious = not (self._spreads or is_layer or is_light or node in self._meanings)
+                is_cautious = not (is_layer or is_light or node in self._meanings)
+                is_cautious = is_cautious and not self._spreads_to(node)
                 self._decide(
                     node, self._kept(node, _CAUTION) if is_cautious else self._objection(node)
                 )
+
+    def _spreads_to(self, node: ir.Node) -> bool:
+        if self._spread is Spread.UP_TO_ATTENTION:
+            return node in self._before_attention
+        return self._spread is Spread.EVERYWHERE
+
+    @functools.cached_property
+    def _before_attention(self) -> set[ir.Node]:
+        """The nodes between a block's query or key and the layers or norms that make those."""
+
+        def earlier(node: ir.Node) -> list[ir.Node]:
+            sources = producers(element_inputs(node))
+            return [each for each in sources if kind(each) not in HEAVY | operators.NORMS]
+
+        return set(walk((block.path[0] for block in self._blocks if block.path), earlier))
 
     def _control_flow(self, node: ir.Node) -> None:
         half, bodies = self._precisions.half_values, queries.subgraphs(node)

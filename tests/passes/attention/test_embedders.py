@@ -16,7 +16,7 @@ _NORM = """@4 = Reshape(@p, by_head) @sq = Mul(@4, @4) @ms = ReduceMean(@sq, las
 _NORM_AFTER_TRANSPOSE = """@3 = Reshape(@p, by_head) @4 = Transpose <perm = [0, 2, 1, 3]> (@3)
     @sq = Mul(@4, @4) @ms = ReduceMean(@sq, last) @ep = Add(@ms, PART_epsilon) @rt = Sqrt(@ep)
     @un = Div(@4, @rt) @t = Mul(@un, PART_gain)"""
-_NO_NORM = "@4 = Reshape(@p, by_head) @t = Transpose <perm = [0, 2, 1, 3]> (@4)"
+NO_NORM = "@4 = Reshape(@p, by_head) @t = Transpose <perm = [0, 2, 1, 3]> (@4)"
 _ROTATION = """@a = Slice(@t, at0, turned, last) @l = Slice(@a, at0, half, last)
     @h = Slice(@a, half, far, last) @n = Neg(@h) @s = Concat <axis = -1> (@n, @l)
     @c = Mul(@a, cos) @e = Mul(@s, sin) @d = Add(@c, @e)"""
@@ -153,7 +153,7 @@ def test_the_presents_of_all_layers_but_the_last_are_read_so_that_they_are_freed
 
 
 def test_without_norms_the_rotation_stays_outside_and_moves_too():
-    routes, fused = converted(embedder(norm=_NO_NORM), lengths="steady")
+    routes, fused = converted(embedder(norm=NO_NORM), lengths="steady")
     assert LEFT in routes
     assert count(fused, "GroupQueryAttention") == 0
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import analyze, verify
+from tests.passes.attention.test_embedders import NO_NORM, embedder
 from tests.passes.float16.models import t5_with_outliers
 from tests.passes.float16.support import cast_pairs, converted, kept, stored_types
-from tests.support import PROVIDER, assert_close, feed_for, rule, session, to_float16
+from tests.support import PROVIDER, assert_close, count, feed_for, rule, session, to_float16
 
 
 @pytest.mark.parametrize("layers", [False, True])
@@ -65,3 +66,13 @@ def test_an_input_that_layers_read_keeps_its_type_though_it_also_serves_as_keys(
     half, report = converted(model)
     assert report.float16.caches == ()
     assert half.graph.input == model.graph.input
+
+
+def test_rotations_convert_even_if_other_steps_must_stay_in_float32():
+    drowning = ("x2 = Tanh(y1)", "u = Add(y1, large) d = Sub(u, large) x2 = Tanh(d)")
+    model = embedder(drowning, ("<float zero", "<float large = {4000}, float zero"), norm=NO_NORM)
+    half, report = converted(model, layers=True)
+    assert "only layers" in kept(report)["y1"]
+    assert not {"q1_c", "q1_d", "k2_e"} & set(kept(report))
+    assert count(half, "Neg") == 0
+    assert any("casts" in each for each in report.notes)
