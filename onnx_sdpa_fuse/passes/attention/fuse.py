@@ -28,8 +28,7 @@ logger = logging.getLogger(__name__)
 
 def fuse_attention(analyses: Analyses) -> Proposal:
     logger.info("Looking for attention")
-    mask_readers = Counter(map(_mask_key, analyses.blocks))
-    plans, refusals = _decide(analyses, mask_readers)
+    plans, refusals = _decide(analyses)
     regions = sortable_regions(plans, analyses)
     resorted = {plan.block: plan for _, group in regions for plan in group}
     plans = [resorted.get(plan.block, plan) for plan in plans]
@@ -72,9 +71,8 @@ def _features(route: Route, analyses: Analyses) -> Iterator[str]:
         yield FULL_MULTI_HEAD
 
 
-def _decide(
-    analyses: Analyses, mask_readers: Counter[object]
-) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
+def _decide(analyses: Analyses) -> tuple[list[Plan], list[tuple[ir.Node, Refusal]]]:
+    mask_readers = Counter(map(_mask_key, analyses.blocks))
     plans: list[Plan] = []
     refusals: list[tuple[ir.Node, Refusal]] = []
     for node, match in analyses.matches:
