@@ -14,7 +14,7 @@ import onnxruntime
 import torch
 import transformers
 
-from onnx_sdpa_fuse.check.sessions import CUDA, best_provider
+from onnx_sdpa_fuse.check.running.sessions import CUDA, best_provider
 
 from . import (
     blocks,

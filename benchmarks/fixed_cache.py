@@ -5,8 +5,8 @@ import onnxruntime
 import torch
 
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check.benchmark import median_milliseconds
-from onnx_sdpa_fuse.check.sessions import Session
+from onnx_sdpa_fuse.check.running.sessions import Session
+from onnx_sdpa_fuse.check.timing.benchmark import median_milliseconds
 from tests.support import rule, to_float16
 
 from .measure import Row

@@ -8,8 +8,8 @@ import onnx
 import torch
 
 from onnx_sdpa_fuse import FuseError
-from onnx_sdpa_fuse.check import sessions
-from onnx_sdpa_fuse.check.benchmark import median_milliseconds, milliseconds
+from onnx_sdpa_fuse.check.running import sessions
+from onnx_sdpa_fuse.check.timing.benchmark import median_milliseconds, milliseconds
 
 from . import measure
 from .measure import Row

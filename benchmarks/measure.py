@@ -15,10 +15,10 @@ from collections import Counter
 import numpy as np
 import torch
 
-from onnx_sdpa_fuse.check import sessions
-from onnx_sdpa_fuse.check.benchmark import milliseconds
-from onnx_sdpa_fuse.check.comparison import Comparison
-from onnx_sdpa_fuse.check.kernels import observe
+from onnx_sdpa_fuse.check.judging.comparison import Comparison
+from onnx_sdpa_fuse.check.running import sessions
+from onnx_sdpa_fuse.check.timing.benchmark import milliseconds
+from onnx_sdpa_fuse.check.timing.kernels import observe
 
 CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
 # A model that builds a cuDNN plan for every length shows nothing new after this many milliseconds.

@@ -4,7 +4,7 @@ import statistics
 
 import numpy as np
 
-from onnx_sdpa_fuse.check.benchmark import median_milliseconds, milliseconds
+from onnx_sdpa_fuse.check.timing.benchmark import median_milliseconds, milliseconds
 
 from . import measure
 from .measure import Row

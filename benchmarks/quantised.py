@@ -14,8 +14,8 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from models import exporting
-from onnx_sdpa_fuse.check.benchmark import milliseconds
-from onnx_sdpa_fuse.check.sessions import CPU, Session
+from onnx_sdpa_fuse.check.running.sessions import CPU, Session
+from onnx_sdpa_fuse.check.timing.benchmark import milliseconds
 from onnx_sdpa_fuse.cli import main
 
 from . import measure

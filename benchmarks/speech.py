@@ -6,7 +6,7 @@ import transformers
 
 from models import exporting
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check import sessions
+from onnx_sdpa_fuse.check.running import sessions
 
 from . import measure
 from .by_hand import whisper_by_hand

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from onnx_sdpa_fuse import FuseError
-from onnx_sdpa_fuse.check.benchmark import tight_arena
-from onnx_sdpa_fuse.check.sessions import CUDA, attempt
+from onnx_sdpa_fuse.check.running.sessions import CUDA, attempt
+from onnx_sdpa_fuse.check.timing.benchmark import tight_arena
 
 from . import measure
 from .measure import Row

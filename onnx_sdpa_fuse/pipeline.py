@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends import releases
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
+from onnx_sdpa_fuse.check.calibration.ranges import Ranges
 from onnx_sdpa_fuse.check.equivalents import cuda_operators
-from onnx_sdpa_fuse.check.ranges import Ranges
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries, validation
 from onnx_sdpa_fuse.graph.copies import copy_of, restore
@@ -27,12 +27,12 @@ from onnx_sdpa_fuse.passes.feeders.stages import (
     respell_repeats,
     tidy_feeders,
 )
-from onnx_sdpa_fuse.passes.float16.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.layers import stages
 from onnx_sdpa_fuse.passes.layers.images import stages as images
 from onnx_sdpa_fuse.passes.padding.skip import skip_padding
 from onnx_sdpa_fuse.passes.plain.types import declare_types
 from onnx_sdpa_fuse.passes.plain.weights import store_weights
+from onnx_sdpa_fuse.passes.precision.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.runtime.bfloat16 import CpuKernels
 from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime

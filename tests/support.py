@@ -9,7 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_sdpa_fuse.check.equivalents import replace_cuda_operators
-from onnx_sdpa_fuse.check.sessions import CPU, CUDA, best_provider
+from onnx_sdpa_fuse.check.running.sessions import CPU, CUDA, best_provider
 from onnx_sdpa_fuse.symbolic import sizes
 
 ROOT = Path(__file__).parent.parent

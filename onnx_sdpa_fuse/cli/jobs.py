@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import pipeline
 from onnx_sdpa_fuse.backends.backend import backend_for
-from onnx_sdpa_fuse.check import loads
-from onnx_sdpa_fuse.check.benchmark import benchmark
 from onnx_sdpa_fuse.check.equivalents import needs_cuda
-from onnx_sdpa_fuse.check.sessions import (
+from onnx_sdpa_fuse.check.judging.verify import verify
+from onnx_sdpa_fuse.check.running import loads
+from onnx_sdpa_fuse.check.running.sessions import (
     CUDA,
     best_provider,
     cuda_problem,
@@ -22,7 +22,7 @@ from onnx_sdpa_fuse.check.sessions import (
     is_installed,
     scratch_folder,
 )
-from onnx_sdpa_fuse.check.verify import verify
+from onnx_sdpa_fuse.check.timing.benchmark import benchmark
 from onnx_sdpa_fuse.cli.outcome import Outcome
 from onnx_sdpa_fuse.errors import ConversionError, FuseError, UnprovenError
 from onnx_sdpa_fuse.files import folders, genai, loading

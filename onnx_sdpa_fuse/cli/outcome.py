@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from onnx_sdpa_fuse.check.benchmark import Benchmark
-from onnx_sdpa_fuse.check.verification import Verification
+from onnx_sdpa_fuse.check.judging.verification import Verification
+from onnx_sdpa_fuse.check.timing.benchmark import Benchmark
 from onnx_sdpa_fuse.report.report import REPORT_VERSION, Report
 
 

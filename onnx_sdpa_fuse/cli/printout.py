@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onnx_sdpa_fuse.check import benchmark, verification
+from onnx_sdpa_fuse.check.judging import verification
+from onnx_sdpa_fuse.check.timing import benchmark
 from onnx_sdpa_fuse.cli.jobs import Job
 from onnx_sdpa_fuse.cli.outcome import Outcome
 from onnx_sdpa_fuse.operators.records import Release

@@ -7,13 +7,7 @@ from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.functions import SDPA_DOMAIN, inline
-from onnx_sdpa_fuse.graph.queries import (
-    attribute,
-    graph_of,
-    kind,
-    operand,
-    optional_input,
-)
+from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, operand, optional_input
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
-from onnx_sdpa_fuse.check.kernels import observe
-from onnx_sdpa_fuse.check.sessions import CUDA, RunError, Session
+from onnx_sdpa_fuse.check.running.sessions import CUDA, RunError, Session
+from onnx_sdpa_fuse.check.timing.kernels import observe
 from tests import support
 from tests.backends.test_cuda_graphs import TAILS, with_tail
 from tests.support import feed_for, rule, to_float16, with_static_sizes

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa
-from onnx_sdpa_fuse.check import sessions
+from onnx_sdpa_fuse.check.running import sessions
 from onnx_sdpa_fuse.cli import main
 from onnx_sdpa_fuse.operators.records import Release
 from tests.backends.cases import EXAMPLES, of_example

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
-from tests.passes.float16.models import build
+from tests.passes.precision.models import build
 
 _ATTENTION = """frames = Transpose <perm = [0, 2, 1]> (c) product = MatMul(frames, c)
     scores = Mul(product, scale) weights = Softmax(scores) y = MatMul(weights, frames)"""

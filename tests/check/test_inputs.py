@@ -5,13 +5,13 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa, verify
-from onnx_sdpa_fuse.check.dimensions import WantedSizes
-from onnx_sdpa_fuse.check.inputs import InputMaker
-from onnx_sdpa_fuse.check.sessions import CPU, Session
-from onnx_sdpa_fuse.check.trials import steady_the_noise
+from onnx_sdpa_fuse.check.running.sessions import CPU, Session
+from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
+from onnx_sdpa_fuse.check.samples.inputs import InputMaker
+from onnx_sdpa_fuse.check.samples.trials import steady_the_noise
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
-from tests.passes.float16.models import WIDTH, between_layers, build
-from tests.passes.float16.support import converted, kept
+from tests.passes.precision.models import WIDTH, between_layers, build
+from tests.passes.precision.support import converted, kept
 from tests.support import example, rule, with_static_sizes
 
 

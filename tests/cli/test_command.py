@@ -13,7 +13,7 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import pipeline
-from onnx_sdpa_fuse.check.sessions import CUDA
+from onnx_sdpa_fuse.check.running.sessions import CUDA
 from onnx_sdpa_fuse.cli import main, terminal
 from tests.support import MODELS, PROVIDER, ROOT, count, parse, rule
 

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse.cli import main
-from tests.passes.float16.models import WIDTH, between_layers, build
-from tests.passes.float16.support import float16_interface, stored_types
+from tests.passes.precision.models import WIDTH, between_layers, build
+from tests.passes.precision.support import float16_interface, stored_types
 from tests.support import ROOT, rule
 
 ROWS = f"float[B,S,{WIDTH}]"

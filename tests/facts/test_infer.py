@@ -4,9 +4,9 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check.dimensions import WantedSizes
-from onnx_sdpa_fuse.check.inputs import InputMaker
-from onnx_sdpa_fuse.check.sessions import CPU, Session
+from onnx_sdpa_fuse.check.running.sessions import CPU, Session
+from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
+from onnx_sdpa_fuse.check.samples.inputs import InputMaker
 from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from tests.support import OPTION_SETS, evaluate, example, parse, to_float16

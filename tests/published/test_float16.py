@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_sdpa_fuse.check.true_float16 import TrueFloat16
+from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
 from onnx_sdpa_fuse.cli import main
 from onnx_sdpa_fuse.files import loading
 from tests.support import PROVIDER, session

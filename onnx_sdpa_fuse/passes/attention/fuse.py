@@ -13,13 +13,13 @@ from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD, HEAD_NORMS, SHARED
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph.refusals import Refusal, unproven
 from onnx_sdpa_fuse.passes.attention import shared_names
-from onnx_sdpa_fuse.passes.attention.dispatch import dispatch
 from onnx_sdpa_fuse.passes.attention.emit import emit_plans
 from onnx_sdpa_fuse.passes.attention.sorting import sortable_regions
 from onnx_sdpa_fuse.report.data import NextStep
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes import findings
+from onnx_sdpa_fuse.routes.dispatch import dispatch
 from onnx_sdpa_fuse.routes.plan import Plan, Route
 from onnx_sdpa_fuse.routes.targets.registry import target_of
 

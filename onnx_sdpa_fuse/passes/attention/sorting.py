@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph.queries import graph_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.passes.attention.dispatch import dispatch
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.routes.dispatch import dispatch
 from onnx_sdpa_fuse.routes.plan import Plan
 from onnx_sdpa_fuse.symbolic.views import base_value
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread

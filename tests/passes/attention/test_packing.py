@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
-from onnx_sdpa_fuse.check.kernels import observe
-from onnx_sdpa_fuse.check.sessions import CUDA
-from onnx_sdpa_fuse.passes.attention import dispatch
+from onnx_sdpa_fuse.check.running.sessions import CUDA
+from onnx_sdpa_fuse.check.timing.kernels import observe
+from onnx_sdpa_fuse.routes import dispatch
 from tests import support
 
 PACKED, MHA = "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"

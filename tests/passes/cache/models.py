@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime as ort
 
-from onnx_sdpa_fuse.check.sessions import CPU, CUDA
+from onnx_sdpa_fuse.check.running.sessions import CPU, CUDA
 from tests import support
 
 DEVICES = {CPU: "cpu", CUDA: "cuda"}

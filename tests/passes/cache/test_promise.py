@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
+from onnx_sdpa_fuse.check.running.sessions import CPU
 from tests.passes.cache.generator import case_of, decoder_of, encoder_feed
 from tests.passes.cache.models import Loop
-from tests.support import CPU, PROVIDER, assert_close, runnable
+from tests.support import PROVIDER, assert_close, runnable
 
 COUNT, QUICK = int(os.environ.get("GENERATED_DECODERS", 150)), 8
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]

@@ -7,7 +7,7 @@ import pytest
 from onnx_sdpa_fuse import analyze, fuse_sdpa
 from onnx_sdpa_fuse.report import text
 from tests import support
-from tests.passes.float16.models import build
+from tests.passes.precision.models import build
 from tests.support import count, example, rule, session
 
 

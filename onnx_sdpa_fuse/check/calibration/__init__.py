@@ -1,0 +1,1 @@
+"""Ranges of values, and runs in true 16-bit arithmetic."""

@@ -1,0 +1,73 @@
+"""Run a model in true float16 arithmetic, on any machine."""
+
+import math
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.check.calibration.extremes import RangeRecorder, Watched
+from onnx_sdpa_fuse.check.running.sessions import Feed
+from onnx_sdpa_fuse.graph import functions
+from onnx_sdpa_fuse.graph.copies import copy_of
+from onnx_sdpa_fuse.graph.queries import data_sources, kind, operands, producers
+from onnx_sdpa_fuse.graph.tensors import FLOAT16
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
+
+_LAYOUT = operators.REARRANGING | operators.CUTS | {"Expand"}
+# A negative infinity is often a mask's. Out of these nodes it is not.
+_SUMS = operators.MIXING
+# These give infinities by design, as in `1 / (1 + exp(-x))`, or only pass them on.
+_MAY_BE_INFINITE = {"Exp", "Div", "Reciprocal", "Neg", "Abs", "Where", "If", "Loop"}
+
+
+class TrueFloat16:
+    """Runs a model with its float16 values rounded as a GPU rounds them."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        halves: Collection[ir.Value],
+        provider: str,
+        scratch: Path,
+        *,
+        finds_overflow: bool,
+    ) -> None:
+        """`halves` are the computed float16 values of `model`, which is used up."""
+        rounded = {value for value in halves if kind(value.producer()) not in _LAYOUT}
+        self._inputs = {node: operands(node) for node in producers(rounded)}
+        watched = Watched(rounded if finds_overflow else (), rounded)
+        self._recorder = RangeRecorder(model, watched, provider, scratch)
+
+    @staticmethod
+    def of(model: ir.Model, provider: str, scratch: Path) -> "TrueFloat16":
+        """Return a runner that finds overflow, for a model that stays as it is."""
+        model = copy_of(model)
+        functions.inline(model)
+        facts = analyses_of(model).main_facts
+        values = [value for node in model.graph.all_nodes() for value in node.outputs]
+        halves = {v for v in (*model.graph.inputs, *values) if facts.dtype(v) == FLOAT16}
+        return TrueFloat16(model, halves - facts.constants, provider, scratch, finds_overflow=True)
+
+    def run(self, feed: Feed) -> Feed:
+        self._recorder.extremes.clear()
+        return self._recorder.run(feed)
+
+    def overflowing(self) -> ir.Node | None:
+        """The first node that did in the last run."""
+        extremes = self._recorder.extremes
+        infinite = {value for value, each in extremes.items() if each.magnitude == math.inf}
+        for value, (above, _) in extremes.items():
+            node = value.producer()
+            if node is None or value not in infinite or kind(node) in _MAY_BE_INFINITE:
+                continue
+            is_first = not any(_is_infinite(each, infinite) for each in self._inputs[node])
+            if is_first and (above == math.inf or kind(node) in _SUMS):
+                return node
+        return None
+
+
+def _is_infinite(value: ir.Value, infinite: set[ir.Value]) -> bool:
+    return not infinite.isdisjoint(walk([value], lambda each: data_sources(each, _LAYOUT)))

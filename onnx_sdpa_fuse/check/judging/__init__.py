@@ -1,0 +1,1 @@
+"""Whether a result gives what its original does."""

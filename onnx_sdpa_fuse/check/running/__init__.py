@@ -1,0 +1,1 @@
+"""Sessions of onnxruntime, on the device that was asked for."""

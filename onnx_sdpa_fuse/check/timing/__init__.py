@@ -1,0 +1,1 @@
+"""How fast a result is, and on which kernels."""

@@ -1,0 +1,238 @@
+"""Latency before and after, on the user's own model and machine."""
+
+import gc
+import logging
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
+from onnx_sdpa_fuse.check.equivalents import needs_cuda
+from onnx_sdpa_fuse.check.running.sessions import (
+    CUDA,
+    ModelSource,
+    RunError,
+    Session,
+    as_file,
+    best_provider,
+    provider_name,
+    scratch_folder,
+)
+from onnx_sdpa_fuse.check.running.shared_cache import CacheLayout
+from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
+from onnx_sdpa_fuse.check.samples.inputs import InputMaker, Padding, Sample
+from onnx_sdpa_fuse.check.samples.trials import Request
+from onnx_sdpa_fuse.check.timing.generation import Generation
+from onnx_sdpa_fuse.check.timing.kernels import KernelRun, observe
+from onnx_sdpa_fuse.check.timing.profiling import OperatorTime, slowest_operators, used_mib
+from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.files import loading
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.report import wrapping
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
+from onnx_sdpa_fuse.tokens import order
+
+logger = logging.getLogger(__name__)
+_NEW_LENGTHS = 5
+_FIRST_STEP_TOKENS = 4  # Such as Whisper's markers for the language and the task.
+_WARM_UP_RUNS = 3
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 50, 1.0
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In milliseconds: the median at one length, and the mean over lengths not seen before."""
+
+    repeated: float
+    new_lengths: float | None
+    peak_mib: int | None = None  # Of the GPU, with the weights.
+    tokens_per_second: float | None = None  # With a shared cache: in steps, over the whole batch.
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    provider: str
+    inputs: str
+    before: Latency
+    after: Latency
+    kernels: tuple[KernelRun, ...]
+    # Nodes of the fused model whose tensor work runs on the CPU although CUDA is in use.
+    on_cpu: tuple[str, ...]
+    slowest_operators: tuple[OperatorTime, ...] = ()
+
+    def __str__(self) -> str:
+        rows = [("", "before", "after", "speed-up")]
+        for title, before, after in (
+            ("repeated length", self.before.repeated, self.after.repeated),
+            ("new lengths", self.before.new_lengths, self.after.new_lengths),
+        ):
+            if before is not None and after is not None:
+                rows.append(
+                    (title, f"{before:.2f} ms", f"{after:.2f} ms", f"{before / after:.2f}x")
+                )
+        if (old := self.before.tokens_per_second) and (new := self.after.tokens_per_second):
+            rows.append(("tokens per second", f"{old:,.0f}", f"{new:,.0f}", f"{new / old:.2f}x"))
+        if self.before.peak_mib is not None and self.after.peak_mib is not None:
+            rows.append(
+                (
+                    "peak GPU memory",
+                    f"{self.before.peak_mib:,} MiB",
+                    f"{self.after.peak_mib:,} MiB",
+                    "",
+                )
+            )
+        lines = wrapping.paragraph(f"Latency on {provider_name(self.provider)} ({self.inputs}):")
+        lines += [f"  {line}" for line in wrapping.table(rows)]
+        shares = ", ".join(f"{each.operator} {each.share:.0%}" for each in self.slowest_operators)
+        lines += wrapping.paragraph(f"Most of the time now goes to {shares}.") if shares else []
+        for first, *alike in wrapping.grouped(self.kernels, lambda run: (run.operator, run.kernel)):
+            blocks = f"'{first.block}'" + (f" and {len(alike)} more" if alike else "")
+            lines += wrapping.paragraph(
+                f"{first.operator} ran the {first.kernel} kernel for {blocks}."
+            )
+        if self.provider == CUDA:
+            lines += wrapping.paragraph(
+                f"Fell back to the CPU: {', '.join(self.on_cpu) or 'nothing'}."
+            )
+        return "\n".join(lines)
+
+
+def speed_up(found: Benchmark) -> float:
+    """Of the steps, if there are any, and else of a run at a repeated length."""
+    old, new = found.before.tokens_per_second, found.after.tokens_per_second
+    return new / old if old and new else found.before.repeated / found.after.repeated
+
+
+def verdicts(found: Benchmark) -> list[str]:
+    before, after = found.before, found.after
+    figures = f"{after.repeated:,.2f} ms in place of {before.repeated:,.2f}"
+    if before.tokens_per_second and after.tokens_per_second:
+        figures = f"{after.tokens_per_second:,.0f} tokens a second in place of "
+        figures += f"{before.tokens_per_second:,.0f}"
+    where = provider_name(found.provider)
+    sentences = [f"Speed-up on {where}: {speed_up(found):.2f}x, {figures} ({found.inputs})."]
+    if found.on_cpu:
+        nodes = wrapping.count(len(found.on_cpu), "node")
+        sentences.append(f"{nodes} fell back to the CPU, such as {found.on_cpu[0]}.")
+    return sentences
+
+
+def benchmark(
+    original: ModelSource,
+    fused: ModelSource,
+    *,
+    dims: Mapping[str, int] | None = None,
+    inputs: Mapping[str, Array] | None = None,
+) -> Benchmark:
+    """Time two models, on CUDA if it works here. `dims` and `inputs` are as for `verify`."""
+    provider = best_provider()
+    with scratch_folder() as scratch:
+        paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
+        maker = InputMaker(
+            analyses_of(loading.load(paths[0])), dims or {}, inputs or {}, paths[0].parent
+        )
+        model = loading.load(paths[1])
+        if provider != CUDA and needs_cuda(model):
+            raise FuseError("the result needs CUDA, so it cannot be timed here. Try --device cpu")
+        cache = CacheLayout(model)
+        request, padding = _request(maker, model, cache, provider)
+        maker.most_tokens = cache.capacity
+        sample, _ = maker.accepted(Session(paths[0], provider), request, padding)
+        if cache.buffers:
+            before, after = (
+                _generating(path, provider, sample, cache, path is paths[1]) for path in paths
+            )
+        else:
+            shorter = [] if inputs else _shorter_samples(maker, sample, padding)
+            before, after = (_latency(path, provider, sample, shorter) for path in paths)
+        logger.info("Asking onnxruntime for its kernels")
+        feed = cache.shared(sample.feed)
+        kernels, on_cpu = observe(paths[1], feed, provider)
+        slowest = slowest_operators(paths[1], feed, provider)
+    return Benchmark(provider, sample.label, before, after, tuple(kernels), tuple(on_cpu), slowest)
+
+
+def _request(maker: InputMaker, model: ir.Model, cache: CacheLayout, provider: str) -> Request:
+    """Return the case that the result was made for."""
+    batch, length = (8, 512) if provider == CUDA else (1, 128)
+    if cache.buffers and maker.interface.encoder_keys:
+        return WantedSizes(1, 1, past=_FIRST_STEP_TOKENS, is_real=True), "unpadded"
+    if cache.capacity:
+        is_first_step = not cache.buffers
+        prompt = _FIRST_STEP_TOKENS if is_first_step else min(length, cache.capacity // 2)
+        return WantedSizes(1, prompt, is_real=is_first_step), "unpadded"
+    if order.DROPS in map(order.move_of, queries.all_nodes(model)):
+        return WantedSizes(max(batch, 8), length), "of many lengths"
+    return WantedSizes(batch, length, is_real=bool(maker.interface.signals)), "unpadded"
+
+
+def _shorter_samples(maker: InputMaker, sample: Sample, padding: Padding) -> list[Sample]:
+    sizings = (maker.dimensions.shortened(sample.sizing, by + 1) for by in range(_NEW_LENGTHS))
+    return [maker.sample(sizing, padding) for sizing in sizings if sizing is not None]
+
+
+def milliseconds(run: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    run()
+    return (time.perf_counter() - start) * 1000
+
+
+def median_milliseconds(run: Callable[[], None]) -> float:
+    for _ in range(_WARM_UP_RUNS):
+        run()
+    times: list[float] = []
+    while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _SECONDS * 1000):
+        times.append(milliseconds(run))
+    return statistics.median(times)
+
+
+def _memory(provider: str) -> Callable[[], int | None]:
+    """What the GPU holds, each time that the result is called, over what it holds now."""
+    gc.collect()
+    start = used_mib() if provider == CUDA else None
+    return lambda: None if start is None else max(0, used_mib() - start)
+
+
+def _latency(path: Path, provider: str, sample: Sample, shorter: list[Sample]) -> Latency:
+    logger.info("Timing: %s", sample.label)
+    growth, session = _memory(provider), Session(path, provider, settings=tight_arena(provider))
+    repeated, peak = median_milliseconds(session.bound(sample.feed)), growth()
+    try:
+        first_runs = [milliseconds(session.bound(each.feed)) for each in shorter]
+    except RunError:
+        first_runs = []  # The model takes only some lengths.
+    return Latency(repeated, statistics.mean(first_runs) if first_runs else None, peak)
+
+
+def tight_arena(provider: str) -> dict[str, object]:
+    """An arena that grows by just what is asked for, so that its size is the peak of the need."""
+    return {"arena_extend_strategy": "kSameAsRequested"} if provider == CUDA else {}
+
+
+def _generating(
+    path: Path, provider: str, prompt: Sample, cache: CacheLayout, is_shared: bool
+) -> Latency:
+    """The time of the prompt, and the speed of the steps after it, in a CUDA graph if it can."""
+    logger.info("Timing a prompt and its steps: %s", prompt.label)
+    captures = is_shared and provider == CUDA and not capture_blocker(loading.load(path))
+    growth, settings = _memory(provider), tight_arena(provider)
+    session = Session(
+        path, provider, settings=settings | ({"enable_cuda_graph": 1} if captures else {})
+    )
+    times = []
+    for _ in range(_WARM_UP_RUNS):
+        generation = Generation(session, prompt.feed, cache, is_shared=is_shared)
+        times.append(milliseconds(generation.read_prompt))
+    batch, length = generation.batch, generation.length
+    steps = [
+        milliseconds(generation.step)
+        for _ in range(min(_MOST_RUNS, (cache.capacity or 0) - length))
+    ]
+    return Latency(
+        min(times), None, growth(), 1000 * batch / statistics.median(steps) if steps else None
+    )

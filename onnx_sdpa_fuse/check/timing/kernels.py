@@ -1,0 +1,93 @@
+"""Which kernel onnxruntime really ran for each block, and what it left to the CPU."""
+
+import contextlib
+import math
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from onnx_sdpa_fuse.check.running.sessions import CPU, CUDA, Feed, Session, scratch_folder
+from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT
+from onnx_sdpa_fuse.graph.queries import PREFIX
+
+_SWITCH = "ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO"
+_LINE = re.compile(r"Operator=(\S+)(?: Node=(.*?))? DataType=.*?SdpaKernel=(\w+)")
+_KERNEL_NAMES = {
+    "CUDNN_FLASH_ATTENTION": "cudnn",
+    "FLASH_ATTENTION": "flash",
+    "EFFICIENT_ATTENTION": "memory-efficient",
+    "MATH": "math",
+}
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    block: str
+    operator: str
+    kernel: str
+
+
+def observe(path: Path, feed: Feed, provider: str) -> tuple[list[KernelRun], list[str]]:
+    """The attention kernels of one run, and the nodes whose tensor work fell back to the CPU."""
+    with scratch_folder() as scratch, tempfile.TemporaryFile() as printed:
+        with _debugging_into(printed):
+            session = Session(path, provider, profile=Path(scratch, "profile"))
+            session.run(feed)
+        ran = [(name, details) for name, _, details in session.profile()]
+        printed.seek(0)
+        kernels = {
+            node: kernel
+            for _, node, kernel in _LINE.findall(printed.read().decode(errors="replace"))
+        }
+    runs = [
+        KernelRun(
+            name.partition(f"/{PREFIX}")[0], details["op_name"], _kernel(kernels.get(name), details)
+        )
+        for name, details in ran
+        if "Attention" in details["op_name"]
+    ]
+    on_cpu = [
+        f"{details['op_name']} '{name}'"
+        for name, details in ran
+        if provider == CUDA and details["provider"] == CPU and _is_tensor_work(details)
+    ]
+    return runs, list(dict.fromkeys(on_cpu))
+
+
+def _kernel(reported: str | None, details: dict[str, Any]) -> str:
+    if details["provider"] == CPU:
+        return "cpu"
+    if reported is None:
+        return "not reported"
+    return (
+        "tensorrt" if reported.startswith("TRT") else _KERNEL_NAMES.get(reported, reported.lower())
+    )
+
+
+def _is_tensor_work(details: dict[str, Any]) -> bool:
+    """onnxruntime keeps arithmetic on shapes on the CPU by design; that is no fallback."""
+    tensors = details.get("output_type_shape", []) + details.get("input_type_shape", [])
+    return any(math.prod(shape) > EVALUATION_LIMIT for each in tensors for shape in each.values())
+
+
+@contextlib.contextmanager
+def _debugging_into(file: IO[bytes]) -> Iterator[None]:
+    """onnxruntime names its kernels only on the process's own standard output."""
+    sys.stdout.flush()
+    previous, stdout = os.environ.get(_SWITCH), os.dup(1)
+    os.environ[_SWITCH] = "1"
+    os.dup2(file.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        if previous is None:
+            del os.environ[_SWITCH]
+        else:
+            os.environ[_SWITCH] = previous

@@ -1,0 +1,58 @@
+"""Where a run's time and the device's memory go."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnx_sdpa_fuse.check.running.sessions import Feed, Session, best_provider, scratch_folder
+
+_MOST_LISTED = 5
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    operator: str
+    share: float  # Of the time of all nodes.
+
+
+def used_mib() -> int:
+    """Of the GPU on which this thread has run a session, by all its users."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    ctypes.CDLL(_DRIVER).cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    return (total.value - free.value) // 2**20
+
+
+def slowest_operators(path: Path, feed: Feed, provider: str) -> tuple[OperatorTime, ...]:
+    """onnxruntime times only a kernel's launch, unless a new process makes each launch wait."""
+    with scratch_folder() as scratch:
+        np.savez(scratch / "feed.npz", allow_pickle=False, **feed)
+        program = f"import sys, {__name__} as own; own.write_times(*sys.argv[1:])"
+        command = [sys.executable, "-c", program, str(path), provider, str(scratch)]
+        settings = {"CUDA_LAUNCH_BLOCKING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
+        times = Counter(json.loads((scratch / "times.json").read_text()))
+    total = times.total() or 1
+    return tuple(OperatorTime(name, time / total) for name, time in times.most_common(_MOST_LISTED))
+
+
+def write_times(path: str, provider: str, scratch: str) -> None:
+    """The microseconds that each operator takes in a second run, as the first one warms up."""
+    best_provider()  # Loads CUDA's libraries.
+    session = Session(Path(path), provider, profile=Path(scratch, "profile"))
+    run = session.bound(dict(np.load(Path(scratch, "feed.npz"))))
+    run()
+    run()
+    events = session.profile()
+    times: dict[str, float] = defaultdict(float)
+    for _, duration, details in events[len(events) // 2 :]:
+        if details["op_name"] not in ("If", "Loop", "Scan"):  # Their nodes count on their own.
+            times[details["op_name"]] += duration
+    Path(scratch, "times.json").write_text(json.dumps(times))
