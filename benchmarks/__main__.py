@@ -14,7 +14,8 @@ import onnxruntime
 import torch
 import transformers
 
-from onnx_sdpa_fuse.check.running.sessions import CUDA, best_provider
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
+from onnx_sdpa_fuse.check.running.sessions import provider_here
 
 from . import (
     blocks,
@@ -66,7 +67,7 @@ def main():
     parser.add_argument("--out", type=Path, help="write the results as JSON")
     parser.add_argument("--keep", type=Path, help="keep the exported models here, and reuse them")
     parser.add_argument("--only", default="", help="a pattern that 'SUBJECT VARIANT' must match")
-    given, provider = parser.parse_args(), best_provider()
+    given, provider = parser.parse_args(), provider_here(CUDA)
     if unknown := set(given.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(unknown)}")
     suites = [

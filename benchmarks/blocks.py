@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check.running.sessions import CUDA
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from onnx_sdpa_fuse.check.timing.benchmark import median_milliseconds
 
 from . import measure

@@ -8,6 +8,7 @@ import onnx
 import torch
 
 from onnx_sdpa_fuse import FuseError
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from onnx_sdpa_fuse.check.running import sessions
 from onnx_sdpa_fuse.check.timing.benchmark import median_milliseconds, milliseconds
 
@@ -137,7 +138,7 @@ def _session(folder, subject, way):
     settings = {"enable_cuda_graph": 1} if way.is_captured else {}
     settings |= _WITHOUT_CUDNN if way == Way("by hand") else {}
     path = path_of(folder, subject, "float16", way.variant)
-    return measure.open_session(path, sessions.CUDA, **settings)
+    return measure.open_session(path, CUDA, **settings)
 
 
 def _step_row(case, way, loop, unfused):
@@ -181,12 +182,12 @@ def _reading_floor(case, decoder, batch):
 def _memory_row(folder, subject, way):
     """With no provider option, after a prompt and some steps. The cache is the caller's."""
     decoder = DECODERS[subject]
-    before, own = measure.used_mib(sessions.CUDA), torch.cuda.memory_reserved()
+    before, own = measure.used_mib(CUDA), torch.cuda.memory_reserved()
     loop = _Loop(_session(folder, subject, way), way, decoder, 1, "unpadded")
     loop.prompt()()
     for _ in range(3):
         loop.step()
-    peak = measure.used_mib(sessions.CUDA) - before - (torch.cuda.memory_reserved() - own) // 2**20
+    peak = measure.used_mib(CUDA) - before - (torch.cuda.memory_reserved() - own) // 2**20
     return Row("generation", f"memory, {subject}", str(way), peak_mib=peak)
 
 

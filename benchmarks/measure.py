@@ -15,6 +15,7 @@ from collections import Counter
 import numpy as np
 import torch
 
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from onnx_sdpa_fuse.check.judging.comparison import Comparison
 from onnx_sdpa_fuse.check.running import sessions
 from onnx_sdpa_fuse.check.timing.benchmark import milliseconds
@@ -46,7 +47,7 @@ class Row:
 
 
 def quiet():
-    sessions.best_provider()  # Loads CUDA's libraries.
+    sessions.provider_here(CUDA)  # Loads CUDA's libraries.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     sessions.onnxruntime().set_default_logger_severity(4)
@@ -123,7 +124,7 @@ def side_by_side(prepare, jobs):
 
 def used_mib(provider):
     gc.collect()
-    if provider != sessions.CUDA:
+    if provider != CUDA:
         return 0
     free, total = torch.cuda.mem_get_info()
     return (total - free) // 2**20

@@ -14,7 +14,8 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from models import exporting
-from onnx_sdpa_fuse.check.running.sessions import CPU, Session
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.check.running.sessions import Session
 from onnx_sdpa_fuse.check.timing.benchmark import milliseconds
 from onnx_sdpa_fuse.cli import main
 
@@ -79,7 +80,7 @@ def _encoder_rows(folder):
         "int8, then fused": _fused(int8, folder / "minilm-int8-fused.onnx", _FOR_ENCODER),
         "fused, then int8": _in_int8(fused, folder / "minilm-fused-int8.onnx"),
     }
-    feed, sessions = _encoder_feed(), {name: Session(path, CPU) for name, path in paths.items()}
+    feed, sessions = _encoder_feed(), {name: Session(path, HOST) for name, path in paths.items()}
     real = feed["attention_mask"] != 0
     states = {name: each.run(feed)["last_hidden_state"][real] for name, each in sessions.items()}
     for name, time in measure.in_turns({n: e.bound(feed) for n, e in sessions.items()}).items():
@@ -119,7 +120,7 @@ def _built_by_genai(target):
 
 def _top_tokens(path, ids):
     """Return what a model with a growing cache expects after each of `ids`, in one run."""
-    session, ones = Session(path, CPU), np.ones((1, len(ids)), np.int64)
+    session, ones = Session(path, HOST), np.ones((1, len(ids)), np.int64)
     feed = {"input_ids": ids[None], "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
     for each in session.native.get_inputs()[len(feed) :]:
         feed[each.name] = np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32)

@@ -6,7 +6,7 @@ import transformers
 
 from models import exporting
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check.running import sessions
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 
 from . import measure
 from .by_hand import whisper_by_hand
@@ -63,7 +63,7 @@ def _feed(session, sizes, batch, variant):
 def _bound(path, sizes, batch, variant):
     """Return a run of one step, and its logits."""
     is_shared = variant != EXPORTED
-    session = measure.open_session(path, sessions.CUDA, enable_cuda_graph=int(is_shared))
+    session = measure.open_session(path, CUDA, enable_cuda_graph=int(is_shared))
     aliases = {name: name.replace("present", "past_key_values") for name in session.outputs[1:]}
     binding = session.binding(_feed(session, sizes, batch, variant), aliases if is_shared else {})
     if variant == BY_HAND:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from onnx_sdpa_fuse import FuseError
-from onnx_sdpa_fuse.check.running.sessions import CUDA, attempt
-from onnx_sdpa_fuse.check.timing.benchmark import tight_arena
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
+from onnx_sdpa_fuse.check.running.sessions import attempt
 
 from . import measure
 from .measure import Row
@@ -151,7 +151,7 @@ def _with_new_masks(run, update, cell):
 
 def _peak_mib(path, feed, provider):
     before = measure.used_mib(provider)
-    run = measure.open_session(path, provider, **tight_arena(provider)).bound(feed)
+    run = measure.open_session(path, provider, **provider.timing_options).bound(feed)
     for _ in range(3):  # From its second run on, onnxruntime allocates by a plan.
         run()
     return measure.used_mib(provider) - before

@@ -7,12 +7,12 @@ from typing import Protocol, TypeVar, Unpack, cast
 import onnx
 import onnx_ir as ir
 
-from onnx_sdpa_fuse import pipeline
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.files import protos
 from onnx_sdpa_fuse.graph import validation
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.options import Keywords, Options
+from onnx_sdpa_fuse.pipeline.run import run_stages
 from onnx_sdpa_fuse.report.report import Report
 
 
@@ -32,7 +32,7 @@ def fuse_sdpa(model: AnyModel, **options: Unpack[Keywords]) -> AnyModel:
     `torch.onnx.ONNXProgram` is changed in place.
     """
     graph = _as_ir(model)
-    _, is_changed = pipeline.run(graph, Options(**options))
+    _, is_changed = run_stages(graph, Options(**options))
     if not isinstance(model, onnx.ModelProto):
         return model
     return cast(AnyModel, protos.to_proto(graph) if is_changed else copy.deepcopy(model))
@@ -44,7 +44,7 @@ def analyze(model: onnx.ModelProto | ir.Model | Program, **options: Unpack[Keywo
     if not isinstance(model, onnx.ModelProto):
         validation.validate(graph)
         graph = copy_of(graph)
-    return pipeline.run(graph, Options(**options))[0]
+    return run_stages(graph, Options(**options))[0]
 
 
 @dataclasses.dataclass
@@ -67,7 +67,7 @@ class FuseSdpaPass(ir.passes.InPlacePass):
         return result
 
     def call(self, model: ir.Model) -> FuseSdpaResult:
-        self.report, is_changed = pipeline.run(model, self._options)
+        self.report, is_changed = run_stages(model, self._options)
         return FuseSdpaResult(model, is_changed, self.report)
 
 

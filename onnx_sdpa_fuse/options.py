@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 
 from onnx_sdpa_fuse.errors import FuseError
 
-Device: TypeAlias = Literal["cuda", "cpu"]
 TargetName: TypeAlias = Literal["auto", "attention", "mha", "gqa"]
 Lengths: TypeAlias = Literal["auto", "steady", "varying"]
 
 CHOICES = {
-    "device": get_args(Device),
     "target": get_args(TargetName),
     "lengths": get_args(Lengths),
     **dict.fromkeys(
@@ -27,7 +25,7 @@ CHOICES = {
 class Keywords(TypedDict, total=False):
     """The fields of `Options`, as the public functions take them."""
 
-    device: Device
+    device: str
     target: TargetName
     lengths: Lengths
     guards: bool
@@ -44,7 +42,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
-    device: Device = "cuda"
+    device: str = "cuda"  # One of `backends/devices/registry.py`.
     target: TargetName = "auto"
     lengths: Lengths = "auto"
     guards: bool = True

@@ -8,14 +8,15 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_sdpa_fuse.check.equivalents import replace_cuda_operators
-from onnx_sdpa_fuse.check.running.sessions import CPU, CUDA, best_provider
+from onnx_sdpa_fuse.backends.devices.providers import CUDA, HOST
+from onnx_sdpa_fuse.check.equivalents import replace_missing_operators
+from onnx_sdpa_fuse.check.running.sessions import provider_here
 from onnx_sdpa_fuse.symbolic import sizes
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models"
 # Fused models run on CUDA where there is one; the reference is always the CPU's.
-PROVIDER = best_provider()
+PROVIDER = provider_here(CUDA)
 OPTION_SETS = [
     {},
     {"lengths": "steady"},
@@ -75,21 +76,19 @@ def count(model, op_type):
     return sum(node.op_type == op_type for node in nodes(model.graph))
 
 
-def session(model, provider=CPU, *, optimise=True):
+def session(model, provider=HOST, *, optimise=True):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return ort.InferenceSession(
-        source, options, [(provider, {"use_tf32": 0} if provider == CUDA else {})]
-    )
+    return ort.InferenceSession(source, options, [(provider.name, dict(provider.exact_options))])
 
 
 def with_equivalents(model):
     """A copy in which the operators of CUDA alone are written out."""
     copy = ir.from_proto(model)
-    replace_cuda_operators(copy)
+    replace_missing_operators(copy, HOST)
     return ir.to_proto(copy)
 
 

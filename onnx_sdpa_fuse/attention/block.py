@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.facts.bias import NO_MASK, Add, Band, BiasStep, Mask, Scale, Select, Tensor
 from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
+from onnx_sdpa_fuse.precisions import PRECISIONS, Precision
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import View
 
@@ -200,8 +200,8 @@ class Block:
         return *turned, self.value.view
 
     @property
-    def is_half(self) -> bool:
-        return self.dtype in HALF_TYPES
+    def precision(self) -> Precision:
+        return PRECISIONS[self.dtype]
 
 
 def _static(size: Size) -> int:

@@ -2,11 +2,14 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
 KernelName: TypeAlias = Literal["cudnn", "flash", "tensorrt", "memory-efficient", "math"]
 
+# The precisions in which MultiHeadAttention has flash attention and TensorRT's kernels.
+MULTI_HEAD_FLASH = frozenset({HALF})
 # Fast kernels load head sizes, and the rows of a bias, in groups of this many elements.
 ALIGNMENT = 8
 # The standard Attention runs memory-efficient with a bias on multiples of this many keys.

@@ -7,6 +7,8 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.graph import images, queries
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -25,7 +27,8 @@ from onnx_sdpa_fuse.graph.queries import (
     role_of,
     settings_of,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, INT64
+from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
+from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
@@ -34,29 +37,27 @@ _HIDDEN = -1e30
 _RMS_NORM = "SimplifiedLayerNormalization"  # onnxruntime has it at any opset.
 
 
-def cuda_operators(model: ir.Model) -> list[str]:
-    """Name the operators in `model` that the CPU lacks, and that this tool can emit."""
-    return sorted({node.op_type for node in queries.all_nodes(model) if _equivalent(node)})
+def missing_operators(model: ir.Model, provider: Provider) -> list[str]:
+    """Name the operators in `model` that `provider` lacks, and for which an equivalent can run."""
+    return sorted(
+        {node.op_type for node in queries.all_nodes(model) if _equivalent(node, provider)}
+    )
 
 
-def needs_cuda(model: ir.Model) -> bool:
-    return bool(cuda_operators(model))
-
-
-def replace_cuda_operators(model: ir.Model) -> None:
+def replace_missing_operators(model: ir.Model, provider: Provider) -> None:
     edit = Edit(model, opset_of(model))
     for node in queries.all_nodes(model):
-        if (equivalent := _equivalent(node)) and is_emitted(node):
+        if (equivalent := _equivalent(node, provider)) and is_emitted(node):
             results = equivalent(edit.builder(graph_of(node)), node)
             for old, new in zip(node.outputs, results, strict=False):
                 edit.replace(old, new)
     edit.commit()
 
 
-def _equivalent(node: ir.Node) -> Equivalent | None:
+def _equivalent(node: ir.Node, provider: Provider) -> Equivalent | None:
     if kind(node) == operators.GROUP_QUERY and input_with_role(node, "query_gain"):
-        return _with_feeders_outside
-    return EQUIVALENTS.get(kind(node))
+        return _with_feeders_outside if provider == HOST else None
+    return None if provider.runs(kind(node)) else EQUIVALENTS.get(kind(node))
 
 
 def _with_feeders_outside(builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
@@ -186,7 +187,7 @@ def _group_norm(builder: Builder, node: ir.Node) -> list[ir.Value]:
     result = builder.op("Add", builder.op("Mul", normed, gain), shift)
     if attribute(node, "activation"):
         result = builder.op("Mul", result, builder.op("Sigmoid", result))
-    return [builder.cast(result, FLOAT16), total]
+    return [builder.cast(result, HALF.dtype), total]
 
 
 def _bias_add(builder: Builder, node: ir.Node) -> list[ir.Value]:
@@ -201,13 +202,13 @@ def _halves(builder: Builder, rows: ir.Value) -> list[ir.Value]:
 
 def _bias_split_gelu(builder: Builder, node: ir.Node) -> list[ir.Value]:
     up, gate = _halves(builder, builder.op("Add", *operands(node)))
-    return [builder.op("Mul", up, builder.call("com.microsoft.Gelu", gate))]
+    return [builder.op("Mul", up, builder.call(operators.GELU, gate))]
 
 
 def _swiglu(builder: Builder, node: ir.Node) -> list[ir.Value]:
     gate, up = _halves(builder, operand(node))
     alpha = attribute(node, "activation_alpha")
-    return [builder.op("Mul", builder.call("com.microsoft.QuickGelu", gate, alpha=alpha), up)]
+    return [builder.op("Mul", builder.call(operators.QUICK_GELU, gate, alpha=alpha), up)]
 
 
 EQUIVALENTS: dict[str, Equivalent] = {

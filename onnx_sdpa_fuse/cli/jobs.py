@@ -9,17 +9,18 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse import pipeline
 from onnx_sdpa_fuse.backends.backend import backend_for
-from onnx_sdpa_fuse.check.equivalents import needs_cuda
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.backends.devices.registry import device_named
+from onnx_sdpa_fuse.check.equivalents import missing_operators
 from onnx_sdpa_fuse.check.judging.verify import verify
 from onnx_sdpa_fuse.check.running import loads
 from onnx_sdpa_fuse.check.running.sessions import (
-    CUDA,
-    best_provider,
-    cuda_problem,
     installed_release,
     is_installed,
+    provider_here,
+    provider_problem,
     scratch_folder,
 )
 from onnx_sdpa_fuse.check.timing.benchmark import benchmark
@@ -34,6 +35,7 @@ from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.pipeline.run import run_stages
 from onnx_sdpa_fuse.report.report import Report
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class Checks:
     benchmark: bool = False
     require_all: bool = False
     expect: int = 0
+    device: str = Options.device
     dims: dict[str, int] = field(default_factory=dict)
     inputs: dict[str, Array] = field(default_factory=dict)
 
@@ -75,6 +78,12 @@ def _is_merged(model: ir.Model) -> bool:
     return len(model.graph.outputs) > 1 and [kind(each) for each in producers] == ["If"]
 
 
+def _able(result: ir.Model, checks: Checks) -> list[Provider]:
+    """Return the providers of this machine on which `result` must load."""
+    providers = dict.fromkeys((HOST, provider_here(device_named(checks.device).provider)))
+    return [each for each in providers if not missing_operators(result, each)]
+
+
 def _size_of(model: Path) -> int:
     """Of the file and the files beside it that its weights have gone to."""
     return sum(each.stat().st_size for each in (model, *loading.data_files(loading.load(model))))
@@ -103,7 +112,7 @@ class Job:
         for path in (self._source, other):
             self._protect_weights(loading.load(path), report)
         self.outcomes.append(outcome := Outcome(other.name))
-        self._run_checks(outcome, self._source, other, self._checks)
+        self._run_checks(outcome, self._source, other, self._checks, loading.load(other))
 
     def fuse(self, destination: Path | None, options: Options, report: Path | None) -> None:
         self._check_destination(destination, report)
@@ -168,7 +177,7 @@ class Job:
             options = dataclasses.replace(options, shared_cache=None)
             self.notices.append(f"{name} is a merged decoder, so it keeps its growing cache.")
         try:
-            report, _ = pipeline.run(model, options)
+            report, _ = run_stages(model, options)
         except ConversionError as error:
             self.outcomes.append(Outcome(name, refusal=str(error)))
             self.failures.append(f"{name}: {error}")
@@ -190,11 +199,10 @@ class Job:
                     " the result does not have. Remove it."
                 )
             is_checked = loads.is_checked(size) and not is_too_new
-            cuda_only = needs_cuda(model)
-            if is_checked and (problem := loads.load_problem(source, result, needs_cuda=cuda_only)):
+            if is_checked and (problem := loads.load_problem(source, result, _able(model, checks))):
                 self.failures.append(f"{name}: {problem}")
             else:
-                self._run_checks(outcome, source, result, checks, cuda_only=cuda_only)
+                self._run_checks(outcome, source, result, checks, model)
 
     def _is_too_new(self, report: Report) -> bool:
         """Whether the installed onnxruntime is older than the result needs."""
@@ -215,9 +223,9 @@ class Job:
     ) -> None:
         if (path := relative.with_name(genai.NAME)) in self._generated:
             return
-        for_cuda = options.fast and backend_for(options).is_cuda
+        provider = backend_for(options).device.provider if options.fast else HOST
         try:
-            found = genai.configuration(model, self._source / relative, for_cuda=for_cuda)
+            found = genai.configuration(model, self._source / relative, provider)
         except UnprovenError as error:
             if len(self._listing.models) == 1:  # Else it is part of an encoder-decoder.
                 self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")
@@ -233,26 +241,25 @@ class Job:
                 raise FuseError(f"cannot write {path}: it holds the weights of the input")
 
     def _run_checks(
-        self,
-        outcome: Outcome,
-        original: Path,
-        other: Path,
-        checks: Checks,
-        *,
-        cuda_only: bool = False,
+        self, outcome: Outcome, original: Path, other: Path, checks: Checks, result: ir.Model
     ) -> None:
-        if (checks.verify or checks.benchmark) and (problem := cuda_problem()):
+        wanted = device_named(checks.device).provider
+        if (checks.verify or checks.benchmark) and (problem := provider_problem(wanted)):
             self.notices.append(f"The checks ran on the CPU, as {problem}.")
         if checks.verify:
-            outcome.verification = verify(original, other, dims=checks.dims, inputs=checks.inputs)
+            outcome.verification = verify(
+                original, other, dims=checks.dims, inputs=checks.inputs, device=checks.device
+            )
             if (problem := outcome.verification.problem) is not None:
                 self.failures.append(f"{outcome.name}: {problem.rstrip('.')}")
         if not checks.benchmark or self.failures:
             return
-        if cuda_only and best_provider() != CUDA:
-            self.notices.append("Nothing was timed, as the result needs CUDA.")
+        if missing_operators(result, provider_here(wanted)):
+            self.notices.append(f"Nothing was timed, as the result needs {wanted.title}.")
         else:
-            outcome.benchmark = benchmark(original, other, dims=checks.dims, inputs=checks.inputs)
+            outcome.benchmark = benchmark(
+                original, other, dims=checks.dims, inputs=checks.inputs, device=checks.device
+            )
 
     def _check_count(self) -> None:
         fused = sum(len(each.report.fused) for each in self.outcomes if each.report)

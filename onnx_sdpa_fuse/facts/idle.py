@@ -7,7 +7,8 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import kind, operand, produced_by
-from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.precisions import NARROW_TYPES
 
 
 def cast_source(
@@ -22,7 +23,7 @@ def cast_source(
     if dtype_of(value) == wanted:
         return value
     widening = produced_by(value, *operators.CASTS)
-    is_widened = widening is not None and dtype_of(value) == FLOAT and wanted in HALF_TYPES
+    is_widened = widening is not None and dtype_of(value) == FLOAT and wanted in NARROW_TYPES
     return (
         operand(widening)
         if widening and is_widened and dtype_of(operand(widening)) == wanted

@@ -17,8 +17,8 @@ from onnx_sdpa_fuse.graph.queries import (
     permutation,
     produced_by,
 )
-from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
 from onnx_sdpa_fuse.operators import CUTS, REARRANGING
+from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import Copy, Factor, View
@@ -95,7 +95,7 @@ def _source(value: ir.Value, facts: Facts, scales: bool, casts: bool) -> ir.Valu
     source, name = operand(node), kind(node)
     if name in ("Cast", "CastLike"):
         before, after = facts.dtype(source), facts.dtype(value)
-        widens = after == ir.DataType.FLOAT and before in HALF_TYPES
+        widens = after == ir.DataType.FLOAT and before in NARROW_TYPES
         passes = before == after or (casts and widens)
     elif name in ("Mul", "Div"):
         if name == "Mul" and facts.number(operand(node, 1)) is None:

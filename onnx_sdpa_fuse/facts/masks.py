@@ -28,6 +28,7 @@ from onnx_sdpa_fuse.facts.bias import (
 from onnx_sdpa_fuse.facts.elements import Elements, arithmetic, divide, on_numbers, rounded
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.tensors import stored_tensor
+from onnx_sdpa_fuse.precisions import SHORT_TYPES
 from onnx_sdpa_fuse.symbolic import cases, sizes
 from onnx_sdpa_fuse.symbolic.cases import Cases, Read, always
 from onnx_sdpa_fuse.symbolic.indices import any_index, mentions
@@ -169,9 +170,8 @@ def given(found: Cases, outcomes: dict[ir.Value, int]) -> Cases:
 
 def _precision(steps: Sequence[BiasStep]) -> ir.DataType:
     """float16 overflows to -inf sooner, so a bias that has any is assumed to."""
-    is_half = any(isinstance(s, Add) and s.term.dtype == ir.DataType.FLOAT16 for s in steps)
-    is_wide = any(isinstance(s, Add) and s.term.dtype != ir.DataType.FLOAT16 for s in steps)
-    return ir.DataType.FLOAT16 if is_half and not is_wide else ir.DataType.FLOAT
+    types = {step.term.dtype for step in steps if isinstance(step, Add)}
+    return types.pop() if types and types <= SHORT_TYPES else ir.DataType.FLOAT
 
 
 def _after(step: BiasStep, bias: Cases, elements: Elements, index: Shape) -> Cases:

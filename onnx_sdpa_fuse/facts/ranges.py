@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.graph.queries import operand, produced_by
 from onnx_sdpa_fuse.graph.tensors import chunks_of, stored_tensor
+from onnx_sdpa_fuse.precisions import HALF
 
-LARGEST = 65504.0
+LARGEST = HALF.largest
 # A value gets 16 bits only if it could grow this many times without overflow.
 MARGIN = 8
 # Below this, float16 has too few digits left even for a tensor's largest element.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.files.settings import read_settings
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES
@@ -25,7 +26,7 @@ class Configuration(NamedTuple):
     warnings: list[str]  # Each names a way of using onnxruntime-genai that the model cannot serve.
 
 
-def configuration(model: ir.Model, source: Path, *, for_cuda: bool) -> Configuration:
+def configuration(model: ir.Model, source: Path, provider: Provider) -> Configuration:
     """Describe the converted `model`. Raises `UnprovenError` if onnxruntime-genai cannot run it."""
     analyses = analyses_of(model)
     interface, logits = analyses.interface, model.graph.outputs[0]
@@ -38,8 +39,9 @@ def configuration(model: ir.Model, source: Path, *, for_cuda: bool) -> Configura
         raise UnprovenError("its layers differ in shape")
     if not isinstance(vocabulary, int):
         raise UnprovenError("its first output is no logits")
-    has_graph = for_cuda and capture_blocker(model) is None
-    providers = [{"cuda": {"enable_cuda_graph": str(int(has_graph))}}] if for_cuda else []
+    captures = str(int(analyses.capture_blocker(provider) is None))
+    settings = dict.fromkeys(provider.capture_options, captures)
+    providers = [] if provider == HOST else [{provider.memory: settings}]
     decoder = {
         "filename": source.name,
         "session_options": {"provider_options": providers},

@@ -17,8 +17,6 @@ from onnx_sdpa_fuse.symbolic.sizes import Shape
 # The shape of a value, as far as it is known.
 Shapes: TypeAlias = Callable[[ir.Value], Shape | None]
 
-# The version of the file format that came with each opset.
-_IR_VERSIONS = {13: 7, 17: 8, 20: 9, 23: 11, 24: 12}
 # Operators whose attribute became their second input, and the opset in which it did.
 _MOVED_ATTRIBUTES = {
     **dict.fromkeys(operators.REDUCTIONS, ("axes", 18)),
@@ -92,7 +90,8 @@ def raise_to(model: ir.Model, opset: int) -> None:
     for function in model.functions.values():
         function.opset_imports[""] = opset
     if model.ir_version > 3:  # From version 4 on, listed initializers would be overridable.
-        model.ir_version = max(model.ir_version, _IR_VERSIONS[opset])
+        needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+        model.ir_version = max(model.ir_version, needed)
 
 
 def _convert(node: ir.Node, current: int, wanted: int) -> None:

@@ -12,9 +12,8 @@ from onnx_sdpa_fuse.graph import queries
 
 Array: TypeAlias = NDArray[Any]
 _CHUNK = 2**22
-FLOAT, FLOAT16, BOOL = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BOOL
+FLOAT, BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 INT64, INT32 = ir.DataType.INT64, ir.DataType.INT32
-HALF_TYPES = (FLOAT16, ir.DataType.BFLOAT16)
 INDEX_TYPES = (INT64, INT32)
 
 

@@ -21,7 +21,9 @@ SWIGLU = "com.microsoft.SwiGLU"
 # The attributes of GroupQueryAttention for its norms of query and key.
 HEAD_NORM_EPSILONS = ("q_norm_epsilon", "k_norm_epsilon")
 ROTARY = "com.microsoft.RotaryEmbedding"
-GELUS = frozenset({"Gelu", "com.microsoft.Gelu", "com.microsoft.FastGelu"})
+GELU, BIAS_GELU = "com.microsoft.Gelu", "com.microsoft.BiasGelu"
+FAST_GELU, QUICK_GELU = "com.microsoft.FastGelu", "com.microsoft.QuickGelu"
+GELUS = frozenset({"Gelu", GELU, FAST_GELU})
 QUANTISED_MATMUL = "com.microsoft.MatMulNBits"
 QUANTISED_GATHER = "com.microsoft.GatherBlockQuantized"
 
@@ -46,7 +48,6 @@ SOFTMAXES = _group(Family.SOFTMAX)
 NORMS = _group(Family.NORM)
 RMS_NORMS = frozenset({"RMSNormalization", "SimplifiedLayerNormalization"})
 SKIP_NORMS = _group(Family.SKIP_NORM)
-ROTARIES = _group(Family.ROTARY)
 ATTENTIONS = _group(Family.ATTENTION)
 RANDOM = _group(Family.RANDOM)
 CONTROL_FLOW = _group(Family.CONTROL_FLOW)
@@ -62,3 +63,7 @@ POINTWISE = _group(Family.POINTWISE, Family.CAST, Family.IDENTITY)
 PRODUCTS = _group(Family.CONTRACTION, Family.QUANTISED_PRODUCT)
 # These sum over channels, and so end every search for the steps around one block.
 MIXING = PRODUCTS | CONVOLUTIONS
+# These stand for several plain nodes, and not every runtime or device has them. Quantised
+# products are no part of that: they only ever replace their like.
+FUSED = frozenset(name for name in OPERATORS if "." in name) - PRODUCTS
+FUSED |= NORMS | ATTENTIONS | GELUS | _group(Family.ROTARY)

@@ -2,15 +2,9 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import onnx_ir as ir
-
-NO_KERNEL = frozenset[ir.DataType]()
-FLOAT32_ONLY = frozenset({ir.DataType.FLOAT})
-FLOAT32_AND_16 = FLOAT32_ONLY | {ir.DataType.FLOAT16}
-ALL_FLOATS = FLOAT32_AND_16 | {ir.DataType.BFLOAT16}
-HALVES_ONLY = ALL_FLOATS - FLOAT32_ONLY
 
 
 class Release(NamedTuple):
@@ -99,16 +93,9 @@ class Operator:
     default_axis: int = 0
     # The type of its first result, where that is not the type of its data.
     result_type: ir.DataType | None = None
-    # The float types that each device runs. The CPU runs float16 through casts of its own.
-    cpu: frozenset[ir.DataType] = FLOAT32_AND_16
-    cuda: frozenset[ir.DataType] = ALL_FLOATS
     first_release: Release = OLDEST
-    # The device on which onnxruntime 1.32 has no kernel for it from opset 22 on.
-    lost_at_opset_22: Literal["CUDA", "CPU"] | None = None
-    # Whether it has a CUDA kernel at every opset, for every type that exporters give it.
-    is_always_on_cuda: bool = False
-    # Whether its CUDA kernel puts the batch on an axis of its grid, which limits the batch.
-    limits_batch: bool = False
+    # Whether GPUs have a kernel for it in every release, for every type that exporters give it.
+    has_lasting_kernel: bool = False
     # Whether its result loses too much in float16, or is never worth converting.
     needs_float32: bool = False
     # Whether exporters use it to compute shapes.
@@ -131,5 +118,5 @@ def _role(roles: tuple[str, ...], index: int) -> str:
     return roles[-1].removesuffix("...") if roles and roles[-1].endswith("...") else ""
 
 
-# An operator without a record may do anything, and is not known to run anywhere.
-UNKNOWN = Operator(Family.OTHER, inputs=(), cpu=NO_KERNEL, cuda=NO_KERNEL, needs_float32=True)
+# An operator without a record may do anything.
+UNKNOWN = Operator(Family.OTHER, inputs=(), needs_float32=True)

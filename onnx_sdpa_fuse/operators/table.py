@@ -8,17 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.operators.records import (
-    ALL_FLOATS,
-    FLOAT32_AND_16,
-    FLOAT32_ONLY,
-    HALVES_ONLY,
-    NO_KERNEL,
-    Axes,
-    Family,
-    Operator,
-    Release,
-)
+from onnx_sdpa_fuse.operators.records import Axes, Family, Operator, Release
 
 OPERATORS: dict[str, Operator] = {}
 
@@ -34,25 +24,24 @@ def _add(
 
 
 _BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
-_ON_CUDA: dict[str, Any] = {"is_always_on_cuda": True}
+_LASTING: dict[str, Any] = {"has_lasting_kernel": True}
 _ON_SIZES: dict[str, Any] = {"computes_sizes": True}
 _WIDE: dict[str, Any] = {"needs_float32": True}
-_BASIC = _ON_CUDA | _ON_SIZES
-_CUDA_ONLY: dict[str, Any] = {"cpu": NO_KERNEL, "cuda": FLOAT32_AND_16}
+_BASIC = _LASTING | _ON_SIZES
 # These were measured and tested on this release only.
-_FOR_FAST: dict[str, Any] = _CUDA_ONLY | _ON_CUDA | {"first_release": Release(1, 32)}
+_FOR_FAST: dict[str, Any] = _LASTING | {"first_release": Release(1, 32)}
 
 # Layout and copies.
-_add("Identity", Family.IDENTITY, axes=Axes.ALL, cpu=ALL_FLOATS, **_BASIC)
-_add("Cast", Family.CAST, axes=Axes.ALL, cpu=ALL_FLOATS, **_BASIC)
-_add("CastLike", Family.CAST, "data type", axes=Axes.ALL, cpu=ALL_FLOATS, **_ON_SIZES)
+_add("Identity", Family.IDENTITY, axes=Axes.ALL, **_BASIC)
+_add("Cast", Family.CAST, axes=Axes.ALL, **_BASIC)
+_add("CastLike", Family.CAST, "data type", axes=Axes.ALL, **_ON_SIZES)
 _add("Reshape Flatten Squeeze Unsqueeze", Family.RESHAPE, "data size", **_BASIC)
 _add("Transpose", Family.TRANSPOSE, axes=Axes.PERMUTED, **_BASIC)
 _add("Split", Family.CUT, "data size", axes=Axes.ALL_BUT_AXIS, **_BASIC)
 _add("Slice", Family.CUT, "data size...", axes=Axes.NOT_SLICED, may_keep_nothing=True, **_BASIC)
 _add("Gather", Family.CUT, "data indices", axes=Axes.GATHERED, **_BASIC)
 _add("Concat", Family.COPY, "data...", axes=Axes.ALL_BUT_AXIS, **_BASIC)
-_add("Expand", Family.COPY, "data size", axes=Axes.ALL, **_ON_CUDA)
+_add("Expand", Family.COPY, "data size", axes=Axes.ALL, **_LASTING)
 _add("Tile", Family.COPY, "data size", axes=Axes.NOT_TILED)
 _add("GatherElements", Family.COPY, "data indices", axes=Axes.ALL_BUT_AXIS)
 _add("GatherND", Family.COPY, "data indices", axes=Axes.GATHERED_ND)
@@ -62,16 +51,16 @@ _add("TensorScatter", Family.OTHER, "data updates indices", first_release=Releas
 _add("Pad", Family.OTHER, "data size setting size", axes=Axes.NOT_PADDED)
 _add("Trilu", Family.OTHER, "data size")
 _add("DepthToSpace SpaceToDepth", Family.OTHER)
-_add("Dropout", Family.OTHER, "data size...", axes=Axes.ALL, lost_at_opset_22="CUDA")
+_add("Dropout", Family.OTHER, "data size...", axes=Axes.ALL)
 
 # Sizes, constants and places.
 _add("Constant", Family.OTHER, "", **_WIDE)
-_add("Shape", Family.OTHER, "shape", result_type=_INT64, **_ON_CUDA)
+_add("Shape", Family.OTHER, "shape", result_type=_INT64, **_LASTING)
 _add("Size", Family.OTHER, "shape", result_type=_INT64)
 _add("ConstantOfShape", Family.OTHER, "size", **_WIDE)
 _add("Range", Family.OTHER, "size...", may_keep_nothing=True, **_WIDE)
 _add("OneHot", Family.OTHER, "coordinates...", axes=Axes.BESIDE_NEW_AXIS, **_WIDE)
-_add("EyeLike", Family.OTHER, lost_at_opset_22="CUDA", **_WIDE)
+_add("EyeLike", Family.OTHER, **_WIDE)
 _add(
     "NonZero",
     Family.OTHER,
@@ -109,10 +98,9 @@ _add("Neg Not Sqrt", Family.POINTWISE, axes=Axes.ALL, **_ON_SIZES)
 _add("Floor Ceil", Family.POINTWISE, "coordinates", axes=Axes.ALL, **_ON_SIZES, **_WIDE)
 _add("Round", Family.POINTWISE, "coordinates", axes=Axes.ALL, **_WIDE)
 _add("Abs Reciprocal Erf Relu LeakyRelu Sigmoid Tanh", Family.POINTWISE, axes=Axes.ALL)
-_add("HardSigmoid Softplus Gelu ms.Gelu ms.QuickGelu", Family.POINTWISE, axes=Axes.ALL)
+_add("Elu Selu HardSigmoid Softplus Gelu ms.Gelu ms.QuickGelu", Family.POINTWISE, axes=Axes.ALL)
 _add("Exp Log Sin Cos Sign Softsign HardSwish Mish Swish", Family.POINTWISE, axes=Axes.ALL, **_WIDE)
-_add("Elu Selu", Family.POINTWISE, axes=Axes.ALL, lost_at_opset_22="CUDA")
-_add("ThresholdedRelu", Family.POINTWISE, axes=Axes.ALL, lost_at_opset_22="CUDA", **_WIDE)
+_add("ThresholdedRelu", Family.POINTWISE, axes=Axes.ALL, **_WIDE)
 _add("IsNaN", Family.POINTWISE, axes=Axes.ALL, result_type=_BOOL)
 _add("IsInf", Family.POINTWISE, axes=Axes.ALL, result_type=_BOOL, **_WIDE)
 _add("Clip", Family.POINTWISE, "data setting...", axes=Axes.ALL)
@@ -146,7 +134,7 @@ _add(
 _add("Softmax LogSoftmax", Family.SOFTMAX, axes=Axes.ALL_BUT_AXIS, default_axis=-1)
 
 # Products and convolutions.
-_add("MatMul Gemm", Family.CONTRACTION, "data weights bias", axes=Axes.MATRIX_PRODUCT, **_ON_CUDA)
+_add("MatMul Gemm", Family.CONTRACTION, "data weights bias", axes=Axes.MATRIX_PRODUCT, **_LASTING)
 _add("ms.FusedMatMul", Family.CONTRACTION, "data weights", axes=Axes.MATRIX_PRODUCT)
 _add("Einsum", Family.CONTRACTION, "data weights...")
 _add(
@@ -168,26 +156,24 @@ _add(
     Family.QUANTISED_PRODUCT,
     "data weights scales zero_points bias",
     axes=Axes.MATRIX_PRODUCT,
-    cpu=FLOAT32_ONLY,
-    cuda=NO_KERNEL,
+    **_WIDE,
 )
 _add(
     "ms.MatMulIntegerToFloat",
     Family.QUANTISED_PRODUCT,
     "data weights data_scale scales data_zero_point zero_points bias",
     axes=Axes.MATRIX_PRODUCT,
-    cpu=FLOAT32_ONLY,
-    cuda=NO_KERNEL,
+    **_WIDE,
 )
 _add(
     "QLinearMatMul",
     Family.QUANTISED_PRODUCT,
     "data data_scale data_zero_point weights scales zero_points setting...",
-    cuda=NO_KERNEL,
+    **_WIDE,
 )
 _add("Conv ConvTranspose", Family.CONVOLUTION, "data weights bias")
 _add("ms.NhwcConv", Family.CONVOLUTION, "data weights bias", **_FOR_FAST)
-_add("ConvInteger", Family.CONVOLUTION, "data weights data_zero_point zero_points", cuda=NO_KERNEL)
+_add("ConvInteger", Family.CONVOLUTION, "data weights data_zero_point zero_points", **_WIDE)
 
 # Quantisation.
 _add("ms.GatherBlockQuantized", Family.OTHER, "data indices scales zero_points", axes=Axes.GATHERED)
@@ -200,17 +186,10 @@ _add(
 )
 # Its scale is taken over the whole tensor. Only where tokens are dropped does that move it, which
 # the promise allows, so every axis counts as kept.
-_add(
-    "DynamicQuantizeLinear",
-    Family.OTHER,
-    "data",
-    "data tensor_scale...",
-    axes=Axes.ALL,
-    cuda=NO_KERNEL,
-)
+_add("DynamicQuantizeLinear", Family.OTHER, "data", "data tensor_scale...", axes=Axes.ALL, **_WIDE)
 
 # Norms.
-_NORM: dict[str, Any] = {"axes": Axes.BEFORE_AXIS, "default_axis": -1, **_ON_CUDA}
+_NORM: dict[str, Any] = {"axes": Axes.BEFORE_AXIS, "default_axis": -1, **_LASTING}
 _add("LayerNormalization", Family.NORM, "data gain bias", "data statistic...", **_NORM)
 _add("SimplifiedLayerNormalization", Family.NORM, "data gain", "data statistic", **_NORM)
 _add("RMSNormalization", Family.NORM, "data gain", first_release=Release(1, 23), **_NORM)
@@ -221,7 +200,7 @@ _add(
     "data statistic statistic data",
     axes=Axes.ALL_BUT_LAST,
     first_release=Release(1, 27),  # Before, CUDA sums in 16 bits, which overflow.
-    **_ON_CUDA,
+    **_LASTING,
 )
 _add(
     "ms.EmbedLayerNormalization",
@@ -230,41 +209,27 @@ _add(
     "data lengths data",
 )
 _add("BatchNormalization", Family.OTHER, "data gain bias setting...")
-_add("InstanceNormalization", Family.OTHER, "data gain bias", lost_at_opset_22="CUDA")
+_add("InstanceNormalization", Family.OTHER, "data gain bias")
 _add("GroupNormalization", Family.OTHER, "data gain bias", **_WIDE)
 _add(
     "ms.GroupNorm ms.SkipGroupNorm",
     Family.OTHER,
     "data float32_gain float32_bias data bias",
-    limits_batch=True,
     **_FOR_FAST,
 )
 
 # Images.
-_add("AveragePool GlobalAveragePool GlobalMaxPool", Family.OTHER)
-_add("MaxPool", Family.OTHER, lost_at_opset_22="CUDA")
-_add("MaxRoiPool GlobalLpPool", Family.OTHER, lost_at_opset_22="CPU", **_WIDE)
-_add("RoiAlign", Family.OTHER, "data coordinates indices", lost_at_opset_22="CPU", **_WIDE)
+_add("MaxPool AveragePool GlobalAveragePool GlobalMaxPool", Family.OTHER)
+_add("MaxRoiPool GlobalLpPool", Family.OTHER, **_WIDE)
+_add("RoiAlign", Family.OTHER, "data coordinates indices", **_WIDE)
 _add("GridSample", Family.OTHER, "data coordinates", **_WIDE)
 _add("Resize", Family.OTHER, "data size...")
 
 # Attention.
+_add("RotaryEmbedding", Family.ROTARY, "data cos sin positions", axes=Axes.BY_POSITION)
 _add(
-    "RotaryEmbedding",
-    Family.ROTARY,
-    "data cos sin positions",
-    axes=Axes.BY_POSITION,
-    limits_batch=True,
+    "ms.RotaryEmbedding", Family.ROTARY, "data positions cos sin", axes=Axes.BY_POSITION, **_LASTING
 )
-_add(
-    "ms.RotaryEmbedding",
-    Family.ROTARY,
-    "data positions cos sin",
-    axes=Axes.BY_POSITION,
-    limits_batch=True,
-    **_ON_CUDA,
-)
-_ATTENTION: dict[str, Any] = {"limits_batch": True, **_ON_CUDA}
 _WITH_PRESENTS = "data present_key present_value"
 _add(
     "Attention",
@@ -272,14 +237,14 @@ _add(
     "query key value attention_bias past_key past_value lengths",
     _WITH_PRESENTS,
     first_release=Release(1, 28),
-    **_ATTENTION,
+    **_LASTING,
 )
 _add(
     "ms.MultiHeadAttention",
     Family.ATTENTION,
     "query key value projection_bias padding attention_bias past_key past_value",
     _WITH_PRESENTS,
-    **_ATTENTION,
+    **_LASTING,
 )
 _add(
     "ms.GroupQueryAttention",
@@ -287,9 +252,8 @@ _add(
     "query key value past_key past_value lengths size cos sin positions attention_bias sinks"
     " key_scale value_scale query_gain key_gain query_lengths",
     _WITH_PRESENTS,
-    cuda=HALVES_ONLY,
     first_release=Release(1, 23),
-    **_ATTENTION,
+    **_LASTING,
 )
 _add(
     "ms.Attention",
@@ -297,24 +261,19 @@ _add(
     "query weights projection_bias padding past_key attention_bias",
     "data present_key",
     first_release=Release(1, 23),
-    **_ATTENTION,
+    **_LASTING,
 )
 _add(
     "ms.PackedMultiHeadAttention",
     Family.OTHER,
     "query key value projection_bias offsets starts attention_bias",
     first_release=Release(1, 28),
-    limits_batch=True,
-    **_CUDA_ONLY,
 )
 _add(
     "ms.PagedAttention",
     Family.OTHER,
     "query key value key_pages value_pages starts lengths indices cos sin slots sinks query_gain"
     " key_gain key_scale value_scale size",
-    limits_batch=True,
-    cpu=NO_KERNEL,
-    cuda=HALVES_ONLY,
     first_release=Release(1, 32),
 )
 
@@ -322,7 +281,6 @@ _add(
 _add(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial",
     Family.RANDOM,
-    lost_at_opset_22="CPU",
     **_WIDE,
 )
 _add("If", Family.CONTROL_FLOW, "size")
@@ -331,5 +289,5 @@ _add("Scan SequenceMap", Family.CONTROL_FLOW, "data...")
 _add(
     "Hardmax SequenceAt SequenceEmpty SplitToSequence SequenceInsert ConcatFromSequence",
     Family.OTHER,
-    cuda=NO_KERNEL,
+    **_WIDE,
 )

@@ -12,9 +12,10 @@ from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
 
-def inline_functions(analyses: Analyses, *, always: bool = False) -> Proposal:
+def inline_functions(analyses: Analyses) -> Proposal:
     """Parts of a block may lie in other functions, and shapes must be followed through them."""
-    functions = analyses.model.functions.values()
+    functions, options = analyses.model.functions.values(), analyses.options
+    always = options.float16 or options.fuses_layers or options.skip_padding or options.shared_cache
     if not any(always or _holds_attention(each) or _splits_as_told(each) for each in functions):
         return Proposal()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from onnx_sdpa_fuse.backends.devices.registry import device_named
 from onnx_sdpa_fuse.report.data import (
     Conversion,
     Declined,
@@ -210,7 +211,7 @@ def needs(release: str, *, needs_cuda: bool) -> str:
 
 
 def _capture(report: ReportData) -> str:
-    if not report.fused or report.options.get("device") == "cpu":
+    if not report.fused or not device_named(report.options.get("device")).provider.capture_options:
         return ""
     if report.cuda_graph_blocker is None:
         return "onnxruntime is expected to accept it for a CUDA graph."

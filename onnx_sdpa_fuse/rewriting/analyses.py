@@ -9,6 +9,9 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.match.feeders import with_head_norms
 from onnx_sdpa_fuse.attention.search import search
 from onnx_sdpa_fuse.backends.backend import backend_for
+from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.releases import HEAD_NORMS
 from onnx_sdpa_fuse.facts.infer import ModelFacts, infer
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import validation
@@ -28,13 +31,17 @@ class Analyses:
         self.model, self.options = model, options
         self.backend = backend_for(options)
         self.opset: int = opset_of(model)
+        # Whether the original ran on the host in a type for which new nodes may lack a kernel.
+        self.must_stay_on_the_host = False
         self._facts: ModelFacts | None = None
         self._earlier = earlier
         self._opset_objections: dict[int, str] = {}
 
     def after_edit(self) -> "Analyses":
         """Return the analyses of the edited model, which reuse the facts that still hold."""
-        return Analyses(self.model, self.options, self._facts or self._earlier)
+        after = Analyses(self.model, self.options, self._facts or self._earlier)
+        after.must_stay_on_the_host = self.must_stay_on_the_host
+        return after
 
     @property
     def facts(self) -> ModelFacts:
@@ -53,7 +60,7 @@ class Analyses:
         return [(node, self._extended(match)) for node, match in search(self.facts)]
 
     def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:
-        if isinstance(match, Refusal) or not self.is_for_cuda_alone:
+        if isinstance(match, Refusal) or not self.takes_head_norms:
             return match
         return [with_head_norms(block, self.facts[graph_of(block.node)]) for block in match]
 
@@ -66,9 +73,14 @@ class Analyses:
         return describe(self.model, self.facts, self.blocks)
 
     @property
-    def is_for_cuda_alone(self) -> bool:
-        """Whether the result may hold the operators that `--fast` takes from CUDA."""
-        return self.options.fast and self.backend.has(operators.NHWC_CONV)
+    def takes_head_norms(self) -> bool:
+        """Whether attention may apply the norms of query and key, which the host cannot."""
+        backend = self.backend
+        return self.options.fast and backend.is_onnxruntime and backend.has_feature(HEAD_NORMS)
+
+    def capture_blocker(self, provider: Provider) -> str | None:
+        """Why a run is not expected to be accepted for a captured graph; None if it is."""
+        return capture_blocker(self.model, provider, lambda: self.main_facts)
 
     @functools.cached_property
     def has_joined_layers(self) -> bool:

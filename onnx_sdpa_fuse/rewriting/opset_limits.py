@@ -7,6 +7,9 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import opsets, queries
 from onnx_sdpa_fuse.graph.queries import is_used, label, opset_of, optional_input
 
+# From this opset on, moving a Transpose past a signed DequantizeLinear spoils the model.
+_BREAKS_SIGNED_INT8 = 21
+
 
 def opset_objection(
     model: ir.Model, facts: dict[ir.Graph, Facts], backend: Backend, wanted: int
@@ -29,8 +32,8 @@ def _problem(
 ) -> str:
     lost = backend.kernel_lost(node.op_type, current, wanted)
     if lost and not _is_idle_dropout(node, facts):
-        return f"has no {lost} kernel"
-    if backend.breaks_signed_int8(current, wanted) and _may_be_signed_int8(node, facts):
+        return f"has no kernel on {lost.title}"
+    if current < _BREAKS_SIGNED_INT8 <= wanted and _may_be_signed_int8(node, facts):
         return "has signed 8-bit values, on which onnxruntime's optimiser then fails"
     return opsets.conversion_problem(
         node, current, wanted, lambda value: facts.raw(value).shape if facts else None

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -36,6 +37,8 @@ class Match:
         default_factory=dict
     )
     needs_sizes: bool = True  # Whether `emit` may spell out a size of `values`.
+    dtype: ir.DataType | None = None  # Of `operator`, where that is not the type of the site.
+    declared: Collection[str] = ()  # What its rule `emits`.
 
 
 class Site(NamedTuple):
@@ -48,6 +51,16 @@ class Site(NamedTuple):
     @property
     def result(self) -> ir.Value:
         return self.node.outputs[0]
+
+    def objection(self, operator: str, dtype: ir.DataType | None = None) -> str:
+        """Say why the backend does not run `operator`; empty if it does."""
+        return self.analyses.backend.objection(operator, dtype)
+
+    def gains_from(self, operator: str) -> bool:
+        """Whether `operator` runs here in the type of the result, and is not slow."""
+        dtype = self.facts.dtype(self.result)
+        is_bad = self.objection(operator, dtype) or self.analyses.backend.drawback(operator, dtype)
+        return dtype is not None and not is_bad
 
     def allows_opset(self, opset: int) -> bool:
         return not self.analyses.opset_objection(opset)
@@ -66,6 +79,20 @@ class Rule:
     title: str
     ends_at: Container[str] | None  # The operators that it looks at; None for all.
     find: Callable[[Site], Match | None]
+    # The fused operators that its matches may build. One that the backend lacks, or is slow at,
+    # makes the match a near miss. Plain nodes need no mention.
+    emits: Collection[str] = ()
+
+    def match(self, site: Site) -> Match | None:
+        match, backend = self.find(site), site.analyses.backend
+        if match is not None and match.operator in self.emits:
+            dtype = match.dtype or site.facts.dtype(site.result)
+            opset = max(site.analyses.opset, match.opset)
+            if problem := backend.objection(match.operator, dtype, opset) or backend.drawback(
+                match.operator, dtype
+            ):
+                raise UnprovenError(f"{match.operator} cannot serve: {problem}")
+        return match and dataclasses.replace(match, declared=self.emits)
 
     def only_at(self, nodes: Container[ir.Node]) -> "Rule":
         """Return this rule, limited to `nodes`."""
@@ -141,7 +168,7 @@ def _search(analyses: Analyses, rules: Sequence[Rule]) -> Found:
                 if node.outputs[0] in taken:
                     break
                 try:
-                    match = rule.find(Site(node, facts, analyses))
+                    match = rule.match(Site(node, facts, analyses))
                 except UnprovenError as error:
                     misses.setdefault(node, near_miss(rule.title, node, error))
                     continue
@@ -171,5 +198,9 @@ def _emit(analyses: Analyses, matches: list[tuple[ir.Node, Match]], edit: Edit) 
         )
         for (user, index), emit in match.inputs.items():
             edit.replace_input(user, index, emit(edit.builder(graph_of(user))))
-        for old, new in zip(match.values, match.emit(edit.builder(graph_of(node))), strict=True):
+        builder = edit.builder(graph_of(node))
+        known = len(builder.nodes)
+        for old, new in zip(match.values, match.emit(builder), strict=True):
             edit.replace(old, new)
+        fused = {kind(each) for each in builder.nodes[known:]} & operators.FUSED
+        assert fused.issubset(match.declared), f"'{match.title}' does not declare {fused}"

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Floor, HideFuture, Scale, Select, Tensor
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.precisions import PRECISIONS, SHORT_TYPES
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import View, merged
@@ -19,8 +20,6 @@ from onnx_sdpa_fuse.symbolic.views import View, merged
 # mean of V, and search each row for its first higher value at a cost several times the attention's.
 # So such values are raised, in their order, to `-_GAIN * sqrt(-x)`, and -inf to a floor.
 _GAIN = 2.0**33
-_FLOOR = -2e29
-_FLOAT16_FLOOR = -6e4
 
 
 class Bias(NamedTuple):
@@ -123,10 +122,11 @@ def as_view(builder: Builder, bias: Bias, dtype: ir.DataType) -> View:
 def _working_type(block: Block) -> ir.DataType:
     def needs_more(step: BiasStep) -> bool:
         if isinstance(step, Select):
-            return -math.inf < step.fill < float(FLOAT16.min)
-        return isinstance(step, Add) and step.term.dtype != FLOAT16
+            return -math.inf < step.fill < -block.precision.largest
+        return isinstance(step, Add) and step.term.dtype != block.dtype
 
-    return FLOAT16 if block.dtype == FLOAT16 and not any(map(needs_more, block.bias)) else FLOAT
+    fits = block.precision.has_short_range and not any(map(needs_more, block.bias))
+    return block.dtype if fits else FLOAT
 
 
 def _read(builder: Builder, tensor: Tensor, dtype: ir.DataType) -> Bias:
@@ -177,8 +177,8 @@ def positions(builder: Builder, size: Size, axis: int) -> ir.Value:
 
 def _raised_above_lowest(builder: Builder, bias: Bias, block: Block, dtype: ir.DataType) -> Bias:
     value, levels = bias.value, block.bare_mask.levels
-    floor = _FLOAT16_FLOOR if dtype == FLOAT16 else _FLOOR
-    if dtype != FLOAT16 and (levels is None or sum(each <= floor for each in levels) > 1):
+    floor = PRECISIONS[dtype].mask_floor
+    if dtype not in SHORT_TYPES and (levels is None or sum(each <= floor for each in levels) > 1):
         root = builder.op("Sqrt", builder.op("Abs", value))
         value = builder.op("Max", value, builder.op("Mul", root, builder.constant(-_GAIN)))
     if levels is None or min(levels) < floor:

@@ -34,7 +34,7 @@ def context_of(
         mask_readers=mask_readers,
         sorts_tokens=sorts_tokens,
         is_decoding=is_decoding,
-        needs_gain=not backend.always_gains and options.target == "auto",
+        needs_gain=not backend.device.always_gains and options.target == "auto",
         opset=analyses.opset,
         opset_objection=analyses.opset_objection,
     )
@@ -62,7 +62,7 @@ def _guard_pays(block: Block, analyses: Analyses, is_steady: bool, shares_mask: 
     """On a device, a guard costs a dozen small kernels and one wait, once per run."""
     if analyses.options.target == "gqa":
         return True
-    if not analyses.backend.is_cuda:
+    if not analyses.backend.device.guard_waits:
         return not shares_mask  # The CPU would hold the weights of all those layers twice.
     if block.cache or block.has_fixed_cache:
         return True
@@ -71,5 +71,6 @@ def _guard_pays(block: Block, analyses: Analyses, is_steady: bool, shares_mask: 
         return False
     band = block.mask.band
     is_causal = block.mask.resembles == "causal" or (band is not None and band.offset is not None)
-    has_fast_bias = is_steady and block.is_half and is_aligned(block.queries)
+    has_cudnn = block.precision in analyses.backend.device.planned
+    has_fast_bias = is_steady and has_cudnn and is_aligned(block.queries)
     return shares_mask or is_causal or not has_fast_bias

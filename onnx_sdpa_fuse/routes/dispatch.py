@@ -26,7 +26,7 @@ def dispatch(
     options, backend = analyses.options, analyses.backend
     check_can_be_fused(block, options)
     context = context_of(block, analyses, mask_readers=mask_readers, sorts_tokens=sorts_tokens)
-    every = tuple(TARGETS[operator] for operator in backend.attention_operators)
+    every = tuple(TARGETS[operator] for operator in backend.device.attention)
     routes = _routes(block, context, every, options.target)
     if _holds_large_weights_twice(block, routes, mask_readers):
         plain = tuple(target for target in every if not target.projects)
@@ -71,13 +71,14 @@ def _route(
 
 
 def _drawbacks(target: Target, block: Block, form: MaskForm, context: Context) -> list[str]:
-    found = context.backend.drawbacks(target.operator, block.dtype)
-    return found + target.drawbacks(block, form, context)
+    general = context.backend.drawback(target.operator, block.dtype)
+    return [*filter(None, [general]), *target.drawbacks(block, form, context)]
 
 
 def _objections(target: Target, block: Block, form: MaskForm, context: Context) -> list[str]:
-    found = context.backend.objections(target.operator, block.dtype)
-    found += target.objections(block, form, context)
+    opset = max(context.opset, target.opset(form))
+    general = context.backend.objection(target.operator, block.dtype, opset)
+    found = [*filter(None, [general]), *target.objections(block, form, context)]
     if context.needs_gain:
         found = found or _drawbacks(target, block, form, context)
     if not found and not context.guards and (form.conditions or target.conditions(block, form)):
@@ -147,6 +148,6 @@ def _passed_over(
         target.operator: _objections(target, block, first.form, context)
         or _drawbacks(target, block, first.form, context)
         or [default]
-        for target in map(TARGETS.__getitem__, context.backend.attention_operators)
+        for target in map(TARGETS.__getitem__, context.backend.device.attention)
         if target.operator != first.operator
     }

@@ -128,13 +128,15 @@ def _limits(plan: Plan) -> Iterator[str]:
 
 def _notes(plan: Plan, options: Options) -> list[str]:
     block, context = plan.block, plan.context
-    if not context.backend.is_cuda:
+    if not context.device.chooses_kernels:
         return []
     kernels = [(route, _kernel(plan, route)) for route in plan.routes]
     notes = list(_limits(plan))
-    if not block.is_half:
+    if not block.precision.is_narrow:
         note = "In float32, fusing saves memory but little time. The gain comes with --float16."
         notes.append(Detail(note))
+    elif not context.builds_plans(block):
+        return notes
     elif context.is_steady:
         if any(kernel.ampere == "math" for _, kernel in kernels):
             notes.append("Before Hopper, a route on the math kernel can be slower than no fusion.")

@@ -62,7 +62,7 @@ def fast_forms(block: Block, context: Context) -> Iterator[FastForms]:
 def general(block: Block, context: Context) -> list[MaskForm]:
     """Forms with the whole bias, of which the last has no condition."""
     decodes = block.cache is not None and not isinstance(block.queries, int) and not block.sink
-    if decodes and context.guards and context.backend.is_cuda:
+    if decodes and context.guards and context.device.chooses_kernels:
         return [MaskForm((_one_query(block),), bias=True, one_query=True), MaskForm(bias=True)]
     return [MaskForm(bias=True)]
 
@@ -97,10 +97,10 @@ def _padded(
     # A single query with key lengths runs on cuDNN, which builds a plan for each number of keys.
     # So cross attention, whose queries may be single, takes lengths only if they are steady.
     avoids_plans = block.cache is None and (block.queries == block.keys or context.is_steady)
-    if not by_length or not avoids_plans or not context.backend.is_cuda:
+    if not by_length or not avoids_plans or not context.device.chooses_kernels:
         yield FastForms(no_mask)
         return
-    if not (context.is_steady and block.is_half and context.shares_mask):
+    if not (context.takes_plans(block) and context.shares_mask):
         yield FastForms(by_length, no_mask)
         return
     yield FastForms(no_mask)
@@ -116,7 +116,7 @@ def _in_chunks(
     if is_long is None:
         return
     # Padding far from any real token sees no key, and only in 16 bits need such a row not match.
-    padded = _by_length(block, context)[:1] if block.is_half else []
+    padded = _by_length(block, context)[:1] if block.precision.is_narrow else []
     conditions = padded[0].conditions if padded else unpadded
     yield FastForms([MaskForm((*is_long, *conditions), bias=True, chunks=True)])
 
@@ -145,7 +145,7 @@ def _causal(
     if sizes.at_most(2, block.queries):
         fallbacks.remove(step)
     # In float32, grouped heads with a past run unfused: right for a step, slow for a prompt.
-    is_slow = block.is_grouped and not block.is_half and context.backend.is_cuda
+    is_slow = block.is_grouped and not block.precision.is_narrow and context.device.chooses_kernels
     if is_slow and prompt in fallbacks:
         yield FastForms([prompt])
     yield FastForms([whole], fallbacks)

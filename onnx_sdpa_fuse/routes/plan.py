@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.backend import Backend
+from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
@@ -95,6 +96,18 @@ class Context:
     needs_gain: bool  # Whether an operator with a drawback is no better than no fusion.
     opset: int
     opset_objection: Callable[[int], str]  # Why the model cannot be raised to an opset.
+
+    @property
+    def device(self) -> Device:
+        return self.backend.device
+
+    def builds_plans(self, block: Block) -> bool:
+        """Whether cuDNN would build a plan for each new shape of `block`."""
+        return block.precision in self.device.planned
+
+    def takes_plans(self, block: Block) -> bool:
+        """Whether cuDNN can run `block`, and its plans pay."""
+        return self.is_steady and self.builds_plans(block)
 
     @property
     def shares_mask(self) -> bool:

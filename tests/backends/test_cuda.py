@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
-from onnx_sdpa_fuse.check.running.sessions import CUDA, RunError, Session
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
+from onnx_sdpa_fuse.check.running.sessions import RunError, Session
 from onnx_sdpa_fuse.check.timing.kernels import observe
 from tests import support
 from tests.backends.test_cuda_graphs import TAILS, with_tail

@@ -14,7 +14,7 @@ TAILS = {
     "sizes = Size(x) count = Cast <to = 1> (sizes) y = Div(x, count)": "reads a size as data",
     "most = ReduceMax <keepdims = 0> (x) steps = Range(scale, most, scale)"
     " total = ReduceSum(steps) y = Add(x, total)": "reads a size that the device computes",
-    "y = Hardmax(x)": "has no CUDA kernel",
+    "y = Hardmax(x)": "has no kernel on CUDA",
 }
 
 

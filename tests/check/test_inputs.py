@@ -5,7 +5,8 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa, verify
-from onnx_sdpa_fuse.check.running.sessions import CPU, Session
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.check.running.sessions import Session
 from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.samples.inputs import InputMaker
 from onnx_sdpa_fuse.check.samples.trials import steady_the_noise
@@ -17,7 +18,7 @@ from tests.support import example, rule, with_static_sizes
 
 def prepared(model, **given):
     content = model.SerializeToString()
-    return Session(content, CPU), InputMaker(analyses_of(ir.from_proto(model)), {}, given)
+    return Session(content, HOST), InputMaker(analyses_of(ir.from_proto(model)), {}, given)
 
 
 @pytest.mark.parametrize("padding", ["unpadded", "left-padded"])

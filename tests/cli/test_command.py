@@ -12,9 +12,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from onnx_sdpa_fuse import pipeline
-from onnx_sdpa_fuse.check.running.sessions import CUDA
-from onnx_sdpa_fuse.cli import main, terminal
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
+from onnx_sdpa_fuse.cli import jobs, main, terminal
 from tests.support import MODELS, PROVIDER, ROOT, count, parse, rule
 
 ENCODER, DECODER = str(MODELS / "encoder.onnx"), str(MODELS / "decoder.onnx")
@@ -198,7 +197,7 @@ def test_names_cannot_steer_the_terminal(saved, capsys):
 
 
 def test_mismatch_names_the_block_and_writes_nothing(tmp_path, monkeypatch, capsys):
-    real = pipeline.run
+    real = jobs.run_stages
 
     def with_a_wrong_scale(model, options):
         result = real(model, options)
@@ -206,7 +205,7 @@ def test_mismatch_names_the_block_and_writes_nothing(tmp_path, monkeypatch, caps
         last.attributes.add(ir.AttrFloat32("scale", 0.3))
         return result
 
-    monkeypatch.setattr(pipeline, "run", with_a_wrong_scale)
+    monkeypatch.setattr(jobs, "run_stages", with_a_wrong_scale)
     (output := tmp_path / "out.onnx").write_text("precious")
     report = tmp_path / "report.json"
     assert (
@@ -256,14 +255,14 @@ def test_a_report_on_standard_output_is_all_that_is_there(capsys):
 
 
 def test_a_result_that_does_not_load_is_not_written(tmp_path, monkeypatch, capsys):
-    real = pipeline.run
+    real = jobs.run_stages
 
     def with_a_wrong_type(model, options):
         result = real(model, options)
         model.graph.outputs[0].dtype = ir.DataType.INT64
         return result
 
-    monkeypatch.setattr(pipeline, "run", with_a_wrong_type)
+    monkeypatch.setattr(jobs, "run_stages", with_a_wrong_type)
     assert main([ENCODER, str(output := tmp_path / "out.onnx")]) == 1
     assert "the result does not load" in capsys.readouterr().err
     assert not output.exists()

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse.check.running.sessions import CUDA
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from onnx_sdpa_fuse.cli import main
 from tests.support import PROVIDER, ROOT
 

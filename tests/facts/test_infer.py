@@ -4,7 +4,8 @@ import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check.running.sessions import CPU, Session
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.check.running.sessions import Session
 from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.samples.inputs import InputMaker
 from onnx_sdpa_fuse.facts.infer import infer
@@ -20,7 +21,7 @@ def test_inferred_shapes_are_the_real_ones(name, wish):
     values = [value for node in model.graph for value in node.outputs]
     model.graph.outputs.extend(value for value in values if not value.is_graph_output())
     sample, outputs = maker.accepted(
-        Session(ir.to_proto(model).SerializeToString(), CPU, optimise=False), wish, "unpadded"
+        Session(ir.to_proto(model).SerializeToString(), HOST, optimise=False), wish, "unpadded"
     )
     arrays = sample.feed | outputs
     for value in values:

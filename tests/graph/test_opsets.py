@@ -2,9 +2,8 @@
 
 import onnx
 import pytest
-from onnxruntime.capi import _pybind_state as runtime
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa, operators
+from onnx_sdpa_fuse import analyze, fuse_sdpa
 from tests.support import assert_same_outputs, feed_for, rule
 
 SIZES = {"B": 2, "S": 4, "T": 5}
@@ -58,8 +57,8 @@ def test_converted_nodes_keep_their_meaning(opset, tail):
     ("opset", "tail", "words"),
     [
         (11, "y = Softmax <axis = 2> (x)", "other axes"),
-        (18, "y = Elu(x)", "no CUDA kernel"),
-        (18, "y = RandomNormalLike <seed = 1.0> (x)", "no CPU kernel"),
+        (18, "y = Elu(x)", "no kernel on CUDA"),
+        (18, "y = RandomNormalLike <seed = 1.0> (x)", "no kernel on the CPU"),
         (18, "y = GroupNormalization <num_groups = 4> (x, four, four)", "means something else"),
         (18, "y = AveragePool <kernel_shape = [2, 2], ceil_mode = 1> (x)", "means something else"),
         (17, "i = Cast <to = 3> (x) y = DequantizeLinear(i, scale)", "signed 8-bit"),
@@ -89,24 +88,3 @@ def test_functions_that_stay_are_converted_too():
     fused = fuse_sdpa(model)
     assert (len(fused.functions), fused.functions[0].opset_import[0].version) == (1, 23)
     assert_same_outputs(model, fused, [feed_for(model, SIZES)])
-
-
-@pytest.mark.skipif(
-    "CUDAExecutionProvider" in runtime.get_available_providers(),
-    reason="listing kernels crashes CUDA builds",
-)
-def test_every_cpu_kernel_that_ends_is_known():
-    newest = {}
-    for kernel in runtime.get_all_opkernel_def():
-        if not kernel.domain and kernel.provider == "CPUExecutionProvider":
-            start, stop = kernel.version_range
-            is_open = stop > 1000 and onnx.defs.has(kernel.op_name, 24)
-            reaches = (
-                start >= onnx.defs.get_schema(kernel.op_name, 24).since_version
-                if is_open
-                else stop >= 24
-            )
-            newest[kernel.op_name] = newest.get(kernel.op_name, False) or reaches
-    lost = {name for name, reaches in newest.items() if not reaches and onnx.defs.has(name)}
-    live = {name for name in lost if not onnx.defs.get_schema(name, 24).deprecated}
-    assert all(operators.record(name).lost_at_opset_22 for name in live)

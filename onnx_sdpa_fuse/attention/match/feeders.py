@@ -35,7 +35,7 @@ def with_feeders(block: Block, facts: Facts) -> Block:
 def with_head_norms(block: Block, facts: Facts) -> Block:
     """Also look through the RMS norms before the rotation, for an operator that applies them."""
     # A factor on the query is applied before the operator, where a norm would undo it.
-    if block.rotary is None or block.query_scales or not block.is_half:
+    if block.rotary is None or block.query_scales or not block.precision.is_narrow:
         return block
     try:
         views, norms = zip(*(_head_norm(v, block, facts) for v in block.unrotated[:2]), strict=True)

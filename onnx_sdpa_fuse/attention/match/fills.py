@@ -14,7 +14,7 @@ from onnx_sdpa_fuse.facts.bands import hides
 from onnx_sdpa_fuse.facts.bias import ABSORBING, HIDING, Add, BiasStep, Scale, Select
 from onnx_sdpa_fuse.graph.queries import label
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.graph.tensors import HALF_TYPES
+from onnx_sdpa_fuse.precisions import NARROW_TYPES, PRECISIONS, SHORT_TYPES
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.cases import OTHER
 
@@ -48,10 +48,10 @@ def as_added(scores: Scores, dtype: ir.DataType) -> tuple[BiasStep, ...]:
         if step.fill * factor > HIDING:
             raise Refusal(origin, f"The fill of {label(origin)} is scaled too high to hide a key.")
         if step.fill * factor > ABSORBING:
-            if dtype not in HALF_TYPES:
+            if dtype not in NARROW_TYPES:
                 _check_stands_alone(scores, position)
             # float16 cannot absorb, and needs headroom so that a row of fills stays finite.
-            fill = -6e4 if dtype == ir.DataType.FLOAT16 else ABSORBING / factor
+            fill = PRECISIONS[dtype].mask_floor if dtype in SHORT_TYPES else ABSORBING / factor
             steps[position] = dataclasses.replace(step, fill=fill)
     return tuple(steps)
 

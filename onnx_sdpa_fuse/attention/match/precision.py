@@ -10,23 +10,21 @@ from onnx_sdpa_fuse.facts.bands import hides
 from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Scale, Tensor
 from onnx_sdpa_fuse.graph.queries import attribute, label, produced_by, readers
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
+from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.operators import REARRANGING
+from onnx_sdpa_fuse.precisions import NARROW_TYPES, PRECISIONS, SHORT_TYPES
 from onnx_sdpa_fuse.symbolic.cases import OTHER
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
-# How far the rounding of a few factors can move a scale, in units of the type's epsilon.
-_SCALE_TOLERANCE = {FLOAT: 4.0, ir.DataType.FLOAT16: 1.5, ir.DataType.BFLOAT16: 1.0}
-
 
 def check_supported(dtype: ir.DataType | None, node: ir.Node) -> None:
-    if dtype not in _SCALE_TOLERANCE:
+    if dtype not in PRECISIONS:
         name = dtype.numpy().name if dtype else "an unknown type"
         raise Refusal(node, f"{label(node)} works in {name}; fused kernels have 16 or 32 bits.")
 
 
 def is_default_scale(scale: float, head_size: Size, dtype: ir.DataType) -> bool:
-    tolerance = _SCALE_TOLERANCE[dtype] * float(dtype.eps)
+    tolerance = PRECISIONS[dtype].scale_tolerance * float(dtype.eps)
     return isinstance(head_size, int) and math.isclose(scale, head_size**-0.5, rel_tol=tolerance)
 
 
@@ -43,8 +41,8 @@ def fused_type(scores: Scores) -> ir.DataType:
         on_path[second.source],
         _cast_after(second.result),
     )
-    if half in HALF_TYPES and half in rounded_to:
-        is_bounded = half == ir.DataType.BFLOAT16 or query_scale_bound(scores) is not None
+    if half in NARROW_TYPES and half in rounded_to:
+        is_bounded = half not in SHORT_TYPES or query_scale_bound(scores) is not None
         return half if is_bounded and all(_fits(s, half, scores) for s in scores.bias) else FLOAT
     # A converter may leave one product in 16 bits. More bits than that do no harm.
     is_wide = on_path[scores.links[0].source] == on_path[second.source] == FLOAT

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.check.equivalents import needs_cuda, replace_cuda_operators
-from onnx_sdpa_fuse.check.running.sessions import CUDA, Feed, Session, seed_random_nodes
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.check.equivalents import missing_operators, replace_missing_operators
+from onnx_sdpa_fuse.check.running.sessions import Feed, Session, seed_random_nodes
 from onnx_sdpa_fuse.facts.ranges import Extremes
 from onnx_sdpa_fuse.files import saving
 from onnx_sdpa_fuse.graph import queries
@@ -35,7 +36,9 @@ class Watched(NamedTuple):
 class RangeRecorder:
     """Runs a model so that it also gives the extremes of its values. The model is used up."""
 
-    def __init__(self, model: ir.Model, watched: Watched, provider: str, scratch: Path) -> None:
+    def __init__(
+        self, model: ir.Model, watched: Watched, provider: Provider, scratch: Path
+    ) -> None:
         self.extremes: dict[ir.Value, Extremes] = {}  # In the order of the graph.
         self._watched, self._opset = watched, opset_of(model)
         self._names = (f"{_OUTPUT}_{serial}" for serial in itertools.count())
@@ -44,8 +47,8 @@ class RangeRecorder:
         self._values, vector = self._instrument(model.graph)
         vector.name = _OUTPUT
         model.graph.outputs.append(vector)
-        if provider != CUDA and needs_cuda(model):
-            replace_cuda_operators(model)
+        if missing_operators(model, provider):
+            replace_missing_operators(model, provider)
         seed_random_nodes(model)
         path = Path(tempfile.mkdtemp(dir=scratch)) / "recorded.onnx"
         saving.write(model, path, "recorded.data", wants_data=True)

@@ -11,14 +11,9 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check.calibration.extremes import RangeRecorder, Watched
 from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
 from onnx_sdpa_fuse.check.judging.choices import by_their_scores, cuts_of_original, find_choices
-from onnx_sdpa_fuse.check.judging.comparison import (
-    NOTHING_COMPARED,
-    TOLERANCES,
-    Agreement,
-    Comparison,
-)
+from onnx_sdpa_fuse.check.judging.comparison import NOTHING_COMPARED, Agreement, Comparison
 from onnx_sdpa_fuse.check.judging.cuts import apply_cuts, fed_from
-from onnx_sdpa_fuse.check.running.sessions import RunError, best_provider, scratch_folder
+from onnx_sdpa_fuse.check.running.sessions import RunError, provider_here, scratch_folder
 from onnx_sdpa_fuse.check.samples.inputs import InputMaker
 from onnx_sdpa_fuse.check.samples.trials import run_trials, steady_the_noise, usual_requests
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
@@ -27,6 +22,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.copies import Copier, copy_of
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_tensor
+from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
 logger = logging.getLogger(__name__)
@@ -38,7 +34,8 @@ class Ranges:
 
     def __init__(self, analyses: Analyses) -> None:
         options, facts = analyses.options, analyses.main_facts
-        self._provider, self._has_given_inputs = best_provider(), bool(options.inputs)
+        self._provider = provider_here(analyses.backend.checked_on)
+        self._has_given_inputs = bool(options.inputs)
         maker = InputMaker(analyses, options.dims or {}, options.inputs or {}, options.folder)
         copier = Copier()
         model = copy_of(analyses.model, copier)
@@ -85,7 +82,7 @@ class Ranges:
                 floats = {name: each for name, each in wanted.items() if _holds_floats(each)}
                 for found in Comparison(sample.real_tokens).of_outputs(floats, got).values():
                     worst = worst.worse(found)
-        is_close = worst.error <= TOLERANCES["float16"]
+        is_close = worst.error <= HALF.check_tolerance
         return TrialResult(worst.error, worst.cosine, is_close, self._problem(worst))
 
     def _problem(self, worst: Agreement) -> str | None:

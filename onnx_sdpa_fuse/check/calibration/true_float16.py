@@ -7,13 +7,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.check.calibration.extremes import RangeRecorder, Watched
 from onnx_sdpa_fuse.check.running.sessions import Feed
 from onnx_sdpa_fuse.graph import functions
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.queries import data_sources, kind, operands, producers
-from onnx_sdpa_fuse.graph.tensors import FLOAT16
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 _LAYOUT = operators.REARRANGING | operators.CUTS | {"Expand"}
@@ -30,7 +31,7 @@ class TrueFloat16:
         self,
         model: ir.Model,
         halves: Collection[ir.Value],
-        provider: str,
+        provider: Provider,
         scratch: Path,
         *,
         finds_overflow: bool,
@@ -42,13 +43,13 @@ class TrueFloat16:
         self._recorder = RangeRecorder(model, watched, provider, scratch)
 
     @staticmethod
-    def of(model: ir.Model, provider: str, scratch: Path) -> "TrueFloat16":
+    def of(model: ir.Model, provider: Provider, scratch: Path) -> "TrueFloat16":
         """Return a runner that finds overflow, for a model that stays as it is."""
         model = copy_of(model)
         functions.inline(model)
         facts = analyses_of(model).main_facts
         values = [value for node in model.graph.all_nodes() for value in node.outputs]
-        halves = {v for v in (*model.graph.inputs, *values) if facts.dtype(v) == FLOAT16}
+        halves = {v for v in (*model.graph.inputs, *values) if facts.dtype(v) == HALF.dtype}
         return TrueFloat16(model, halves - facts.constants, provider, scratch, finds_overflow=True)
 
     def run(self, feed: Feed) -> Feed:

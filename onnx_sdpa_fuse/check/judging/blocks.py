@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
 from onnx_sdpa_fuse.check.judging.choices import by_their_scores, cuts_of_original, find_choices
 from onnx_sdpa_fuse.check.judging.cuts import Cut, apply_cuts, fed_from, value_names
@@ -26,7 +27,7 @@ class Pieces:
     """Runs the original, and other models on its values at the cuts."""
 
     def __init__(
-        self, original: Path, result: Path, provider: str, scratch: Path, *, at_blocks: bool
+        self, original: Path, result: Path, provider: Provider, scratch: Path, *, at_blocks: bool
     ) -> None:
         self._provider, self._scratch = provider, scratch
         self._original, self._result = original, result

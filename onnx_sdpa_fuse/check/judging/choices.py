@@ -20,7 +20,8 @@ from onnx_sdpa_fuse.graph.queries import (
     outputs_with_role,
     record_of,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES, INT64
+from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
+from onnx_sdpa_fuse.precisions import PRECISIONS
 
 
 class Choice(NamedTuple):
@@ -34,7 +35,7 @@ def find_choices(model: ir.Model, facts: Facts) -> list[Choice]:
     for node in filter(facts.is_live, model.graph):
         for indices in filter(is_used, outputs_with_role(node, "choice")):
             scores, name = operand(node), name_of(node)
-            if facts.dtype(scores) in (FLOAT, *HALF_TYPES) and scores.producer():
+            if facts.dtype(scores) in PRECISIONS and scores.producer():
                 axis = attribute(node, "axis", record_of(node).default_axis)
                 cuts = Cut(name, str(indices.name), INT64), Cut(name, str(scores.name), FLOAT)
                 found.append(Choice(*cuts, axis))

@@ -10,8 +10,6 @@ import numpy as np
 
 from onnx_sdpa_fuse.graph.tensors import Array
 
-# The largest error, as a share of an output's largest value, by the model's precision.
-TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 # Values from this size on, which stand this far above all others, are a mask's fill.
 _SMALLEST_FILL, _FILL_GAP = 100, 30
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from onnx_sdpa_fuse.check.running.sessions import provider_name
+from onnx_sdpa_fuse.backends.devices.registry import provider_named
 from onnx_sdpa_fuse.report import wrapping
 
 _MOST_LISTED = 4
@@ -67,7 +67,7 @@ def _listed(items: tuple[str, ...]) -> str:
 
 
 def verdict(found: Verification) -> str:
-    where = provider_name(found.provider)
+    where = provider_named(found.provider).title
     if not found.passed:
         return f"Verification failed on {where}: {found.problem}"
     what = "every output agrees"

@@ -12,27 +12,21 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
-from onnx_sdpa_fuse.check.equivalents import cuda_operators, needs_cuda, replace_cuda_operators
+from onnx_sdpa_fuse.check.equivalents import missing_operators, replace_missing_operators
 from onnx_sdpa_fuse.check.judging import coverage
 from onnx_sdpa_fuse.check.judging.blocks import Pieces
 from onnx_sdpa_fuse.check.judging.choices import find_choices
-from onnx_sdpa_fuse.check.judging.comparison import (
-    NOTHING_COMPARED,
-    TOLERANCES,
-    Agreement,
-    Comparison,
-)
+from onnx_sdpa_fuse.check.judging.comparison import NOTHING_COMPARED, Agreement, Comparison
 from onnx_sdpa_fuse.check.judging.noise import rounding_nodes
 from onnx_sdpa_fuse.check.judging.unrounded import count_codes, remove_rounding
 from onnx_sdpa_fuse.check.judging.verification import OutputAgreement, Verification
 from onnx_sdpa_fuse.check.running.sessions import (
-    CUDA,
     Feed,
     ModelSource,
     RunError,
     Session,
     as_file,
-    best_provider,
+    provider_for,
     scratch_folder,
 )
 from onnx_sdpa_fuse.check.running.shared_cache import layout_between
@@ -51,6 +45,7 @@ from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph import functions
 from onnx_sdpa_fuse.graph.queries import all_nodes, attribute, kind, label
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.precisions import PRECISIONS, SINGLE, Precision
 from onnx_sdpa_fuse.report import wrapping
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from onnx_sdpa_fuse.tokens import order
@@ -66,9 +61,11 @@ def verify(
     *,
     dims: Mapping[str, int] | None = None,
     inputs: Mapping[str, Array] | None = None,
+    device: str | None = None,
 ) -> Verification:
-    """Compare two models, on CUDA if it works here and else on the CPU.
+    """Compare two models on `device` if it works here, and else on the CPU.
 
+    By default, that is the device for which `fused` was made.
     `dims` fixes named dimensions, and `inputs` supplies some or all inputs; the rest are made up.
     Raises `FuseError` if the original cannot be run.
     """
@@ -76,7 +73,9 @@ def verify(
         paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
 
         def judged(first: Path, second: Path) -> Verification:
-            return _Judge(first, second, dims or {}, inputs or {}, scratch, paths[0].parent).judge()
+            return _Judge(
+                first, second, dims or {}, inputs or {}, scratch, paths[0].parent, device
+            ).judge()
 
         found = judged(*paths)
         if not (found.passed and found.quantisation_noise):
@@ -97,15 +96,14 @@ def _without_rounding(original: Path, fused: Path, scratch: Path) -> tuple[Path,
     return as_file(first, scratch, "unrounded_original"), as_file(second, scratch, "unrounded")
 
 
-def _precision(*models: ir.Model) -> str:
+def _precision(*models: ir.Model) -> Precision:
     """Return the coarsest type in which any of the models takes, stores or computes anything."""
     types: set[object] = set()
     for model in models:
         types |= {value.dtype for value in model.graph.inputs}
         types |= {tensor.dtype for tensor, _ in loading.slots(model)}
         types |= {attribute(node, "to") for node in all_nodes(model) if kind(node) == "Cast"}
-    coarse = (each for each in (ir.DataType.BFLOAT16, ir.DataType.FLOAT16) if each in types)
-    return next(coarse, ir.DataType.FLOAT).numpy().name
+    return next((each for each in reversed(PRECISIONS.values()) if each.dtype in types), SINGLE)
 
 
 class _Failure(Exception):
@@ -125,9 +123,10 @@ class _Judge:
         inputs: Mapping[str, Array],
         scratch: Path,
         folder: Path,
+        device: str | None,
     ) -> None:
-        self._scratch, self._provider = scratch, best_provider()
         original, self._fused = loading.load(original_path), loading.load(fused_path)
+        self._scratch, self._provider = scratch, provider_for(self._fused, device)
         functions.inline(original)
         self._analyses = analyses_of(original)
         self._maker = InputMaker(self._analyses, dims, inputs, folder)
@@ -136,14 +135,14 @@ class _Judge:
         self._precision = _precision(original, self._fused)
         self._is_converted = _precision(original) != _precision(self._fused)
         self._is_quantised = bool(rounding_nodes(original) or rounding_nodes(self._fused))
-        self._rounds_on_cpu = _precision(self._fused) == "float16" and self._provider != CUDA
-        self._tolerance = TOLERANCES[self._precision]
+        self._rounds_on_cpu = _precision(self._fused).dtype in self._provider.widened
+        self._tolerance = self._precision.check_tolerance
         if self._is_converted:  # It rounds every layer, and fusing then rounds attention anew.
             self._tolerance *= 2
         moves = set(map(order.move_of, all_nodes(self._fused)))
         self._skips_padding = order.DROPS in moves or self._layout.capacity is not None
         self._missed = coverage.nodes_in_branches(self._fused)
-        self._replaced = cuda_operators(self._fused) if self._provider != CUDA else []
+        self._replaced = missing_operators(self._fused, self._provider)
         self._original_path = self._runnable(loading.load(original_path), original_path)
         self._fused_path = self._runnable(self._fused, fused_path)
         self._trials: list[Trial] = []
@@ -154,9 +153,9 @@ class _Judge:
         self._is_judged_by_blocks = False
 
     def _runnable(self, model: ir.Model, path: Path) -> Path:
-        if self._provider == CUDA or not needs_cuda(model):
+        if not missing_operators(model, self._provider):
             return path
-        replace_cuda_operators(model)
+        replace_missing_operators(model, self._provider)
         return as_file(model, Path(tempfile.mkdtemp(dir=self._scratch)), "equivalent")
 
     def judge(self) -> Verification:
@@ -166,7 +165,7 @@ class _Judge:
             self._compare(usual)
             if self._missed:
                 self._compare(self._reference_runs(self._rare_requests()))
-            if _precision(self._fused) == "float16":
+            if _precision(self._fused).has_short_range:
                 self._compare_in_true_float16(usual)
             if not any(each.elements for each in self._outputs.values()):
                 raise _Failure("the original gives nothing finite to compare with. Pass --inputs.")
@@ -183,7 +182,7 @@ class _Judge:
     @property
     def _is_exact(self) -> bool:
         """Whether the promise covers padding too, and queries that see no key."""
-        return self._precision == "float32" and not self._skips_padding
+        return not self._precision.is_narrow and not self._skips_padding
 
     def _rare_requests(self) -> list[Request]:
         """An empty row of an encoder's mask spoils real tokens, which are always compared."""
@@ -196,11 +195,14 @@ class _Judge:
             f"the route '{group[0][1]}' of {wrapping.count(len(group), 'block')}"
             for group in wrapping.grouped(self._missed.items(), lambda item: item[1])
         ]
-        missed += [f"{name}, which needs CUDA; an equivalent ran" for name in self._replaced]
+        missed += [
+            f"{name}, which {self._provider.title} lacks; an equivalent ran"
+            for name in self._replaced
+        ]
         samples = [trial.sample for trial in usual]
         return Verification(
             passed=failure is None,
-            provider=self._provider,
+            provider=self._provider.name,
             inputs=tuple(trial.sample.label for trial in self._trials),
             largest_error=self._largest,
             tolerance=self._tolerance + _NOISE_MARGIN * self._noise,
@@ -262,7 +264,7 @@ class _Judge:
         logger.info("Running the fused model in true float16")
         model = TrueFloat16.of(self._fused, self._provider, self._scratch)
         if self._rounds_on_cpu:  # The reference ran in float32, whatever its own type.
-            self._tolerance = 2 * TOLERANCES[self._precision]
+            self._tolerance = 2 * self._precision.check_tolerance
         for trial in trials:
             sample = trial.sample
             actual = self._layout.around(model.run)(sample.feed)

@@ -2,16 +2,11 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from onnx_sdpa_fuse.check.running.sessions import (
-    CPU,
-    RunError,
-    Session,
-    best_provider,
-    is_installed,
-    provider_name,
-)
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.check.running.sessions import RunError, Session, is_installed
 from onnx_sdpa_fuse.errors import FuseError
 
 logger = logging.getLogger(__name__)
@@ -27,20 +22,20 @@ def is_checked(size: int) -> bool:
     return size <= _LARGEST_CHECKED and is_installed()
 
 
-def load_problem(original: Path, result: Path, *, needs_cuda: bool = False) -> str | None:
+def load_problem(original: Path, result: Path, providers: Iterable[Provider]) -> str | None:
     """Why `result` does not load where `original` does. Raises if `original` is invalid."""
     logger.info("Loading the result in onnxruntime")
-    for provider in sorted({CPU, best_provider()} - ({CPU} if needs_cuda else set())):
+    for provider in providers:
         if (own := _error(original, provider, optimise=False)) is not None:
             if _UNSUPPORTED.search(own):
                 continue
             raise FuseError(f"{original} is invalid: onnxruntime cannot load it: {own}")
         if (problem := _error(result, provider)) and not _error(original, provider):
-            return f"the result does not load on {provider_name(provider)}: {problem}"
+            return f"the result does not load on {provider.title}: {problem}"
     return None
 
 
-def _error(path: Path, provider: str, *, optimise: bool = True) -> str | None:
+def _error(path: Path, provider: Provider, *, optimise: bool = True) -> str | None:
     try:
         Session(path, provider, optimise=optimise, packs_weights=False)
     except RunError as error:

@@ -1,4 +1,4 @@
-"""onnxruntime sessions on the best provider that works here."""
+"""onnxruntime sessions on the provider of a device, if that works here."""
 
 import contextlib
 import functools
@@ -17,6 +17,9 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.backends.devices.registry import device_named
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.files import protos, saving
 from onnx_sdpa_fuse.files.staging import scratch_prefix
@@ -24,8 +27,8 @@ from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.operators.records import Release
+from onnx_sdpa_fuse.report.stamp import stamped_device
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 Feed: TypeAlias = dict[str, Array]
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 _FATAL_ONLY = 4
@@ -58,32 +61,37 @@ def installed_release() -> Release:
     return Release.parse(onnxruntime().__version__)
 
 
-def best_provider() -> str:
-    return CPU if CUDA not in onnxruntime().get_available_providers() or cuda_problem() else CUDA
+def provider_here(wanted: Provider) -> Provider:
+    """Return `wanted` if it works on this machine, and else the host."""
+    is_built_in = wanted.name in onnxruntime().get_available_providers()
+    return wanted if is_built_in and not provider_problem(wanted) else HOST
 
 
 @functools.cache
-def cuda_problem() -> str | None:
-    """Why CUDA does not work, where a GPU or onnxruntime's build suggests that it should."""
-    ort = onnxruntime()
-    if CUDA not in ort.get_available_providers():
-        advice = "this onnxruntime has no CUDA. Uninstall it, and install 'onnx-sdpa-fuse[gpu]'"
-        return advice if shutil.which("nvidia-smi") else None
-    if hasattr(ort, "preload_dlls"):  # The CUDA and cuDNN of NVIDIA's wheels are on no path.
-        with contextlib.redirect_stdout(io.StringIO()):
-            ort.preload_dlls()
+def provider_problem(provider: Provider) -> str | None:
+    """Say why `provider` does not work, where this machine or its packages suggest it should."""
+    ort, install = onnxruntime(), f"install 'onnx-sdpa-fuse[{provider.extra}]'"
+    if provider == HOST:
+        return None
+    if provider.name not in ort.get_available_providers():
+        is_expected = provider.telltale and shutil.which(provider.telltale)
+        advice = f"this onnxruntime has no {provider.title}. Uninstall it, and {install}"
+        return advice if is_expected else None
+    with contextlib.redirect_stdout(io.StringIO()):
+        ort.preload_dlls()  # The libraries of NVIDIA's wheels are on no path.
     try:
-        probe = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), CUDA)
+        probe = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), provider)
     except RunError as error:
         return str(error)[-300:]
-    is_used = probe.native.get_providers()[0] == CUDA
+    is_used = probe.native.get_providers()[0] == provider.name
     return (
-        None if is_used else "onnxruntime cannot load CUDA or cuDNN. Install 'onnx-sdpa-fuse[gpu]'"
+        None if is_used else f"onnxruntime cannot load the libraries of {provider.title}: {install}"
     )
 
 
-def provider_name(provider: str) -> str:
-    return "CUDA" if provider == CUDA else "the CPU"
+def provider_for(result: ir.Model, device: str | None) -> Provider:
+    """Return where to check `result`: on `device`, or else on the one that it was made for."""
+    return provider_here(device_named(device or stamped_device(result)).provider)
 
 
 def as_file(source: ModelSource, scratch: Path, name: str) -> Path:
@@ -124,14 +132,14 @@ class Session:
     def __init__(
         self,
         model: Path | bytes,
-        provider: str,
+        provider: Provider,
         *,
         exact: bool = False,
         optimise: bool = True,
         packs_weights: bool = True,
         keeps_order: bool = False,
         profile: Path | None = None,
-        settings: dict[str, object] | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         """`exact` turns TensorFloat-32 off, whose rounding would look like a fault.
 
@@ -143,7 +151,7 @@ class Session:
         options.log_severity_level = _FATAL_ONLY
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if not packs_weights and provider == CPU:  # On CUDA, NhwcConv cannot do without.
+        if not packs_weights and provider == HOST:  # Elsewhere, NhwcConv cannot do without.
             options.add_session_config_entry("session.disable_prepacking", "1")
         if keeps_order:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
@@ -152,11 +160,13 @@ class Session:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        settings = (settings or {}) | ({"use_tf32": 0} if exact and provider == CUDA else {})
+        settings = {**(settings or {}), **(provider.exact_options if exact else {})}
         source = model if isinstance(model, bytes) else str(model)
         self.provider = provider
         self.native = attempt(
-            lambda: ort.InferenceSession(source, options, [(provider, settings)], enable_fallback=0)
+            lambda: ort.InferenceSession(
+                source, options, [(provider.name, settings)], enable_fallback=0
+            )
         )
         self.outputs: list[str] = [each.name for each in self.native.get_outputs()]
         self._float_inputs = {
@@ -183,14 +193,10 @@ class Session:
         results = attempt(lambda: self.native.run(None, self.suited(feed)))
         return dict(zip(self.outputs, results, strict=True))
 
-    @property
-    def device(self) -> str:
-        return "cuda" if self.provider == CUDA else "cpu"
-
     def on_device(self, feed: Feed) -> dict[str, Any]:
         make = onnxruntime().OrtValue.ortvalue_from_numpy
         return {
-            name: make(np.require(array, requirements="C"), self.device, 0)
+            name: make(np.require(array, requirements="C"), self.provider.memory, 0)
             for name, array in self.suited(feed).items()
         }
 
@@ -203,7 +209,7 @@ class Session:
             if name in aliases:
                 binding.bind_ortvalue_output(name, values[aliases[name]])
             else:
-                binding.bind_output(name, self.device)
+                binding.bind_output(name, self.provider.memory)
         return binding
 
     def profile(self) -> list[tuple[str, float, dict[str, Any]]]:
@@ -221,7 +227,7 @@ class Session:
 
         def run() -> None:
             for name in self.outputs:
-                binding.bind_output(name, self.device)
+                binding.bind_output(name, self.provider.memory)
             attempt(lambda: self.native.run_with_iobinding(binding))
             binding.synchronize_outputs()
 

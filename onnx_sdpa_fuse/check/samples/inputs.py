@@ -23,6 +23,7 @@ from onnx_sdpa_fuse.files.settings import real_sizes
 from onnx_sdpa_fuse.graph.queries import attribute, kind, role_of
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
+from onnx_sdpa_fuse.precisions import BRAIN
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
 Padding: TypeAlias = Literal[
@@ -168,7 +169,7 @@ class InputMaker:
         self, value: ir.Value, sizing: Sizing, padding: Padding, random: np.random.Generator
     ) -> Array:
         name, shape, dtype = str(value.name).lower(), sizing.shapes[value], self._facts.dtype(value)
-        if dtype is None or dtype in (ir.DataType.STRING, ir.DataType.BFLOAT16):
+        if dtype is None or dtype in (ir.DataType.STRING, BRAIN.dtype):
             raise UnmeasurableError(
                 f"cannot make the input '{value.name}' of its type; pass --inputs"
             )

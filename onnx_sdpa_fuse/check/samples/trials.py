@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from onnx_sdpa_fuse.check.judging.comparison import TOLERANCES, Comparison
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.check.judging.comparison import Comparison
 from onnx_sdpa_fuse.check.running.sessions import Feed, RunError, Runner, Session
 from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.samples.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.precisions import HALF
 
 logger = logging.getLogger(__name__)
 Request: TypeAlias = tuple[WantedSizes, Padding]
@@ -42,7 +44,7 @@ RARE: tuple[Request, ...] = (
     (WantedSizes(1, 1100), "right-padded"),
 )
 _NOISE_SCALES = (1, 1 / 4, 1 / 16)
-_STEADY, _MUCH_STEADIER = TOLERANCES["float16"] / 10, 30
+_STEADY, _MUCH_STEADIER = HALF.check_tolerance / 10, 30
 
 
 class Trial(NamedTuple):
@@ -50,7 +52,7 @@ class Trial(NamedTuple):
     expected: Feed
 
 
-def reference_session(path: Path, provider: str) -> Session:
+def reference_session(path: Path, provider: Provider) -> Session:
     try:
         return Session(path, provider, exact=True, packs_weights=False)
     except RunError as error:

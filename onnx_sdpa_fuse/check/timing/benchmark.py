@@ -10,16 +10,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
-from onnx_sdpa_fuse.check.equivalents import needs_cuda
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.backends.devices.registry import provider_named
+from onnx_sdpa_fuse.check.equivalents import missing_operators
 from onnx_sdpa_fuse.check.running.sessions import (
-    CUDA,
     ModelSource,
     RunError,
     Session,
     as_file,
-    best_provider,
-    provider_name,
+    provider_for,
     scratch_folder,
 )
 from onnx_sdpa_fuse.check.running.shared_cache import CacheLayout
@@ -28,7 +28,7 @@ from onnx_sdpa_fuse.check.samples.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.samples.trials import Request
 from onnx_sdpa_fuse.check.timing.generation import Generation
 from onnx_sdpa_fuse.check.timing.kernels import KernelRun, observe
-from onnx_sdpa_fuse.check.timing.profiling import OperatorTime, slowest_operators, used_mib
+from onnx_sdpa_fuse.check.timing.profiling import OperatorTime, slowest_operators
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph import queries
@@ -61,7 +61,7 @@ class Benchmark:
     before: Latency
     after: Latency
     kernels: tuple[KernelRun, ...]
-    # Nodes of the fused model whose tensor work runs on the CPU although CUDA is in use.
+    # Nodes of the fused model whose tensor work runs on the CPU although a GPU is in use.
     on_cpu: tuple[str, ...]
     slowest_operators: tuple[OperatorTime, ...] = ()
 
@@ -86,7 +86,9 @@ class Benchmark:
                     "",
                 )
             )
-        lines = wrapping.paragraph(f"Latency on {provider_name(self.provider)} ({self.inputs}):")
+        lines = wrapping.paragraph(
+            f"Latency on {provider_named(self.provider).title} ({self.inputs}):"
+        )
         lines += [f"  {line}" for line in wrapping.table(rows)]
         shares = ", ".join(f"{each.operator} {each.share:.0%}" for each in self.slowest_operators)
         lines += wrapping.paragraph(f"Most of the time now goes to {shares}.") if shares else []
@@ -95,7 +97,7 @@ class Benchmark:
             lines += wrapping.paragraph(
                 f"{first.operator} ran the {first.kernel} kernel for {blocks}."
             )
-        if self.provider == CUDA:
+        if self.provider != HOST.name:
             lines += wrapping.paragraph(
                 f"Fell back to the CPU: {', '.join(self.on_cpu) or 'nothing'}."
             )
@@ -114,7 +116,7 @@ def verdicts(found: Benchmark) -> list[str]:
     if before.tokens_per_second and after.tokens_per_second:
         figures = f"{after.tokens_per_second:,.0f} tokens a second in place of "
         figures += f"{before.tokens_per_second:,.0f}"
-    where = provider_name(found.provider)
+    where = provider_named(found.provider).title
     sentences = [f"Speed-up on {where}: {speed_up(found):.2f}x, {figures} ({found.inputs})."]
     if found.on_cpu:
         nodes = wrapping.count(len(found.on_cpu), "node")
@@ -128,17 +130,20 @@ def benchmark(
     *,
     dims: Mapping[str, int] | None = None,
     inputs: Mapping[str, Array] | None = None,
+    device: str | None = None,
 ) -> Benchmark:
-    """Time two models, on CUDA if it works here. `dims` and `inputs` are as for `verify`."""
-    provider = best_provider()
+    """Time two models. The keywords are those of `verify`."""
     with scratch_folder() as scratch:
         paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
         maker = InputMaker(
             analyses_of(loading.load(paths[0])), dims or {}, inputs or {}, paths[0].parent
         )
         model = loading.load(paths[1])
-        if provider != CUDA and needs_cuda(model):
-            raise FuseError("the result needs CUDA, so it cannot be timed here. Try --device cpu")
+        provider = provider_for(model, device)
+        if missing := missing_operators(model, provider):
+            raise FuseError(
+                f"{provider.title} lacks {missing[0]}, so it cannot be timed here. Try --device cpu"
+            )
         cache = CacheLayout(model)
         request, padding = _request(maker, model, cache, provider)
         maker.most_tokens = cache.capacity
@@ -154,12 +159,14 @@ def benchmark(
         feed = cache.shared(sample.feed)
         kernels, on_cpu = observe(paths[1], feed, provider)
         slowest = slowest_operators(paths[1], feed, provider)
-    return Benchmark(provider, sample.label, before, after, tuple(kernels), tuple(on_cpu), slowest)
+    return Benchmark(
+        provider.name, sample.label, before, after, tuple(kernels), tuple(on_cpu), slowest
+    )
 
 
-def _request(maker: InputMaker, model: ir.Model, cache: CacheLayout, provider: str) -> Request:
+def _request(maker: InputMaker, model: ir.Model, cache: CacheLayout, provider: Provider) -> Request:
     """Return the case that the result was made for."""
-    batch, length = (8, 512) if provider == CUDA else (1, 128)
+    batch, length = provider.timed_batch
     if cache.buffers and maker.interface.encoder_keys:
         return WantedSizes(1, 1, past=_FIRST_STEP_TOKENS, is_real=True), "unpadded"
     if cache.capacity:
@@ -191,16 +198,18 @@ def median_milliseconds(run: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-def _memory(provider: str) -> Callable[[], int | None]:
+def _memory(provider: Provider) -> Callable[[], int | None]:
     """What the GPU holds, each time that the result is called, over what it holds now."""
     gc.collect()
-    start = used_mib() if provider == CUDA else None
-    return lambda: None if start is None else max(0, used_mib() - start)
+    if (used_mib := provider.used_mib) is None:
+        return lambda: None
+    start = used_mib()
+    return lambda: max(0, used_mib() - start)
 
 
-def _latency(path: Path, provider: str, sample: Sample, shorter: list[Sample]) -> Latency:
+def _latency(path: Path, provider: Provider, sample: Sample, shorter: list[Sample]) -> Latency:
     logger.info("Timing: %s", sample.label)
-    growth, session = _memory(provider), Session(path, provider, settings=tight_arena(provider))
+    growth, session = _memory(provider), Session(path, provider, settings=provider.timing_options)
     repeated, peak = median_milliseconds(session.bound(sample.feed)), growth()
     try:
         first_runs = [milliseconds(session.bound(each.feed)) for each in shorter]
@@ -209,21 +218,15 @@ def _latency(path: Path, provider: str, sample: Sample, shorter: list[Sample]) -
     return Latency(repeated, statistics.mean(first_runs) if first_runs else None, peak)
 
 
-def tight_arena(provider: str) -> dict[str, object]:
-    """An arena that grows by just what is asked for, so that its size is the peak of the need."""
-    return {"arena_extend_strategy": "kSameAsRequested"} if provider == CUDA else {}
-
-
 def _generating(
-    path: Path, provider: str, prompt: Sample, cache: CacheLayout, is_shared: bool
+    path: Path, provider: Provider, prompt: Sample, cache: CacheLayout, is_shared: bool
 ) -> Latency:
     """The time of the prompt, and the speed of the steps after it, in a CUDA graph if it can."""
     logger.info("Timing a prompt and its steps: %s", prompt.label)
-    captures = is_shared and provider == CUDA and not capture_blocker(loading.load(path))
-    growth, settings = _memory(provider), tight_arena(provider)
-    session = Session(
-        path, provider, settings=settings | ({"enable_cuda_graph": 1} if captures else {})
-    )
+    growth, settings = _memory(provider), dict(provider.timing_options)
+    if is_shared and not analyses_of(loading.load(path)).capture_blocker(provider):
+        settings |= provider.capture_options
+    session = Session(path, provider, settings=settings)
     times = []
     for _ in range(_WARM_UP_RUNS):
         generation = Generation(session, prompt.feed, cache, is_shared=is_shared)

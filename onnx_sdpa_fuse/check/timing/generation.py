@@ -70,7 +70,7 @@ class Generation:
             if self._is_shared and name in self._layout.aliases:
                 self._binding.bind_ortvalue_output(name, self._caches[self._layout.aliases[name]])
             else:
-                self._binding.bind_output(name, self._session.device)
+                self._binding.bind_output(name, self._session.provider.memory)
 
     def _run(self, options: Any) -> None:
         attempt(lambda: self._session.native.run_with_iobinding(self._binding, options))

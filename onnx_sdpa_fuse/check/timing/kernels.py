@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from onnx_sdpa_fuse.check.running.sessions import CPU, CUDA, Feed, Session, scratch_folder
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.check.running.sessions import Feed, Session, scratch_folder
 from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT
 from onnx_sdpa_fuse.graph.queries import PREFIX
 
@@ -32,7 +34,7 @@ class KernelRun:
     kernel: str
 
 
-def observe(path: Path, feed: Feed, provider: str) -> tuple[list[KernelRun], list[str]]:
+def observe(path: Path, feed: Feed, provider: Provider) -> tuple[list[KernelRun], list[str]]:
     """The attention kernels of one run, and the nodes whose tensor work fell back to the CPU."""
     with scratch_folder() as scratch, tempfile.TemporaryFile() as printed:
         with _debugging_into(printed):
@@ -54,14 +56,14 @@ def observe(path: Path, feed: Feed, provider: str) -> tuple[list[KernelRun], lis
     on_cpu = [
         f"{details['op_name']} '{name}'"
         for name, details in ran
-        if provider == CUDA and details["provider"] == CPU and _is_tensor_work(details)
+        if provider != HOST and details["provider"] == HOST.name and _is_tensor_work(details)
     ]
     return runs, list(dict.fromkeys(on_cpu))
 
 
 def _kernel(reported: str | None, details: dict[str, Any]) -> str:
-    if details["provider"] == CPU:
-        return "cpu"
+    if details["provider"] == HOST.name:
+        return HOST.memory
     if reported is None:
         return "not reported"
     return (

@@ -1,6 +1,5 @@
-"""Where a run's time and the device's memory go."""
+"""Where a run's time goes."""
 
-import ctypes
 import json
 import os
 import subprocess
@@ -11,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_sdpa_fuse.check.running.sessions import Feed, Session, best_provider, scratch_folder
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.devices.registry import provider_named
+from onnx_sdpa_fuse.check.running.sessions import Feed, Session, provider_here, scratch_folder
 
 _MOST_LISTED = 5
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 @dataclass(frozen=True)
@@ -23,19 +23,12 @@ class OperatorTime:
     share: float  # Of the time of all nodes.
 
 
-def used_mib() -> int:
-    """Of the GPU on which this thread has run a session, by all its users."""
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    ctypes.CDLL(_DRIVER).cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    return (total.value - free.value) // 2**20
-
-
-def slowest_operators(path: Path, feed: Feed, provider: str) -> tuple[OperatorTime, ...]:
+def slowest_operators(path: Path, feed: Feed, provider: Provider) -> tuple[OperatorTime, ...]:
     """onnxruntime times only a kernel's launch, unless a new process makes each launch wait."""
     with scratch_folder() as scratch:
         np.savez(scratch / "feed.npz", allow_pickle=False, **feed)
         program = f"import sys, {__name__} as own; own.write_times(*sys.argv[1:])"
-        command = [sys.executable, "-c", program, str(path), provider, str(scratch)]
+        command = [sys.executable, "-c", program, str(path), provider.name, str(scratch)]
         settings = {"CUDA_LAUNCH_BLOCKING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
         times = Counter(json.loads((scratch / "times.json").read_text()))
@@ -45,8 +38,9 @@ def slowest_operators(path: Path, feed: Feed, provider: str) -> tuple[OperatorTi
 
 def write_times(path: str, provider: str, scratch: str) -> None:
     """The microseconds that each operator takes in a second run, as the first one warms up."""
-    best_provider()  # Loads CUDA's libraries.
-    session = Session(Path(path), provider, profile=Path(scratch, "profile"))
+    session = Session(
+        Path(path), provider_here(provider_named(provider)), profile=Path(scratch, "profile")
+    )
     run = session.bound(dict(np.load(Path(scratch, "feed.npz"))))
     run()
     run()

@@ -9,11 +9,13 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, produced_by
+from onnx_sdpa_fuse.graph.queries import graph_of, kind, produced_by, record_of
+from onnx_sdpa_fuse.operators import GROUP_QUERY
 from onnx_sdpa_fuse.passes.attention import chunk_operands
 from onnx_sdpa_fuse.passes.attention.branching.branches import Brancher
 from onnx_sdpa_fuse.passes.attention.branching.choices import Alternative, Tests, choose, is_choice
 from onnx_sdpa_fuse.passes.attention.declarations import declare_shapes
+from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
@@ -31,7 +33,7 @@ def emit_plans(
     guarded = [plan for plan in plans if len(plan.routes) > 1]
     for graph in dict.fromkeys(graph_of(plan.block.node) for plan in guarded):
         declare_shapes(graph, analyses.facts[graph], edit.names)
-    if analyses.backend.is_cuda:
+    if analyses.backend.device.minds_operand_order:
         edit.afterwards(lambda _: _put_biases_second(plan.block for plan in plans))
     for plan in plans:
         fold_shape_readers(edit, analyses, plan.block.bypassed)
@@ -130,7 +132,13 @@ def _brancher(analyses: Analyses, plans: list[Plan], edit: Edit) -> Brancher:
         for route in plan.routes
         for each in route.form.conditions
     }
-    return Brancher(edit, meanings, facts.dtype, analyses.backend.keeps_on_the_device)
+    return Brancher(edit, meanings, facts.dtype, _stays_on_the_device)
+
+
+def _stays_on_the_device(node: ir.Node) -> bool:
+    """Whether `node` is sure to have a kernel on a GPU, so that its inputs need no fence."""
+    lacks_type = kind(node) == GROUP_QUERY and node.outputs[0].dtype not in NARROW_TYPES
+    return record_of(node).has_lasting_kernel and not lacks_type
 
 
 def _branch_out(brancher: Brancher, model: ir.Model) -> None:

@@ -47,7 +47,9 @@ def _gains(plan: Plan, analyses: Analyses) -> bool:
     if block.ignores_order:
         return any(form.lengths for form in forms)
     # Left padding sees no key, and only in 16 bits need such a row not match the original.
-    is_allowed = analyses.options.fast and analyses.backend.is_cuda and block.is_half
+    is_allowed = (
+        analyses.options.fast and plan.context.device.chooses_kernels and block.precision.is_narrow
+    )
     return is_allowed and block.ignores_shifts and any(form.causal for form in forms)
 
 

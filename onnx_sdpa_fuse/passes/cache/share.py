@@ -322,19 +322,21 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
         yield "It has no causal mask, so it now takes exactly one token in each run."
     elif decoder.tokens.batch != 1 and decoder.tokens.length != 1 and not decoder.counts_by_row:
         yield "With a batch above 1, feed one token at a time after the prompt. More give NaN."
-    elif decoder.counts_by_row and backend.is_cuda:
+    elif decoder.counts_by_row and backend.device.chooses_kernels:
         yield Detail("With --fast, or with a batch fixed at 1, steps run a faster kernel.")
     if decoder.slot_tables:
         yield (
             "Positions must count each row's real tokens from 0, and only the first run of several"
             " tokens may hold padding. Other inputs give NaN."
         )
-    if decoder.plans[0].context.is_steady and block.is_half and backend.is_cuda:
+    if decoder.plans[0].context.takes_plans(block):
         yield "On Hopper, each new length of a prompt costs 45 ms. --lengths varying avoids that."
     if decoder.window and decoder.mask:
         yield f"Past {decoder.window:,} tokens, padding between real tokens makes the outputs NaN."
-    if not block.is_half and backend.is_cuda:
-        yield "In float32 the attention has no CUDA kernel. For a GPU, add --float16."
+    if backend.device.repeats_whole_cache and block.is_grouped:
+        yield f"On {backend.device.title}, each step copies the whole capacity. Keep that small."
+    if objection := backend.objection(operators.GROUP_QUERY, block.dtype):
+        yield f"Attention will run on the CPU, as {objection}. Add --float16."
 
 
 def _how_full(decoder: Decoder) -> str:

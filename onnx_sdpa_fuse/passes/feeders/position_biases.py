@@ -11,7 +11,8 @@ from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import is_private, operand, operands, produced_by
-from onnx_sdpa_fuse.graph.tensors import HALF_TYPES, INT64
+from onnx_sdpa_fuse.graph.tensors import INT64
+from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
@@ -98,7 +99,7 @@ def _outer_sum(site: Site) -> Match | None:
     if [each.shape for each in terms] != [
         (*rows, height, 1),
         (*rows, 1, width),
-    ] or dtype not in HALF_TYPES:
+    ] or dtype not in NARROW_TYPES:
         return None
     if not (isinstance(height, int) and isinstance(width, int)) or min(height, width) == 1:
         return None

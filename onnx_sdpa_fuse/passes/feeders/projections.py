@@ -64,7 +64,7 @@ def joined_layers(block: Block, site: Site) -> Iterator[Match]:
     encoding = block.projections[0].encoding
     if not can_be_joined(block.projections):
         raise UnprovenError("its layers are not quantised alike")
-    if encoding and not site.analyses.backend.has(encoding.operator):
+    if encoding and site.analyses.backend.on_the_host.objection(encoding.operator):
         raise UnprovenError(f"{site.analyses.backend.name} lacks {encoding.operator}")
 
     def emit(builder: Builder) -> list[ir.Value]:

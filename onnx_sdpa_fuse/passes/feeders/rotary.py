@@ -22,13 +22,14 @@ from onnx_sdpa_fuse.symbolic.views import View, base_value
 
 _TITLE = "rotary embedding"
 _STANDARD, _STANDARD_OPSET = "RotaryEmbedding", 23
+EMITS = (operators.ROTARY, _STANDARD)
 # CUDA gives each head of each token one block of threads. At this width it takes half the time.
 _FASTEST_HEAD = 128
 
 
 def rotary_embeddings(block: Block, site: Site) -> Iterator[Match]:
     """Yield a match for the query and for the key. If either nearly matches, raise at the end."""
-    if not (site.analyses.backend.has(operators.ROTARY) or site.allows_opset(_STANDARD_OPSET)):
+    if site.objection(operators.ROTARY) and not site.allows_opset(_STANDARD_OPSET):
         return
     found: list[Rotation] = []
     errors = []
@@ -60,7 +61,7 @@ def _on_wide_heads(rotations: list[Rotation], block: Block, site: Site) -> list[
     Scores do not change if query and key order their channels alike, so the weights can do that.
     """
     size, facts = block.head_size, site.facts
-    gains = site.analyses.backend.is_cuda and block.is_half and block.cache is None
+    gains = block.precision in site.analyses.backend.device.rotates_by_head and block.cache is None
     if not (gains and len(rotations) == 2 and isinstance(size, int)):
         raise UnprovenError("nothing is gained")
     count = math.gcd(block.kv_heads, max(1, _FASTEST_HEAD // size))
@@ -88,7 +89,7 @@ def _match(turn: _Turn, site: Site) -> Match:
     rotation, result = turn.rotation, base_value(turn.rotation.view)
     wanted = site.facts.dtype(result) or rotation.dtype
     dtype = wanted if wanted == rotation.dtype else FLOAT
-    operator = operators.ROTARY if site.analyses.backend.has(operators.ROTARY) else _STANDARD
+    operator = _STANDARD if site.objection(operators.ROTARY) else operators.ROTARY
 
     def emit(builder: Builder) -> list[ir.Value]:
         rows = turn.layer.emit(builder) if turn.layer else builder.rows(rotation.source)

@@ -1,8 +1,9 @@
 """The passes that rewrite what feeds attention. They are undone if nothing is fused."""
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -22,9 +23,14 @@ from onnx_sdpa_fuse.graph.queries import (
     producers,
 )
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.feeders import position_biases, projections, repeats, window_padding
+from onnx_sdpa_fuse.passes.feeders import (
+    position_biases,
+    projections,
+    repeats,
+    rotary,
+    window_padding,
+)
 from onnx_sdpa_fuse.passes.feeders.cache_writes import cache_writes
-from onnx_sdpa_fuse.passes.feeders.rotary import rotary_embeddings
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Pass, Proposal
 from onnx_sdpa_fuse.rewriting.rules import Found, Match, Site, near_miss, proposal_of, rule_pass
@@ -37,7 +43,7 @@ _AFTER_PROJECTIONS = (
 _WINDOWING = operators.REARRANGING | {"Slice", "Concat", "Pad"}
 
 
-def _block_pass(rules: Mapping[str, BlockRule]) -> Pass:
+def _block_pass(rules: Mapping[str, BlockRule], emits: Collection[str] = ()) -> Pass:
     """Return a pass that applies each rule, given by its title, to each block."""
 
     def decide(analyses: Analyses) -> Proposal:
@@ -47,7 +53,7 @@ def _block_pass(rules: Mapping[str, BlockRule]) -> Pass:
             site = Site(block.node, analyses.facts[graph_of(block.node)], analyses)
             try:
                 for match in rule(block, site):
-                    found[match.values[0]] = match
+                    found[match.values[0]] = dataclasses.replace(match, declared=emits)
             except UnprovenError as error:
                 near_misses.append(near_miss(title, block.node, error))
         matches = [(node, match) for value, match in found.items() if (node := value.producer())]
@@ -126,5 +132,7 @@ def tidy_feeders(analyses: Analyses) -> Proposal:
     return rule_pass(rules, only_prepares=not is_whole)(analyses)
 
 
-fuse_feeders = _block_pass({"rotary embedding": rotary_embeddings, "cache write": cache_writes})
+fuse_feeders = _block_pass(
+    {"rotary embedding": rotary.rotary_embeddings, "cache write": cache_writes}, rotary.EMITS
+)
 join_projections = _block_pass({"joined layers": projections.joined_layers})

@@ -9,15 +9,14 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import MICROSOFT, attribute, kind, operand, operands
-from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.operators import BIAS_GELU, FAST_GELU, GELU, QUICK_GELU
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
 from onnx_sdpa_fuse.passes.layers.formulas import Call, Expansion, Formula, expansions, left_over
+from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 
-_GELU, _WITH_BIAS, _TANH, _QUICK = (
-    f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
-)
 _STANDARD_OPSET = 20
 _SHORTEST_RUN = 256  # BiasGelu gives each run a block of threads.
 
@@ -41,8 +40,8 @@ def _written_out_gelu(site: Site) -> Match | None:
 def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
     if is_tanh and not site.facts.rank(site.result):
         raise UnprovenError("the fused node takes no scalar")
-    if site.analyses.backend.is_onnxruntime:
-        operator = _TANH if is_tanh else _GELU
+    operator = FAST_GELU if is_tanh else GELU
+    if not site.objection(operator):
         return found.replaced("GELU", operator, lambda builder, x, _: builder.call(operator, x))
     form = "tanh" if is_tanh else None
     match = found.replaced(
@@ -57,8 +56,6 @@ def _as_gelu(site: Site, found: Expansion, *, is_tanh: bool) -> Match | None:
 
 def _written_out_silu(site: Site) -> Match | None:
     """`x * sigmoid(alpha * x)`. onnxruntime joins the node with the Mul of a gate as it loads."""
-    if not site.analyses.backend.is_onnxruntime:
-        return None
     for found in expansions(site.result, ("Sigmoid",), site.facts):
         for gate in found.formula.calls("Sigmoid"):
             slope, _ = gate.argument.split(found.source)
@@ -70,22 +67,21 @@ def _written_out_silu(site: Site) -> Match | None:
 
 def _as_silu(found: Expansion, alpha: float) -> Match:
     return found.replaced(
-        "SiLU", _QUICK, lambda builder, x, _: builder.call(_QUICK, x, alpha=alpha)
+        "SiLU", QUICK_GELU, lambda builder, x, _: builder.call(QUICK_GELU, x, alpha=alpha)
     )
 
 
 def _with_bias(site: Site) -> Match | None:
     """Even a bias of zeros pays: on CUDA, BiasGelu takes half the time of Gelu."""
-    facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result)
-    is_tanh = kind(site.node) == _TANH or attribute(site.node, "approximate") == "tanh"
+    facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result) or FLOAT
+    is_tanh = kind(site.node) == FAST_GELU or attribute(site.node, "approximate") == "tanh"
     width = facts.shape(x)[-1] if facts.rank(x) else None
     biased = bias_before(x, facts)
-    is_open = len(operands(site.node)) == 1 and site.analyses.backend.is_onnxruntime
-    if not (is_open and dtype in (FLOAT, *HALF_TYPES) and isinstance(width, int)):
+    if not (len(operands(site.node)) == 1 and dtype in PRECISIONS and isinstance(width, int)):
         return None
     if biased is None and is_tanh:
         return None
-    operator = _TANH if is_tanh else _WITH_BIAS
+    operator = FAST_GELU if is_tanh else BIAS_GELU
 
     def emit(builder: Builder) -> list[ir.Value]:
         if biased is None:
@@ -98,9 +94,9 @@ def _with_bias(site: Site) -> Match | None:
 
 def _on_runs(site: Site) -> Match | None:
     """After a convolution, the last axis may vary. Zeros can be added to any run of elements."""
-    facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result)
-    is_exact = kind(site.node) != _TANH and attribute(site.node, "approximate") != "tanh"
-    if not (is_exact and site.analyses.backend.is_cuda and dtype in (FLOAT, *HALF_TYPES)):
+    facts, x, dtype = site.facts, operand(site.node), site.facts.dtype(site.result) or FLOAT
+    is_exact = kind(site.node) != FAST_GELU and attribute(site.node, "approximate") != "tanh"
+    if not (is_exact and site.analyses.backend.device.bias_costs_a_pass and dtype in PRECISIONS):
         return None
     shape = facts.shape(x)
     fitting = [size for size in shape if isinstance(size, int) and size >= _SHORTEST_RUN]
@@ -109,19 +105,19 @@ def _on_runs(site: Site) -> Match | None:
 
     def emit(builder: Builder) -> list[ir.Value]:
         runs = builder.op("Reshape", x, builder.shape((-1, fitting[0])))
-        result = builder.call(_WITH_BIAS, runs, builder.constant(np.zeros(fitting[0]), dtype))
+        result = builder.call(BIAS_GELU, runs, builder.constant(np.zeros(fitting[0]), dtype))
         return [builder.op("Reshape", result, builder.op("Shape", x))]
 
-    return Match("GELU with its bias", _WITH_BIAS, [site.result], emit)
+    return Match("GELU with its bias", BIAS_GELU, [site.result], emit)
 
 
 _ENDS = ("Mul", "Add", "Div", "Cast")
 WRITTEN_OUT = [
-    Rule("GELU", _ENDS, _written_out_gelu),
-    Rule("SiLU", _ENDS, _written_out_silu),
+    Rule("GELU", _ENDS, _written_out_gelu, emits=operators.GELUS),
+    Rule("SiLU", _ENDS, _written_out_silu, emits=(QUICK_GELU,)),
     Rule("GELU", ("Erf",), left_over("GELU")),
 ]
 WITH_BIAS = [
-    Rule("GELU with its bias", operators.GELUS, _with_bias),
-    Rule("GELU with its bias", operators.GELUS, _on_runs),
+    Rule("GELU with its bias", operators.GELUS, _with_bias, emits=(BIAS_GELU, FAST_GELU)),
+    Rule("GELU with its bias", operators.GELUS, _on_runs, emits=(BIAS_GELU,)),
 ]

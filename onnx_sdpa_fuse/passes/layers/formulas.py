@@ -26,8 +26,9 @@ from onnx_sdpa_fuse.graph.queries import (
     producers,
     readers,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, HALF_TYPES
+from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.precisions import NARROW_TYPES, PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Match, Site
 from onnx_sdpa_fuse.symbolic import sizes
 
@@ -42,8 +43,6 @@ _STEPS = (
     | {*_FUNCTIONS, "Identity", "Expand", "Neg", "Reciprocal", "ReduceMean", "ReduceSum"}
     | {"Add", "Sub", "Mul", "Div", "Pow", "Max"}
 )
-# How far a rounded constant may be off, as a share of its value.
-_TOLERANCES = {FLOAT: 1e-5, FLOAT16: 2e-3, ir.DataType.BFLOAT16: 1.6e-2}
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ class Expansion:
         self.axes: tuple[int, ...] | None = None  # Of its means.
         self.x = Formula.of(self.source)
         self.formula = self._expand(result)
-        if facts.shape(result) != facts.shape(source) or not self._types <= _TOLERANCES.keys():
+        if facts.shape(result) != facts.shape(source) or not self._types <= PRECISIONS.keys():
             raise UnprovenError("the formula broadcasts its input, or is not in 16 or 32 bits")
         if any(map(self._is_earlier_end, self._known)):
             raise UnprovenError("others read the formula before its end")
@@ -145,7 +144,7 @@ class Expansion:
 
     @property
     def tolerance(self) -> float:
-        return max(_TOLERANCES[dtype] for dtype in self._types if dtype)
+        return max(PRECISIONS[dtype].formula_tolerance for dtype in self._types)
 
     def replaced(
         self,
@@ -171,6 +170,7 @@ class Expansion:
             [self._result],
             emit,
             [v for v in inner if v not in self._facts.constants],
+            dtype=dtype,
         )
 
     def _expand(self, value: ir.Value) -> Formula:
@@ -328,7 +328,7 @@ def expansions(result: ir.Value, marks: Container[str], facts: Facts) -> Iterato
     marked = (node for node in nearest if kind(node) in marks)
     for source in dict.fromkeys(v for node in marked for v in upstream(operand(node), facts)):
         cast = produced_by(source, *operators.CASTS)
-        is_widened = cast is not None and facts.dtype(operand(cast)) in HALF_TYPES
+        is_widened = cast is not None and facts.dtype(operand(cast)) in NARROW_TYPES
         if not is_widened and _depends_only_on(result, source, facts):
             with contextlib.suppress(UnprovenError):  # `left_over` speaks for all that fail.
                 yield Expansion(result, source, facts)

@@ -16,10 +16,9 @@ from onnx_sdpa_fuse.facts.linear import (
 )
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import attribute, is_private, operand, operands, produced_by
-from onnx_sdpa_fuse.graph.tensors import FLOAT16
+from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 
-_BIAS_GELU, _SILU = "com.microsoft.BiasGelu", "com.microsoft.QuickGelu"
 # BiasSplitGelu has kernels for these widths of its result, and no others.
 _GATE_WIDTHS = (1280, 2560, 3072, 5120, 6144)
 _DEFAULT_SLOPE = 1.702  # Of QuickGelu.
@@ -29,7 +28,7 @@ def _gated_by(site: Site, activation: str) -> tuple[ir.Value, ir.Node] | None:
     """Return `up` and the activation in `up(x) * activation(gate(x))`, if only it reads them."""
     up, gated = sorted(operands(site.node), key=lambda each: bool(produced_by(each, activation)))
     node = produced_by(gated, activation)
-    if node is None or site.facts.dtype(site.result) != FLOAT16:
+    if node is None:
         return None
     results = (up, operand(node))
     are_layers = all(is_linear_result(each, site.facts) for each in results)
@@ -38,7 +37,7 @@ def _gated_by(site: Site, activation: str) -> tuple[ir.Value, ir.Node] | None:
 
 def _gated_gelu(site: Site) -> Match | None:
     """As in the feed-forward blocks of diffusion models."""
-    if (found := _gated_by(site, _BIAS_GELU)) is None:
+    if (found := _gated_by(site, operators.BIAS_GELU)) is None:
         return None
     (up, gelu), facts, shape = found, site.facts, site.facts.shape(site.result)
     first, second = (linear_behind(each, facts) for each in (up, operand(gelu)))
@@ -49,7 +48,7 @@ def _gated_gelu(site: Site) -> Match | None:
     second = dataclasses.replace(second, bias=vector_of(operand(gelu, 1), second.width, facts))
 
     def emit(builder: Builder) -> list[ir.Value]:
-        both = joined(builder, (first, second), FLOAT16)
+        both = joined(builder, (first, second), facts.dtype(up) or FLOAT)
         assert both.bias is not None
         product = dataclasses.replace(both, bias=None).emit(builder)
         return [builder.call(operators.BIAS_SPLIT_GELU, product, builder.view(both.bias))]
@@ -60,7 +59,7 @@ def _gated_gelu(site: Site) -> Match | None:
 
 def _gated_silu(site: Site) -> Match | None:
     """This saves a launch and no work, so it pays only in a decoder's short runs."""
-    found = _gated_by(site, _SILU)
+    found = _gated_by(site, operators.QUICK_GELU)
     if found is None or site.analyses.interface.shared_cache is None:
         return None
     (up, silu), facts, shape = found, site.facts, site.facts.shape(site.result)
@@ -71,11 +70,17 @@ def _gated_silu(site: Site) -> Match | None:
         raise UnprovenError("its layers are not quantised alike")
 
     def emit(builder: Builder) -> list[ir.Value]:
-        both, slope = joined(builder, layers, FLOAT16), attribute(silu, "alpha", _DEFAULT_SLOPE)
+        both, slope = (
+            joined(builder, layers, facts.dtype(up) or FLOAT),
+            attribute(silu, "alpha", _DEFAULT_SLOPE),
+        )
         return [builder.call(operators.SWIGLU, both.emit(builder), activation_alpha=slope)]
 
     absorbed = [*first.values, *second.values, silu.outputs[0]]
     return Match("gated SiLU", operators.SWIGLU, [site.result], emit, absorbed)
 
 
-RULES = [Rule("gated GELU", ("Mul",), _gated_gelu), Rule("gated SiLU", ("Mul",), _gated_silu)]
+RULES = [
+    Rule("gated GELU", ("Mul",), _gated_gelu, emits=(operators.BIAS_SPLIT_GELU,)),
+    Rule("gated SiLU", ("Mul",), _gated_silu, emits=(operators.SWIGLU,)),
+]

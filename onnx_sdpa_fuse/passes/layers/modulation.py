@@ -75,4 +75,4 @@ def _check_fits_the_operator(norm: ir.Node, scale: ir.Value, shift: ir.Value, fa
         raise UnprovenError("scale and shift are not proven to be one vector for each row")
 
 
-RULES = [Rule(_TITLE, ("Add",), _modulated)]
+RULES = [Rule(_TITLE, ("Add",), _modulated, emits=("LayerNormalization",))]

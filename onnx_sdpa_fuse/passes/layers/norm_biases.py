@@ -105,4 +105,4 @@ def _weights(builder: Builder, layer: Linear, gain: View, shift: list[View]) -> 
     return View.of(builder.op("Add", scaled, term), layer.weights.shape)
 
 
-RULES = [Rule(_TITLE, ("LayerNormalization",), _biases_after_norm)]
+RULES = [Rule(_TITLE, ("LayerNormalization",), _biases_after_norm, emits=("LayerNormalization",))]

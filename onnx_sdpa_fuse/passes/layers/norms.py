@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import produced_by
@@ -78,7 +79,7 @@ def _operator(site: Site, norm: _Norm) -> tuple[str, int] | None:
         if norm.is_centred
         else ("RMSNormalization", _RMS_NORM_OPSET)
     )
-    if site.allows_opset(standard[1]) and site.analyses.backend.has(standard[0]):
+    if site.allows_opset(standard[1]) and not site.objection(standard[0]):
         return standard
     own = "LayerNormalization" if norm.is_centred else "SimplifiedLayerNormalization"
     return (own, 1) if site.analyses.backend.is_onnxruntime else None
@@ -159,5 +160,8 @@ def _written_out_layer_norm(site: Site) -> Match | None:
 
 
 _ENDS = ("Mul", "Div", "Add", "Sub", "Cast")
-RULES = [Rule("norm", _ENDS, _written_out), Rule("norm", ("Sqrt",), _left_over_root)]
-LAYER_NORM_RULE = Rule("", _ENDS, _written_out_layer_norm)
+RULES = [
+    Rule("norm", _ENDS, _written_out, operators.NORMS),
+    Rule("norm", ("Sqrt",), _left_over_root),
+]
+LAYER_NORM_RULE = Rule("", _ENDS, _written_out_layer_norm, operators.NORMS)

@@ -65,7 +65,11 @@ def _patch_embedding(site: Site) -> Match | None:
     conv = produced_by(tokens.passed[0], "Conv")
     if conv is None or not all(map(is_private, tokens.passed[:-1])) or not _has_patches(conv):
         return None
-    if site.analyses.is_for_cuda_alone and _has_aligned_channels(conv, facts):
+    if (
+        site.analyses.options.fast
+        and not site.objection(operators.NHWC_CONV)
+        and _has_aligned_channels(conv, facts)
+    ):
         return None  # With its channels last, the convolution needs no copy of its input.
     batch, width, *grid = facts.shape(conv.outputs[0])
     count = sizes.product(grid)

@@ -4,8 +4,9 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import kind, operand, produced_by, readers
-from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, HALF_TYPES, INDEX_TYPES
+from onnx_sdpa_fuse.graph.queries import kind, operand, produced_by, readers, settings_of
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES
+from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 
@@ -45,9 +46,9 @@ def _infinity_in_float64(site: Site) -> Match | None:
     source = operand(cast) if cast else None
     if source is None or site.facts.dtype(operand(site.node)) != ir.DataType.DOUBLE:
         return None
-    if site.facts.dtype(source) not in (FLOAT, *HALF_TYPES):
+    if site.facts.dtype(source) not in PRECISIONS:
         return None
-    signs = {name: each.value for name, each in site.node.attributes.items()}
+    signs = settings_of(site.node)
     return Match(
         _TITLE, "IsInf", [site.result], lambda b: [b.op("IsInf", b.cast(source, FLOAT), **signs)]
     )

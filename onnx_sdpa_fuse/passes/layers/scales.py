@@ -42,7 +42,7 @@ def _scaled_branch(site: Site) -> Match | None:
     *leading, count = facts.shape(scale) or (1,)
     if facts.shape(site.result) != shape or not set(leading) <= {1}:
         raise UnprovenError("the scale differs between tokens")
-    if count != 1 and not site.analyses.backend.is_cuda:
+    if count != 1 and site.analyses.backend.device.favours_int8:
         raise UnprovenError("int8 quantisation, which is common on the CPU, would lose by it")
 
     def emit(builder: Builder) -> list[ir.Value]:

@@ -17,8 +17,9 @@ from onnx_sdpa_fuse.graph.queries import (
     operands,
     produced_by,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES
+from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
+from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
@@ -35,10 +36,7 @@ def _with_residual(site: Site) -> Match | None:
     facts, norm, total = site.facts, site.node, operand(site.node)
     addition = produced_by(total, "Add")
     operator = _LAYER if kind(norm) == "LayerNormalization" else _RMS
-    backend, dtype = site.analyses.backend, facts.dtype(total) or FLOAT
     if addition is None or addition.graph is not norm.graph:
-        return None
-    if not backend.has(operator) or backend.drawbacks(operator, dtype):
         return None
     shape = facts.shape(total)
     x, skip = sorted(operands(addition), key=lambda each: _precedence(each, shape, facts))
@@ -85,7 +83,7 @@ def _apart_from_its_sum(site: Site) -> Match | None:
     It does not look through a Reshape.
     """
     facts, total = site.facts, operand(site.node)
-    is_slow = site.analyses.backend.drawbacks(_LAYER, facts.dtype(total) or FLOAT)
+    is_slow = site.analyses.backend.drawback(_LAYER, facts.dtype(total) or FLOAT)
     if not (is_slow and produced_by(total, "Add") and is_private(total)):
         return None
     if not facts.has_shape(total) or facts.rank(total) != 3:
@@ -113,7 +111,7 @@ def _check_fits_the_operator(norm: ir.Node, x: ir.Value, skip: ir.Value, facts: 
 
 def _has_one_type(norm: ir.Node, facts: Facts) -> bool:
     types = {facts.dtype(value) for value in (*operands(norm), norm.outputs[0])}
-    return len(types) == 1 and types <= {FLOAT, *HALF_TYPES}
+    return len(types) == 1 and types <= PRECISIONS.keys()
 
 
 def _precedence(summand: ir.Value, shape: Shape, facts: Facts) -> tuple[bool, bool]:
@@ -127,6 +125,6 @@ def _of_rank_3(view: View) -> View:
 
 
 RULES = [
-    Rule(_TITLE, operators.NORMS, _with_residual),
+    Rule(_TITLE, operators.NORMS, _with_residual, emits=operators.SKIP_NORMS),
     Rule(_APART, ("LayerNormalization",), _apart_from_its_sum),
 ]

@@ -3,7 +3,6 @@
 from onnx_sdpa_fuse.passes.layers import (
     activations,
     concatenations,
-    cuda_biases,
     gates,
     idle,
     modulation,
@@ -11,6 +10,7 @@ from onnx_sdpa_fuse.passes.layers import (
     norms,
     products,
     reductions,
+    residuals,
     scales,
     shapes,
     skip_norms,
@@ -39,6 +39,6 @@ before_float16 = rule_pass(
 # Rules that join those new nodes with their neighbours. They see the final types.
 join_neighbours = rule_pass([*modulation.RULES, *skip_norms.RULES, *activations.WITH_BIAS])
 # Biases that no other node has taken, and gates.
-join_on_cuda = rule_pass([*cuda_biases.RULES, *gates.RULES])
+join_biases_and_gates = rule_pass([*residuals.RULES, *gates.RULES])
 # This comes last: a computed shape often proves two sizes equal, and a folded one does not.
 fold_shapes = rule_pass(shapes.RULES)

@@ -29,6 +29,8 @@ _PLACES_IN_A_TURN = 128  # With the padding.
 
 
 def serves(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
+    if analyses.backend.device.guard_waits:
+        return False
     if not (analyses.options.guards and analyses.backend.has_feature(FULL_MULTI_HEAD)):
         return False
     is_plain = block.mask.padding is not None and block.mask.band in (Band(), Band(0))

@@ -25,8 +25,8 @@ class Form(NamedTuple):
     opset: int = 1
 
 
-_FOR_THE_CPU = (Form(by_row.OPERATOR, by_row.serves, by_row.emit, by_row.kernel, by_row.OPSET),)
-_FOR_CUDA = (
+_FORMS = (
+    Form(by_row.OPERATOR, by_row.serves, by_row.emit, by_row.kernel, by_row.OPSET),
     Form(packed.OPERATOR, packed.serves, packed.emit, packed.kernel),
     Form(paged.OPERATOR, paged.serves, paged.emit, paged.kernel),
     Form(operators.MULTI_HEAD, windows.serves, windows.emit, None),
@@ -41,11 +41,10 @@ def form_of(block: Block, region: TokenRegion, analyses: Analyses) -> Form | Non
     has_usual_heads = block.head_size == block.value_size and is_aligned(block.head_size)
     if has_extras or not has_usual_heads or not _has_plain_rows(block, region):
         return None
-    forms = _FOR_CUDA if backend.is_cuda else _FOR_THE_CPU
     able = (
         form
-        for form in forms
-        if backend.has(form.needs) and not analyses.opset_objection(form.opset)
+        for form in _FORMS
+        if not (backend.objection(form.needs, block.dtype) or analyses.opset_objection(form.opset))
     )
     return next((form for form in able if form.serves(block, region, analyses)), None)
 

@@ -9,7 +9,7 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import Kernel
 from onnx_sdpa_fuse.facts.bias import Add, Band
 from onnx_sdpa_fuse.facts.store import fresh
-from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, FLOAT16, INT64
+from onnx_sdpa_fuse.graph.tensors import BOOL, INT64
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens, with_every_head
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes import bias as biases
@@ -25,7 +25,7 @@ _LENGTH_ALIGNMENT = 16
 
 
 def serves(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
-    if block.bare_mask.band != Band() or block.dtype not in (FLOAT, FLOAT16):
+    if block.bare_mask.band != Band():
         return False
     terms = [step.term.view for step in block.position_bias if isinstance(step, Add)]
     if not terms:  # Without a bias, a T4 has a kernel that ignores any other scale.
@@ -34,7 +34,7 @@ def serves(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
 
 
 def kernel(block: Block) -> Kernel:
-    if block.is_half and not block.position_bias:
+    if block.precision.is_narrow and not block.position_bias:
         return Kernel.of("flash", "flash")
     return Kernel.of("memory-efficient", "memory-efficient")
 

@@ -20,7 +20,8 @@ _PAGE = 256  # Tokens. Flash attention takes no shorter pages.
 
 
 def serves(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
-    if not (analyses.options.fast and block.is_half and block.mask.band == Band(0)):
+    is_slow = analyses.backend.drawback(OPERATOR, block.dtype)
+    if is_slow or not (analyses.options.fast and block.mask.band == Band(0)):
         return False
     return block.mask.padding is not None and sizes.at_most(block.head_size, LARGEST_FLASH_HEAD)
 

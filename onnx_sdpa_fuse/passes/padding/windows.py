@@ -28,6 +28,8 @@ _WIDEST = 256
 def serves(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
     reach = block.mask.reach
     is_padded = block.mask.padding is not None and not block.is_grouped
+    if not analyses.backend.device.chooses_kernels:  # Elsewhere, a bias costs no faster kernel.
+        return False
     return is_padded and reach is not None and reach.before + reach.after <= _WIDEST
 
 

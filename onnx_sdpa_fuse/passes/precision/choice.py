@@ -31,6 +31,7 @@ from onnx_sdpa_fuse.graph.queries import (
     outputs_with_role,
     producers,
     readers,
+    record_of,
     role_of,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT
@@ -44,6 +45,7 @@ from onnx_sdpa_fuse.passes.precision.meanings import (
     needing_float32,
     takes_float16_scales,
 )
+from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.report.data import KeptWide
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic.views import base_value
@@ -309,7 +311,8 @@ class TypeChooser:
     def _objection(self, node: ir.Node) -> KeptWide | None:
         if node in self._meanings:
             return self._kept(node, self._meanings[node])
-        if not self._backend.has_float16_kernel(kind(node)):
+        is_missing = self._backend.objection(kind(node), HALF.dtype, self._facts.opset)
+        if is_missing or record_of(node).needs_float32:
             return self._kept(node, _NO_KERNEL)
         if any(self._facts.dtype(value) is None for value in queries.operands(node)):
             return self._kept(node, _UNTYPED)

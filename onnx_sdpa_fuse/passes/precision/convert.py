@@ -12,10 +12,11 @@ from onnx_sdpa_fuse.graph import validation
 from onnx_sdpa_fuse.graph.copies import Copier, copy_of
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, operands
-from onnx_sdpa_fuse.graph.tensors import FLOAT, HALF_TYPES, stored_tensor
+from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_tensor
 from onnx_sdpa_fuse.passes.precision.choice import Spread, TypeChoice, TypeChooser
 from onnx_sdpa_fuse.passes.precision.meanings import HEAVY, is_lookup
 from onnx_sdpa_fuse.passes.precision.retyping import retype
+from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.report.data import Conversion, Declined, Finding
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
@@ -47,7 +48,7 @@ def _proposal(analyses: Analyses, calibration: Calibration) -> Proposal:
     findings: list[Finding] = [_conversion(analyses, choice, calibration, magnitudes, trial)]
     if choice.is_cautious:
         findings.append("A full conversion was off by too much. The casts of this one cost time.")
-    if not analyses.backend.gains_from_float16:
+    if analyses.backend.device.fast_precision is None:
         findings.append("On the CPU, float16 halves the file, but most layers run slower in it.")
     return Proposal(findings, _emitter(analyses, choice, magnitudes))
 
@@ -62,7 +63,7 @@ def _nothing_to_convert(analyses: Analyses) -> str | None:
         if kind(node) in HEAVY or is_lookup(node, facts):
             stored = filter(None, map(stored_tensor, operands(node)))
             weights[facts.dtype(node.outputs[0])] += 1 + sum(tensor.size for tensor in stored)
-    if sum(weights[each] for each in HALF_TYPES) >= max(weights[FLOAT], 1):
+    if sum(weights[each] for each in NARROW_TYPES) >= max(weights[FLOAT], 1):
         return "The model is in 16 bits already"
     if analyses.has_dynamic_scales and not analyses.options.float16:
         return "The model's int8 layers run only on the CPU, and in float32"

@@ -18,7 +18,7 @@ from onnx_sdpa_fuse.graph.queries import (
     produced_by,
     producers,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
+from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.precision.small_values import around_small_values
 
@@ -34,7 +34,7 @@ _SUMS = (operators.REDUCTIONS | {"CumSum"}) - {"ReduceMax", "ReduceMin"}
 HEAVY = frozenset(
     name
     for name in operators.MIXING | operators.ATTENTIONS
-    if FLOAT16 in operators.record(name).cuda and not operators.record(name).needs_float32
+    if not operators.record(name).needs_float32
 )
 # A product that sums fewer terms than this weighs coordinates, as Fourier features do.
 _FEWEST_LEARNED_TERMS = 5

@@ -16,8 +16,9 @@ from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
 from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, operand
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, ConvertedTensor, stored_tensor
+from onnx_sdpa_fuse.graph.tensors import FLOAT, ConvertedTensor, stored_tensor
 from onnx_sdpa_fuse.passes.precision.choice import INDIFFERENT, TypeChoice, convertible_inputs
+from onnx_sdpa_fuse.precisions import HALF
 
 
 class _TypedUse(NamedTuple):
@@ -63,7 +64,7 @@ class _Retyper:
             self._bypass_if_idle(node)
         for value in self._half:
             if value.type is not None or kind(value.producer()) == operators.PACKED_MULTI_HEAD:
-                value.type = ir.TensorType(FLOAT16)
+                value.type = ir.TensorType(HALF.dtype)
         for each, are_half in outputs:
             self._cast_outputs(each, are_half)
         for each, builder in self._builders.items():
@@ -73,11 +74,11 @@ class _Retyper:
             value
             for node in graph.all_nodes()
             for value in node.outputs
-            if self._dtype(value) == FLOAT16 or attribute(node, "to") == FLOAT16
+            if self._dtype(value) == HALF.dtype or attribute(node, "to") == HALF.dtype
         }
 
     def _dtype(self, value: ir.Value) -> ir.DataType | None:
-        return FLOAT16 if value in self._half else self._facts.dtype(value)
+        return HALF.dtype if value in self._half else self._facts.dtype(value)
 
     def _body_outputs(self, node: ir.Node) -> Iterator[tuple[ir.Graph, list[bool]]]:
         """For each graph in `node`, which of its outputs must be float16."""
@@ -95,7 +96,7 @@ class _Retyper:
 
     def _bypass_if_idle(self, cast: ir.Node) -> None:
         """The model's own Cast to float16, of what is float16 now."""
-        if operand(cast) in self._half and self._facts.dtype(cast.outputs[0]) == FLOAT16:
+        if operand(cast) in self._half and self._facts.dtype(cast.outputs[0]) == HALF.dtype:
             for user, position in list(cast.outputs[0].uses()):
                 user.replace_input_with(position, operand(cast))
 
@@ -108,13 +109,13 @@ class _Retyper:
             half = {position: value for position, value in carried if value in self._half}
         for position, value in enumerate(() if kind(node) in INDIFFERENT else node.inputs):
             if value is not None and self._facts.dtype(value) == FLOAT:
-                yield _TypedUse(node, position, FLOAT16 if position in half else FLOAT)
+                yield _TypedUse(node, position, HALF.dtype if position in half else FLOAT)
 
     def _narrow_at_the_source(self, uses: list[_TypedUse]) -> None:
         """Store or cast in float16 what nothing reads in float32."""
         readers: dict[ir.Value, list[bool]] = defaultdict(list)
         for node, position, dtype in uses:
-            is_plain = dtype == FLOAT16 and (node, position) not in self._choice.masks
+            is_plain = dtype == HALF.dtype and (node, position) not in self._choice.masks
             readers[operand(node, position)].append(is_plain)
         for value, are_half in readers.items():
             is_cast = any(kind(node) in operators.CASTS for node in value.consumers())
@@ -124,13 +125,13 @@ class _Retyper:
     def _narrowed(self, value: ir.Value) -> bool:
         node, tensor = value.producer(), stored_tensor(value)
         if tensor is not None and node is None:
-            value.const_value = ConvertedTensor(tensor, FLOAT16)
+            value.const_value = ConvertedTensor(tensor, HALF.dtype)
         elif tensor is not None and node is not None:
             node.attributes.clear()
-            node.attributes.add(ir.AttrTensor("value", ConvertedTensor(tensor, FLOAT16)))
+            node.attributes.add(ir.AttrTensor("value", ConvertedTensor(tensor, HALF.dtype)))
             value.const_value = None
-        elif node and kind(node) == "Cast" and self._dtype(operand(node)) != FLOAT16:
-            node.attributes.add(ir.AttrInt64("to", FLOAT16))
+        elif node and kind(node) == "Cast" and self._dtype(operand(node)) != HALF.dtype:
+            node.attributes.add(ir.AttrInt64("to", HALF.dtype))
         else:
             return False
         return True
@@ -138,14 +139,14 @@ class _Retyper:
     def _for_input(self, node: ir.Node, position: int, dtype: ir.DataType) -> ir.Value:
         value, builder = operand(node, position), self._builders[graph_of(node)]
         fill = self._choice.masks.get((node, position))
-        if fill is not None and dtype == FLOAT16 and value not in self._half:
+        if fill is not None and dtype == HALF.dtype and value not in self._half:
             return self._as_mask(value, fill, builder)
         if (node, position) in self._choice.rounded:
             is_term = kind(node) == "Add"
             half = (
                 self._as_mask(value, FILL, builder)
                 if is_term
-                else self._cast(value, FLOAT16, builder)
+                else self._cast(value, HALF.dtype, builder)
             )
             return builder.cast(half, FLOAT)
         return self._cast(value, dtype, builder)
@@ -153,7 +154,7 @@ class _Retyper:
     def _as_mask(self, value: ir.Value, fill: float, builder: Builder) -> ir.Value:
         if (number := self._facts.number(value)) is not None:
             number = number if math.isinf(number) else min(max(number, fill, -LARGEST), -FILL)
-            return builder.constant(np.full_like(self._facts.data(value), number), FLOAT16)
+            return builder.constant(np.full_like(self._facts.data(value), number), HALF.dtype)
         if value in self._half:
             return value
         if fill > -math.inf:
@@ -161,7 +162,7 @@ class _Retyper:
             value = builder.op("Max", value, builder.constant(fill))
             if extremes is not None and extremes.above > -FILL:  # A mask that is subtracted.
                 value = builder.op("Min", value, builder.constant(-FILL))
-        return builder.cast(value, FLOAT16)
+        return builder.cast(value, HALF.dtype)
 
     def _cast(self, value: ir.Value, dtype: ir.DataType, builder: Builder) -> ir.Value:
         if (existing := cast_source(value, dtype, self._dtype)) is not None:
@@ -175,7 +176,7 @@ class _Retyper:
         for position, (value, is_half) in enumerate(
             zip(list(graph.outputs), are_half, strict=True)
         ):
-            dtype = FLOAT16 if is_half else FLOAT
+            dtype = HALF.dtype if is_half else FLOAT
             if self._facts.dtype(value) != FLOAT or self._dtype(value) == dtype:
                 continue
             result = ir.val(self._edit.names("cast"), dtype, value.shape)

@@ -9,10 +9,10 @@ rank, and then dies as the model loads. An axis of size 1 in front hides the pai
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.opsets import takes_axes_as_input
 from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands, produced_by
-from onnx_sdpa_fuse.graph.tensors import FLOAT16
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site, rule_pass
@@ -36,7 +36,7 @@ def _batch_transpose(value: ir.Value) -> ir.Node | None:
 
 def _on_one_more_axis(site: Site) -> Match | None:
     factors, facts = operands(site.node), site.facts
-    if facts.dtype(site.result) != FLOAT16 or not any(map(_batch_transpose, factors)):
+    if facts.dtype(site.result) not in HOST.widened or not any(map(_batch_transpose, factors)):
         return None
     ranks = [facts.rank(each) for each in factors]
     if ranks[0] == ranks[1]:

@@ -5,11 +5,20 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.releases import HALF_EXTREMES, INFINITE_ROOT, UNSHIFTED_NORM
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import attribute, is_used, kind, operand, operands, produced_by
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
+from onnx_sdpa_fuse.graph.queries import (
+    is_used,
+    kind,
+    operand,
+    operands,
+    produced_by,
+    settings_of,
+)
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
 Respelling: TypeAlias = Callable[[Builder, ir.Node], ir.Value]
@@ -18,7 +27,9 @@ Respelling: TypeAlias = Callable[[Builder, ir.Node], ir.Value]
 def workarounds(analyses: Analyses) -> dict[ir.Node, Respelling]:
     found: dict[ir.Node, Respelling] = {}
     if not analyses.backend.has_feature(HALF_EXTREMES):
-        found |= {node: _widened for node in _of_float16(analyses) if kind(node) in ("Min", "Max")}
+        found |= {
+            node: _widened for node in _of_widened_types(analyses) if kind(node) in ("Min", "Max")
+        }
     for feature, is_faulty, respell in (
         (INFINITE_ROOT, _is_root_of_bias, _keeping_infinity),
         (UNSHIFTED_NORM, _is_unshifted_norm, _shifted_by_zero),
@@ -28,18 +39,18 @@ def workarounds(analyses: Analyses) -> dict[ir.Node, Respelling]:
     return found
 
 
-def _of_float16(analyses: Analyses) -> list[ir.Node]:
+def _of_widened_types(analyses: Analyses) -> list[ir.Node]:
     return [
         node
         for graph, facts in analyses.facts.items()
         for node in graph
-        if facts.dtype(node.outputs[0]) == FLOAT16
+        if facts.dtype(node.outputs[0]) in HOST.widened
     ]
 
 
 def _widened(builder: Builder, node: ir.Node) -> ir.Value:
     inputs = (builder.cast(value, FLOAT) for value in operands(node))
-    return builder.cast(builder.op(node.op_type, *inputs), FLOAT16)
+    return builder.cast(builder.op(node.op_type, *inputs), HALF.dtype)
 
 
 def _is_root_of_bias(node: ir.Node) -> bool:
@@ -61,5 +72,4 @@ def _is_unshifted_norm(node: ir.Node) -> bool:
 
 def _shifted_by_zero(builder: Builder, node: ir.Node) -> ir.Value:
     value, gain = operands(node)
-    settings = {name: attribute(node, name) for name in node.attributes}
-    return builder.op(node.op_type, value, gain, builder.op("Sub", gain, gain), **settings)
+    return builder.op(node.op_type, value, gain, builder.op("Sub", gain, gain), **settings_of(node))

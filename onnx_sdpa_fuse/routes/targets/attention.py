@@ -28,9 +28,7 @@ class Attention(Target):
 
     def objections(self, block: Block, form: MaskForm, context: Context) -> list[str]:
         found = []
-        if context.opset > context.backend.newest_attention_opset:
-            found.append(f"it has no kernel at the model's opset {context.opset}")
-        elif objection := context.opset_objection(self.opset(form)):
+        if objection := context.opset_objection(self.opset(form)):
             found.append(objection)
         if form.window is not None:
             found.append("it has no sliding window")
@@ -44,10 +42,11 @@ class Attention(Target):
         return found
 
     def drawbacks(self, block: Block, form: MaskForm, context: Context) -> list[str]:
-        is_cpu = context.backend.is_onnxruntime and not context.backend.is_cuda
         is_masked = block.bias and (form.bias or form.causal)
         is_plain = not (is_masked or block.sink or block.cache or block.cap or block.is_grouped)
-        if not (is_cpu and is_plain) or sizes.at_most(block.queries, LONGEST_UNTILED):
+        if not (context.device.tiles_attention and is_plain) or sizes.at_most(
+            block.queries, LONGEST_UNTILED
+        ):
             return []
         if not sizes.at_most(2, block.batch * block.heads):
             return ["on the CPU, it gives each head of each row only one thread"]
@@ -62,7 +61,7 @@ class Attention(Target):
         folds = folds and form.offset in (None, block.past)
         if base.overflows_the_grid(block) or not context.backend.is_onnxruntime:
             return OperandChanges(repeats_heads=block.is_grouped)
-        if not context.backend.is_cuda:
+        if not context.device.chooses_kernels:
             return OperandChanges(folds_cache=folds)
         one_query = form.one_query or block.queries == 1
         # Many queries with a bias need padded keys to leave the slow kernel, which a past forbids.
@@ -71,7 +70,7 @@ class Attention(Target):
         return OperandChanges(
             folds_cache=folds,
             repeats_heads=block.is_grouped
-            and not (block.is_half or folds or one_query or block.has_fixed_cache),
+            and not (block.precision.is_narrow or folds or one_query or block.has_fixed_cache),
             stacks_groups=block.is_grouped and form.bias and one_query,
             pads_keys=form.bias and is_ragged and not (folds or one_query or context.is_decoding),
             pads_heads=base.has_odd_heads(block) and not (folds or one_query),
@@ -93,7 +92,7 @@ class Attention(Target):
             return Kernel.of("cudnn" if form.lengths and block.queries == 1 else "flash", "flash")
         is_grouped = block.is_grouped and not (changes.repeats_heads or changes.stacks_groups)
         slow = base.head_limit(block, changes, LARGEST_EFFICIENT_HEAD)
-        if is_grouped and not block.is_half:
+        if is_grouped and not block.precision.is_narrow:
             slow = base.FLOAT32_HINT
         if block.head_size != block.value_size and (is_grouped or changes.folds_cache):
             slow = limit

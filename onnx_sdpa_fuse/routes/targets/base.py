@@ -116,7 +116,7 @@ def head_limit(block: Block, changes: OperandChanges, largest: int) -> str:
 
 def flash_limit(block: Block, form: MaskForm, changes: OperandChanges) -> str:
     """What keeps flash attention from a block, whatever the operator."""
-    if not block.is_half or changes.widens:
+    if not block.precision.is_narrow or changes.widens:
         return FLOAT32_HINT
     if form.bias:
         return "flash attention takes no mask or bias"

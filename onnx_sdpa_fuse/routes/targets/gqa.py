@@ -43,7 +43,9 @@ class GroupQueryAttention(Target):
             found.append(limit)
         if block.sink and any(block.sink.view.varies_along(axis) for axis in (0, 2)):
             found.append("it takes one sink for each head")
-        if block.sink and block.is_half:  # In float32 it runs on the CPU, which keeps them.
+        if (
+            block.sink and block.precision.is_narrow
+        ):  # In float32 it runs on the CPU, which keeps them.
             found.append("without flash attention, as on a T4, it drops sinks")
         if base.overflows_the_grid(block):
             found.append(f"its kernels take at most {LARGEST_GRID:,} keys of so many channels")
@@ -165,5 +167,6 @@ def _angles(
 
 
 def _window(block: Block, form: MaskForm, context: Context) -> int | None:
-    avoids_cudnn = block.is_half and not context.is_steady and context.backend.has_feature(WINDOW)
+    avoids_cudnn = context.builds_plans(block) and not context.is_steady
+    avoids_cudnn = avoids_cudnn and context.backend.has_feature(WINDOW)
     return form.window or (_ENDLESS_WINDOW if avoids_cudnn else None)

@@ -1,7 +1,5 @@
 """com.microsoft MultiHeadAttention: any opset, and the fastest kernel for shapes that repeat."""
 
-import onnx_ir as ir
-
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import (
@@ -12,6 +10,7 @@ from onnx_sdpa_fuse.backends.kernels import (
     LONG_TENSORRT_HEADS,
     LONGEST_SHORT_TENSORRT,
     LONGEST_WITHOUT_SCALE,
+    MULTI_HEAD_FLASH,
     SHORT_TENSORRT_HEADS,
     SHORTEST_EFFICIENT,
     Kernel,
@@ -55,15 +54,16 @@ class MultiHeadAttention(Target):
         return found
 
     def drawbacks(self, block: Block, form: MaskForm, context: Context) -> list[str]:
-        if not context.backend.is_cuda:
-            return [] if block.is_half else _float32_drawbacks_on_the_cpu(block, form)
+        if context.device.tiles_attention:
+            return [] if block.precision.is_narrow else _float32_drawbacks_on_the_cpu(block, form)
         found = []
-        if block.is_half and not context.is_steady:
+        if context.builds_plans(block) and not context.is_steady:
             found.append(base.PLAN_COST)
         is_short = isinstance(block.queries, int) and block.queries < _MANY_QUERIES
         if block.is_grouped and (is_short or block.cache or block.has_fixed_cache):
             found.append("it needs grouped heads repeated")
-        if form.bias and isinstance(block.queries, int) and not is_aligned(block.queries):
+        needs_alignment = isinstance(block.queries, int) or not context.device.planned
+        if form.bias and needs_alignment and not is_aligned(block.queries):
             found.append(f"without cuDNN, a bias needs a multiple of {ALIGNMENT} queries")
         if form.bias and sizes.at_most(block.keys, _SMALL_WINDOW):
             found.append("with a bias on so few keys, it takes three times as long")
@@ -86,7 +86,7 @@ class MultiHeadAttention(Target):
             expands_bias=not is_full,
             repeats_heads=block.is_grouped,
             pads_keys=pads_keys,
-            pads_heads=context.backend.is_cuda
+            pads_heads=context.device.chooses_kernels
             and base.has_odd_heads(block)
             and not (folds and is_full),
             widens=block.has_wide_scores and form.bias,
@@ -97,7 +97,7 @@ class MultiHeadAttention(Target):
     ) -> Kernel:
         older, limit = _without_cudnn(block, form, changes)
         kernel = Kernel.of(older, older, limit)
-        is_half = block.is_half and not changes.widens
+        is_half = block.precision.is_narrow and not changes.widens
         if is_half and not base.head_limit(block, changes, LARGEST_FLASH_HEAD):
             kernel = Kernel.of("cudnn", older, limit if older == "math" else "")
         is_tensorrt = self._suits_tensorrt(block, form, changes)
@@ -144,7 +144,7 @@ def _float32_drawbacks_on_the_cpu(block: Block, form: MaskForm) -> list[str]:
 
 
 def _is_plain_float16(block: Block, form: MaskForm) -> bool:
-    return block.dtype == ir.DataType.FLOAT16 and not (form.bias or form.causal)
+    return block.precision in MULTI_HEAD_FLASH and not (form.bias or form.causal)
 
 
 def _may_ignore_scale(block: Block, form: MaskForm) -> bool:
@@ -166,7 +166,7 @@ def _can_fold(block: Block) -> bool:
 
 
 def _without_cudnn(block: Block, form: MaskForm, changes: OperandChanges) -> tuple[KernelName, str]:
-    is_float16 = block.dtype == ir.DataType.FLOAT16 and not changes.widens
+    is_float16 = block.precision in MULTI_HEAD_FLASH and not changes.widens
     limit = base.flash_limit(block, form, changes)
     if is_float16 and not limit:
         return "flash", ""
@@ -175,7 +175,7 @@ def _without_cudnn(block: Block, form: MaskForm, changes: OperandChanges) -> tup
     lengths = block.queries, block.keys
     if not is_float16 and not any(sizes.at_most(SHORTEST_EFFICIENT, each) for each in lengths):
         return "math", f"only float16 runs fused below {SHORTEST_EFFICIENT} tokens"
-    unit = ALIGNMENT * (1 if block.is_half and not changes.widens else 2)
+    unit = ALIGNMENT * (1 if block.precision.is_narrow and not changes.widens else 2)
     if form.bias and not (changes.pads_tokens or sizes.is_multiple(block.queries, unit)):
         return "math", f"with a bias, only multiples of {unit} queries run memory-efficient"
     return "memory-efficient", limit

@@ -1,7 +1,5 @@
 """com.microsoft Attention: MultiHeadAttention's kernels behind one packed projection."""
 
-import onnx_ir as ir
-
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import SHORTEST_PACKED_FLASH, Kernel, is_aligned
@@ -28,8 +26,10 @@ class ProjectingAttention(MultiHeadAttention):
             found.append("it needs query, key and value straight from linear layers on one tensor")
         if any(layer.encoding for layer in block.projections):
             found.append("it takes no quantised weights")
-        if block.dtype != ir.DataType.FLOAT16 or block.has_wide_scores:
-            found.append("packing is measured to pay only in float16")
+        if drawback := context.backend.drawback(self.operator, block.dtype):
+            found.append(drawback)
+        elif block.has_wide_scores:
+            found.append("it cannot run in float32, as the scores need")
         if base.has_odd_heads(block):
             found.append("it cannot pad an odd head size")
         return found + super().objections(block, form, context)

@@ -50,7 +50,7 @@ def test_varying_lengths_never_build_cudnn_plans(entry):
 def test_opset_limit_forces_mha_and_the_report_gives_the_way_out():
     report = analyze(to_float16(rule("split_heads", WITH_POOL)))
     assert (report.fused[0].operator, report.opset_after) == (MHA, 18)
-    assert "MaxPool 'y' has no CUDA kernel" in report.fused[0].objections["Attention"][0]
+    assert "MaxPool 'y' has no kernel on CUDA" in report.fused[0].objections["Attention"][0]
     assert "sdpa_kernel=19" in report.notes[0]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
-from onnx_sdpa_fuse.check.running.sessions import CUDA
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from tests import support
 from tests.support import assert_close, count, runnable, session, with_equivalents
 

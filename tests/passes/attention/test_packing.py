@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa
-from onnx_sdpa_fuse.check.running.sessions import CUDA
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from onnx_sdpa_fuse.check.timing.kernels import observe
 from onnx_sdpa_fuse.routes import dispatch
 from tests import support

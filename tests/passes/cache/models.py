@@ -3,10 +3,10 @@
 import numpy as np
 import onnxruntime as ort
 
-from onnx_sdpa_fuse.check.running.sessions import CPU, CUDA
+from onnx_sdpa_fuse.backends.devices.providers import CUDA, HOST
 from tests import support
 
-DEVICES = {CPU: "cpu", CUDA: "cuda"}
+DEVICES = {HOST: "cpu", CUDA: "cuda"}
 _TYPES = {f"tensor({name})": name for name in ("int64", "int32", "bool", "float16")}
 _TYPES["tensor(float)"] = "float32"
 _LAYER = """
@@ -64,7 +64,7 @@ def decoder(*replacements):
 class Loop:
     """With a `capacity`, each past and its present are one buffer."""
 
-    def __init__(self, model, batch, capacity=None, others=(), provider=CPU):
+    def __init__(self, model, batch, capacity=None, others=(), provider=HOST):
         """`others` are inputs that stay the same, such as an encoder's keys."""
         self._session, self._device = support.session(model, provider), DEVICES[provider]
         self._capacity, self._others = capacity, dict(others)

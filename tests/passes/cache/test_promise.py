@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
-from onnx_sdpa_fuse.check.running.sessions import CPU
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from tests.passes.cache.generator import case_of, decoder_of, encoder_feed
 from tests.passes.cache.models import Loop
 from tests.support import PROVIDER, assert_close, runnable
@@ -49,7 +49,7 @@ def test_each_call_gives_the_original_logits(seed):
     growing = Loop(model, batch, others=others)
     fused = runnable(fuse_sdpa(model, **case.options))
     is_half = case.options.get("device") != "cpu" and {"fast", "float16"} & set(case.options)
-    shared = Loop(fused, batch, case.options["shared_cache"], others, PROVIDER if is_half else CPU)
+    shared = Loop(fused, batch, case.options["shared_cache"], others, PROVIDER if is_half else HOST)
     is_broken = False
     for call in case.calls:
         is_broken = (is_broken and call.past > 0) or is_ambiguous(case, call)

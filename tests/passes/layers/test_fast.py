@@ -3,7 +3,7 @@
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
-from onnx_sdpa_fuse.check.running.sessions import CUDA
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from tests import support
 from tests.rule_book import SIZES, entries_of
 from tests.support import assert_close, count, feed_for, rule, runnable, session, with_equivalents

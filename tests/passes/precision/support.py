@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import FuseSdpaPass, verify
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
-from onnx_sdpa_fuse.check.running.sessions import CPU
 from tests.support import nodes, session
 
 
@@ -50,6 +50,6 @@ def cast_pairs(model):
 def error_in_true_float16(model, half, feed, scratch):
     """The largest error of the first output, as a share of its largest value."""
     want = session(model, optimise=False).run(None, feed)[0]
-    outputs = TrueFloat16.of(ir.from_proto(half), CPU, scratch).run(feed)
+    outputs = TrueFloat16.of(ir.from_proto(half), HOST, scratch).run(feed)
     got = outputs[model.graph.output[0].name]
     return np.abs(got - want).max() / np.abs(want).max()

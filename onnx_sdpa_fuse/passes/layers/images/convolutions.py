@@ -8,7 +8,6 @@ from onnx_sdpa_fuse.graph import images
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.computed import will_be_stored
 from onnx_sdpa_fuse.graph.queries import attribute, operand, optional_input
-from onnx_sdpa_fuse.graph.tensors import FLOAT16
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 
 _TITLE = "channels-last convolution"
@@ -19,7 +18,7 @@ def _convolution(site: Site) -> Match | None:
     """Only images gain. A convolution along one axis is as fast with its channels first."""
     facts, conv = site.facts, site.node
     source, weights, bias = operand(conv), operand(conv, 1), optional_input(conv, 2)
-    if facts.dtype(source) != FLOAT16 or facts.rank(weights) != 4:
+    if facts.rank(weights) != 4 or not site.gains_from(operators.NHWC_CONV):
         return None
     width, channels, *kernel = facts.shape(weights)
     settings = _settings(conv)
@@ -66,4 +65,4 @@ def _settings(conv: ir.Node) -> dict[str, object]:
     }
 
 
-RULES = [Rule(_TITLE, ("Conv",), _convolution)]
+RULES = [Rule(_TITLE, ("Conv",), _convolution, emits=(operators.NHWC_CONV,))]

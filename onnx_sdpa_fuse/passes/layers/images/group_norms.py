@@ -21,14 +21,14 @@ from onnx_sdpa_fuse.graph.queries import (
     produced_by,
     readers,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16
+from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
+from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
 _TITLE = "group norm"
-_QUICK_GELU = "com.microsoft.QuickGelu"
 # Each thread of the kernel takes two channels of one group, and a block holds whole groups.
 _CHANNELS_OF_A_THREAD, _MOST_CHANNELS_OF_A_GROUP = 2, 512
 # Before this opset, GroupNormalization has one gain for each group, not for each channel.
@@ -78,8 +78,8 @@ def _written_out(site: Site) -> Match | None:
     normed, gain = _by_channel(scaled, "Mul", facts)
     if (norm := _norm_behind(normed, facts)) is None:
         return None
-    if (source := cast_source(norm.source, FLOAT16, facts.dtype)) is None:
-        raise UnprovenError("its input is not in float16")
+    narrow = (cast_source(norm.source, each, facts.dtype) for each in NARROW_TYPES)
+    source = next(filter(None, narrow), norm.source)
     _check_fits_the_kernel(norm, facts)
     dtype, rank = facts.dtype(norm.source) or FLOAT, facts.rank(source)
 
@@ -103,7 +103,14 @@ def _written_out(site: Site) -> Match | None:
         return [result if source is norm.source else builder.cast(result, dtype)]
 
     steps = [each for each in (scaled, normed) if each is not site.result]
-    return Match(_TITLE, operators.GROUP_NORM, [site.result], emit, [*steps, *norm.passed[:1]])
+    return Match(
+        _TITLE,
+        operators.GROUP_NORM,
+        [site.result],
+        emit,
+        [*steps, *norm.passed[:1]],
+        dtype=facts.dtype(source),
+    )
 
 
 def _check_fits_the_kernel(norm: _Norm, facts: Facts) -> None:
@@ -197,7 +204,7 @@ def _silu_after(value: ir.Value) -> ir.Node | None:
     if not is_private(value):
         return None
     (node,) = readers(value)
-    is_silu = kind(node) == _QUICK_GELU and attribute(node, "alpha") == 1
+    is_silu = kind(node) == operators.QUICK_GELU and attribute(node, "alpha") == 1
     return node if is_silu and node.graph is value.graph else None
 
 
@@ -206,5 +213,7 @@ def _total_bias(builder: Builder, found: list[Biased]) -> ir.Value | None:
     return builder.op("Add", *biases) if len(biases) == 2 else next(iter(biases), None)
 
 
-WRITTEN_OUT = [Rule(_TITLE, ("Add", "Mul", "Reshape", "GroupNormalization"), _written_out)]
-WITH_NEIGHBOURS = [Rule("", (operators.GROUP_NORM,), _with_neighbours)]
+_ENDS = ("Add", "Mul", "Reshape", "GroupNormalization")
+_EMITS = (operators.GROUP_NORM, operators.SKIP_GROUP_NORM)
+WRITTEN_OUT = [Rule(_TITLE, _ENDS, _written_out, _EMITS)]
+WITH_NEIGHBOURS = [Rule("", (operators.GROUP_NORM,), _with_neighbours, _EMITS)]

@@ -10,7 +10,8 @@ from onnx_sdpa_fuse.backends.kernels import is_aligned
 from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts, fresh
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import attribute, operand, optional_input, settings_of
-from onnx_sdpa_fuse.graph.tensors import FLOAT, FLOAT16, stored_array
+from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_array
+from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
 _SCALES, _SIZES = 2, 3
@@ -24,7 +25,11 @@ _SURELY_GROWING = 1.5
 
 def can_resize(node: ir.Node, facts: Facts) -> bool:
     before, after = facts.shape(operand(node)), facts.shape(node.outputs[0])
-    if len(before) != 4 or before[:2] != after[:2] or facts.dtype(operand(node)) != FLOAT16:
+    if (
+        len(before) != 4
+        or before[:2] != after[:2]
+        or facts.dtype(operand(node)) not in NARROW_TYPES
+    ):
         return False
     channels = before[1]
     return (
@@ -53,8 +58,9 @@ def _scales_change_their_axes(node: ir.Node, facts: Facts) -> bool:
 def resized(builder: Builder, node: ir.Node, image: ir.Value, facts: Facts) -> ir.Value:
     """Return the result of `node` for `image`. Both have their channels last."""
     batch, channels, height, width = facts.shape(operand(node))
-    down = _matrix(builder, node, _HEIGHT, height)
-    across = _matrix(builder, node, _WIDTH, width)
+    dtype = facts.dtype(operand(node)) or FLOAT
+    down = _matrix(builder, node, _HEIGHT, height, dtype)
+    across = _matrix(builder, node, _WIDTH, width, dtype)
     new_height, new_width = (
         size if isinstance(size, int) else fresh(matrix, 0)
         for size, matrix in zip(facts.shape(node.outputs[0])[2:], (down, across), strict=True)
@@ -70,7 +76,7 @@ def resized(builder: Builder, node: ir.Node, image: ir.Value, facts: Facts) -> i
     )
 
 
-def _matrix(builder: Builder, node: ir.Node, axis: int, size: Size) -> ir.Value:
+def _matrix(builder: Builder, node: ir.Node, axis: int, size: Size, dtype: ir.DataType) -> ir.Value:
     """Return [new size, size]: the share of each old pixel in each new one, along `axis`."""
     places = builder.range(size)
     is_diagonal = builder.op("Equal", builder.reshape(places, (size,), (1, 1, size, 1)), places)
@@ -84,4 +90,4 @@ def _matrix(builder: Builder, node: ir.Node, axis: int, size: Size) -> ir.Value:
     own = builder.slice(wanted, 0, axis, axis + 1)
     inputs[at] = builder.op("Concat", before, own, after, axis=0)
     shares = builder.op("Resize", *inputs, **settings_of(node))
-    return builder.cast(builder.op("Flatten", shares, axis=3), FLOAT16)
+    return builder.cast(builder.op("Flatten", shares, axis=3), dtype)

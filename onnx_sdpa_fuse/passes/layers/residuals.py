@@ -1,4 +1,4 @@
-"""Biases that operators of CUDA alone can add on their way."""
+"""Biases that an operator of GPUs alone can add on their way."""
 
 import onnx_ir as ir
 
@@ -6,7 +6,6 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import operands
-from onnx_sdpa_fuse.graph.tensors import FLOAT16
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
@@ -22,7 +21,7 @@ def _of_rank_3(shape: Shape) -> Shape:
 
 def _residual_with_bias(site: Site) -> Match | None:
     facts, shape = site.facts, site.facts.shape(site.result)
-    if facts.dtype(site.result) != FLOAT16 or len(shape) < 3:
+    if len(shape) < 3:
         return None
     x, skip = sorted(operands(site.node), key=lambda each: bias_before(each, facts) is None)
     biased, width = bias_before(x, facts), shape[-1]
@@ -41,4 +40,4 @@ def _residual_with_bias(site: Site) -> Match | None:
     return Match("residual with its bias", operators.BIAS_ADD, [site.result, biased.after], emit)
 
 
-RULES = [Rule("residual with its bias", ("Add",), _residual_with_bias)]
+RULES = [Rule("residual with its bias", ("Add",), _residual_with_bias, emits=(operators.BIAS_ADD,))]

@@ -1,0 +1,93 @@
+"""The fields of a device's record. Each trait is named for its cause, and is off by default."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.kernel_table import KernelTable
+from onnx_sdpa_fuse.precisions import PRECISIONS, Precision
+
+# A sentence for each pair of an operator and a precision.
+Reasons: TypeAlias = Mapping[tuple[str, Precision], str]
+
+
+def reasons(sentence: str, operators: Iterable[str], *precisions: Precision) -> Reasons:
+    """Return `sentence` for each of `operators`, in the given precisions or else in all."""
+    pairs = itertools.product(operators, precisions or PRECISIONS.values())
+    return dict.fromkeys(pairs, sentence)
+
+
+@dataclass(frozen=True, eq=False)
+class Provider:
+    """An execution provider of onnxruntime: its kernels, and how the checks run on it."""
+
+    name: str
+    title: str  # As it stands in a sentence.
+    kernels: KernelTable
+    extra: str  # Of this package, which installs it.
+    memory: str  # What onnxruntime calls the place of its tensors.
+    # A program whose presence shows that this machine has such a device.
+    telltale: str | None = None
+    # It computes these in float32, between casts of its own, wherever it has no kernel for them.
+    widened: frozenset[ir.DataType] = frozenset()
+    # Its options: to compute without shortcuts, to measure memory, and to replay captured runs.
+    exact_options: Mapping[str, object] = field(default_factory=dict)
+    timing_options: Mapping[str, object] = field(default_factory=dict)
+    capture_options: Mapping[str, object] = field(default_factory=dict)
+    # Returns the MiB of its memory that are in use.
+    used_mib: Callable[[], int] | None = None
+    timed_batch: tuple[int, int] = (1, 128)  # The rows and tokens that keep it busy.
+
+    def __eq__(self, other: object) -> bool:
+        """By name, so that it stays the same in another process."""
+        return isinstance(other, Provider) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def runs(
+        self, operator: str, dtype: ir.DataType | None = None, opset: int | None = None
+    ) -> bool:
+        is_widened = dtype in self.widened and self.kernels.has(operator, ir.DataType.FLOAT, opset)
+        return is_widened or self.kernels.has(operator, dtype, opset)
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    name: str
+    title: str  # As it stands in a sentence.
+    provider: Provider
+    attention: tuple[str, ...]  # Its attention operators, the fastest first.
+    # Other providers from which no node of a result may lose its kernel to a higher opset.
+    also_runs_on: tuple[Provider, ...] = ()
+    # What the kernel table cannot tell: kernels that fail or are wrong, and slow ones.
+    faults: Reasons = field(default_factory=dict)
+    slow: Reasons = field(default_factory=dict)
+    # The features of `releases.py` that it lacks in every release.
+    lacks: frozenset[str] = frozenset()
+    fast_precision: Precision | None = None  # What `--fast` converts to.
+
+    # Whether an attention operator with a drawback is still better than no fusion.
+    always_gains: bool = True
+    # Whether the host must wait for the device before an `If` or a `Loop` can read a tensor.
+    guard_waits: bool = False
+    # Whether each bias is a kernel of its own, which reads and writes the whole tensor.
+    bias_costs_a_pass: bool = False
+    # Whether `bias + x` is slower than `x + bias`.
+    minds_operand_order: bool = False
+    # Whether its models are often quantised to int8 later, which uneven weights would spoil.
+    favours_int8: bool = False
+
+    # Whether attention runs on the kernels of `kernels.py`, which sizes and masks choose between.
+    chooses_kernels: bool = False
+    # Whether MultiHeadAttention works in tiles where it has no mask, and the others never do.
+    tiles_attention: bool = False
+    # The precisions in which cuDNN runs attention, after building a plan for each new shape.
+    planned: frozenset[Precision] = frozenset()
+    # The precisions in which RotaryEmbedding is faster on fewer, wider heads.
+    rotates_by_head: frozenset[Precision] = frozenset()
+    # Whether GroupQueryAttention copies all of a shared cache for each head of a group.
+    repeats_whole_cache: bool = False

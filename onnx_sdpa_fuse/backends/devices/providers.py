@@ -1,0 +1,41 @@
+"""The execution providers. Several devices may share one."""
+
+import ctypes
+import sys
+
+from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.kernel_table import KernelTable
+from onnx_sdpa_fuse.precisions import HALF
+
+
+def _cuda_mib() -> int:
+    """Of the GPU on which this thread has run a session, by all its users."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    return (total.value - free.value) // 2**20
+
+
+# Every machine has it, and it runs the nodes for which another provider has no kernel.
+HOST = Provider(
+    name="CPUExecutionProvider",
+    title="the CPU",
+    kernels=KernelTable("cpu"),
+    extra="cpu",
+    memory="cpu",
+    widened=frozenset({HALF.dtype}),
+)
+CUDA = Provider(
+    name="CUDAExecutionProvider",
+    title="CUDA",
+    kernels=KernelTable("cuda"),
+    extra="gpu",
+    memory="cuda",
+    telltale="nvidia-smi",
+    exact_options={"use_tf32": 0},
+    # An arena that grows by just what is asked for, so that its size is the peak of the need.
+    timing_options={"arena_extend_strategy": "kSameAsRequested"},
+    capture_options={"enable_cuda_graph": 1},
+    used_mib=_cuda_mib,
+    timed_batch=(8, 512),
+)

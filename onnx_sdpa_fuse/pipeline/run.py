@@ -1,0 +1,143 @@
+"""Run the stages. Each is decided, then committed, and all feed one report."""
+
+import contextlib
+import functools
+import gc
+import logging
+from collections.abc import Iterator
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends import releases
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.backends.host import only_stores_scarce_types
+from onnx_sdpa_fuse.check.equivalents import missing_operators
+from onnx_sdpa_fuse.errors import FuseError
+from onnx_sdpa_fuse.graph import queries, validation
+from onnx_sdpa_fuse.graph.copies import copy_of, restore
+from onnx_sdpa_fuse.graph.queries import opset_of
+from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.pipeline.table import STAGES
+from onnx_sdpa_fuse.report.data import (
+    Conversion,
+    Declined,
+    Detail,
+    FusedBlock,
+    Kept,
+    NearMiss,
+    NextStep,
+    NoEffect,
+    Rewrite,
+    Unfused,
+)
+from onnx_sdpa_fuse.report.report import Report
+from onnx_sdpa_fuse.report.stamp import stamp
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal, commit
+from onnx_sdpa_fuse.symbolic import sizes
+
+logger = logging.getLogger(__name__)
+_Entry = TypeVar("_Entry")
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A graph is many small objects that stay alive. Scanning them again takes a sixth of a run."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        sizes.forget_proofs()
+        if was_enabled:
+            gc.enable()
+
+
+def run_stages(model: ir.Model, options: Options) -> tuple[Report, bool]:
+    """Rewrite `model` in place. Returns the report, and whether the model changed."""
+    analyses = Analyses(model, options)
+    validation.validate(model)
+    validation.sort(model.graph)
+    analyses.must_stay_on_the_host = analyses.backend.is_onnxruntime and only_stores_scarce_types(
+        model
+    )
+    with _without_garbage_collection():
+        proposals, result = _commit_all(analyses)
+        report = _report(analyses, result, proposals)
+    if is_changed := any(each.emit for each in proposals):
+        stamp(model, options)
+    logger.debug("%s", report)
+    return report, is_changed
+
+
+def _commit_all(analyses: Analyses) -> tuple[list[Proposal], Analyses]:
+    """Return the proposals that stand, and the analyses of the result.
+
+    The model is put back after an error, or mere preparation.
+    """
+    model, options = analyses.model, analyses.options
+    may_fail = options.float16 or options.fast or options.shared_cache or analyses.backend.release
+    proposals: list[Proposal] = []
+    backup = None
+    holds = functools.cache(lambda condition: condition(analyses))
+    try:
+        for stage in STAGES:
+            proposal = stage.decide(analyses) if holds(stage.when) else Proposal()
+            proposals.append(proposal)
+            if proposal.emit and (proposal.only_prepares or may_fail) and backup is None:
+                backup = copy_of(model)
+            analyses = commit(analyses, proposal)
+    except FuseError:
+        if backup is not None:
+            restore(model, backup)
+        raise
+    if any(each.emit and not each.only_prepares for each in proposals):
+        _check_result(model)
+        return proposals, analyses
+    if backup is not None:
+        restore(model, backup)
+    standing = [_near_misses_of(each) if each.only_prepares else each for each in proposals]
+    return standing, analyses if backup is None else Analyses(model, options)
+
+
+def _near_misses_of(undone: Proposal) -> Proposal:
+    return Proposal([each for each in undone.findings if isinstance(each, NearMiss)])
+
+
+def _check_result(model: ir.Model) -> None:
+    try:
+        validation.validate(model)
+    except FuseError as error:
+        raise FuseError(f"a bug in this tool spoiled the result: {error}") from error
+
+
+def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Report:
+    def entries(of_type: type[_Entry]) -> tuple[_Entry, ...]:
+        findings = (each for proposal in proposals for each in proposal.findings)
+        return tuple(each for each in findings if type(each) is of_type)
+
+    model = before.model
+    features = [feature for proposal in proposals for feature in proposal.features]
+    is_rewritten = any((entries(FusedBlock), entries(Rewrite)))
+    names = {block.name for block in entries(FusedBlock)}  # Later passes see their nodes.
+    return Report(
+        fused=entries(FusedBlock),
+        unfused=entries(Unfused),
+        kept=tuple(each for each in entries(Kept) if each.name.rpartition("/")[0] not in names),
+        opset_before=before.opset,
+        opset_after=opset_of(model),
+        oldest_onnxruntime=str(max(releases.needs(model, features).values()))
+        if is_rewritten
+        else None,
+        notes=tuple(dict.fromkeys((*entries(str), *entries(NoEffect), *entries(Detail)))),
+        next_step=next(iter(entries(NextStep)), None),
+        cuda_operators=tuple(missing_operators(model, HOST)),
+        rewrites=entries(Rewrite),
+        declined=entries(Declined),
+        near_misses=entries(NearMiss),
+        float16=next(iter(entries(Conversion)), None),
+        cuda_graph_blocker=after.capture_blocker(after.backend.checked_on),
+        options=before.options.chosen(),
+        domains=tuple(sorted({node.domain or "ai.onnx" for node in queries.all_nodes(model)})),
+    )

@@ -1,0 +1,99 @@
+"""Every stage, in its order. A test holds that order against what each must follow."""
+
+import functools
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.check.calibration.ranges import Ranges
+from onnx_sdpa_fuse.passes import expose
+from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
+from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
+from onnx_sdpa_fuse.passes.feeders import stages as feeders
+from onnx_sdpa_fuse.passes.layers import stages as layers
+from onnx_sdpa_fuse.passes.layers.images import stages as images
+from onnx_sdpa_fuse.passes.layers.images.sinking import sink_transposes
+from onnx_sdpa_fuse.passes.padding.skip import skip_padding
+from onnx_sdpa_fuse.passes.plain.types import declare_types
+from onnx_sdpa_fuse.passes.plain.weights import store_weights
+from onnx_sdpa_fuse.passes.precision.convert import convert_to_float16, has_layers_to_convert
+from onnx_sdpa_fuse.passes.respelling import respell_softmax
+from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
+from onnx_sdpa_fuse.passes.runtime.presents import free_unread_presents
+from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
+from onnx_sdpa_fuse.passes.runtime.widening import widen_for_the_host
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.stages import Stage
+
+
+def _layers(now: Analyses) -> bool:
+    return now.options.fuses_layers
+
+
+def _shares(now: Analyses) -> bool:
+    return bool(now.options.shared_cache)
+
+
+def _layers_or_shares(now: Analyses) -> bool:
+    return _layers(now) or _shares(now)
+
+
+def _converts(now: Analyses) -> bool:
+    return now.options.float16 or (now.options.fast and bool(now.backend.device.fast_precision))
+
+
+def _moves_biases(now: Analyses) -> bool:
+    return now.options.fast and now.backend.device.bias_costs_a_pass
+
+
+def _puts_channels_last(now: Analyses) -> bool:
+    can = now.options.fast and not now.backend.objection(operators.NHWC_CONV)
+    return can and not now.has_joined_layers and images.has_images(now.model)
+
+
+def _layers_will_convert(now: Analyses) -> bool:
+    return _converts(now) and has_layers_to_convert(now)
+
+
+_convert = functools.partial(convert_to_float16, calibrate=Ranges)
+
+STAGES = (
+    Stage("inline", expose.inline_functions),
+    Stage("spell out SDPA", expose.spell_out_sdpa, after=("inline",)),
+    Stage("respell Softmax", respell_softmax, after=("inline",)),
+    Stage("respell repeats", feeders.respell_repeats, after=("respell Softmax",)),
+    Stage("idle nodes", layers.drop_idle_nodes, _layers),
+    Stage("idioms", layers.fuse_idioms, _layers, after=("idle nodes",)),
+    Stage("biases in weights", layers.rearrange_weights, _moves_biases, after=("idioms",)),
+    Stage("prepare conversion", layers.before_float16, _layers_will_convert),
+    Stage("store wide weights", store_weights, _converts, after=("biases in weights",)),
+    Stage("convert", _convert, _converts, after=("prepare conversion", "store wide weights")),
+    Stage("channels last", images.convolutions_and_norms, _puts_channels_last, after=("convert",)),
+    Stage("sink transposes", sink_transposes, _puts_channels_last, ("channels last",)),
+    Stage("cancel transposes", images.cancel_transposes, _puts_channels_last, ("sink transposes",)),
+    Stage("free transposes", images.free_transposes, _puts_channels_last, ("cancel transposes",)),
+    Stage("join group norms", images.join_group_norms, _puts_channels_last, ("cancel transposes",)),
+    Stage("feeders", feeders.fuse_feeders, after=("convert", "respell repeats")),
+    Stage("tidy feeders", feeders.tidy_feeders, after=("feeders",)),
+    Stage("join projections", feeders.join_projections, _layers_or_shares, ("tidy feeders",)),
+    Stage("join neighbours", layers.join_neighbours, _layers, after=("idioms", "convert")),
+    Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
+    Stage("count positions", count_positions_from_the_past, _shares),
+    Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),
+    Stage("attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache")),
+    # The new positions of a shared cache have shapes that prove more.
+    Stage(
+        "join again",
+        layers.join_neighbours,
+        lambda now: _layers(now) and _shares(now),
+        ("share cache",),
+    ),
+    Stage("biases and gates", layers.join_biases_and_gates, _moves_biases, after=("attention",)),
+    Stage("fold shapes", layers.fold_shapes, _layers_or_shares, after=("biases and gates",)),
+    Stage(
+        "free presents", free_unread_presents, lambda now: now.takes_head_norms, ("fold shapes",)
+    ),
+    Stage("widen", widen_for_the_host, lambda now: now.must_stay_on_the_host, ("attention",)),
+    Stage("part products", part_transposed_products, after=("attention",)),
+    Stage("declare types", declare_types, after=("widen",)),
+    Stage("store weights", store_weights, after=("biases and gates",)),
+    Stage("fit the runtime", fit_runtime, after=("store weights",)),
+)

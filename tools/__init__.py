@@ -1,0 +1,1 @@
+"""Scripts for maintainers. They write files that are committed."""
