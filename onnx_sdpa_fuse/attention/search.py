@@ -1,7 +1,7 @@
 """Every candidate for attention in a model, matched."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import onnx_ir as ir
 
@@ -15,7 +15,7 @@ from onnx_sdpa_fuse.attention.match.surroundings import lies_between_products
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import is_emitted, kind
+from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.refusals import Refusal, unproven
 from onnx_sdpa_fuse.operators import MULTI_HEAD, STANDARD_ATTENTION
 
@@ -24,13 +24,16 @@ _CANDIDATES = operators.SOFTMAXES | operators.ATTENTIONS | {*_OTHER_SOFTMAXES}
 _OLDEST_OPSET = 11
 
 
-def search(facts: dict[ir.Graph, Facts]) -> Iterator[tuple[ir.Node, list[Block] | Refusal]]:
+def search(
+    facts: dict[ir.Graph, Facts], settled: Container[ir.Node] = ()
+) -> Iterator[tuple[ir.Node, list[Block] | Refusal]]:
+    """`settled` are the fused nodes that an earlier run has chosen."""
     for graph, known in facts.items():
         masks = Masks(known)
         for node in graph:
             if kind(node) in _CANDIDATES:
                 try:
-                    found = _match(node, known, masks)
+                    found = _match(node, known, masks, is_settled=node in settled)
                     yield node, [_completed(each, known, masks) for each in found]
                 except Refusal as refusal:
                     yield node, refusal
@@ -38,7 +41,7 @@ def search(facts: dict[ir.Graph, Facts]) -> Iterator[tuple[ir.Node, list[Block] 
                     yield node, unproven(node, error)
 
 
-def _match(node: ir.Node, facts: Facts, masks: Masks) -> list[Block]:
+def _match(node: ir.Node, facts: Facts, masks: Masks, *, is_settled: bool) -> list[Block]:
     if not facts.is_live(node):
         raise NotAttention(node, "No output of the model depends on it.")
     if kind(node) == "LogSoftmax":
@@ -52,7 +55,7 @@ def _match(node: ir.Node, facts: Facts, masks: Masks) -> list[Block]:
         )
     if kind(node) == "Softmax":
         return match_softmax(node, facts, masks)
-    if is_emitted(node):
+    if is_settled:
         raise Refusal(node, "This tool emitted it. For other options, fuse the original model.")
     if kind(node) not in (STANDARD_ATTENTION, MULTI_HEAD):
         raise Refusal(node, "It is a fused operator already, and no faster form of it is known.")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -18,7 +18,6 @@ from onnx_sdpa_fuse.graph.queries import (
     graph_of,
     input_with_role,
     inputs_with_role,
-    is_emitted,
     kind,
     operand,
     operands,
@@ -33,6 +32,16 @@ from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
 Equivalent: TypeAlias = Callable[[Builder, ir.Node], Sequence[ir.Value]]
+
+
+class _Form(NamedTuple):
+    """An equivalent, and the nodes that it is right for: those like the ones this tool emits."""
+
+    equivalent: Equivalent
+    inputs: tuple[int, ...]  # How many may be given.
+    attributes: str = ""  # Those that it reads.
+
+
 _HIDDEN = -1e30
 _RMS_NORM = "SimplifiedLayerNormalization"  # onnxruntime has it at any opset.
 
@@ -47,7 +56,7 @@ def missing_operators(model: ir.Model, provider: Provider) -> list[str]:
 def replace_missing_operators(model: ir.Model, provider: Provider) -> None:
     edit = Edit(model, opset_of(model))
     for node in queries.all_nodes(model):
-        if (equivalent := _equivalent(node, provider)) and is_emitted(node):
+        if equivalent := _equivalent(node, provider):
             results = equivalent(edit.builder(graph_of(node)), node)
             for old, new in zip(node.outputs, results, strict=False):
                 edit.replace(old, new)
@@ -56,8 +65,15 @@ def replace_missing_operators(model: ir.Model, provider: Provider) -> None:
 
 def _equivalent(node: ir.Node, provider: Provider) -> Equivalent | None:
     if kind(node) == operators.GROUP_QUERY and input_with_role(node, "query_gain"):
-        return _with_feeders_outside if provider == HOST else None
-    return None if provider.runs(kind(node)) else EQUIVALENTS.get(kind(node))
+        has_epsilons = node.attributes.keys() >= set(operators.HEAD_NORM_EPSILONS)
+        return _with_feeders_outside if provider == HOST and has_epsilons else None
+    if kind(node) not in EQUIVALENTS or provider.runs(kind(node)):
+        return None
+    form = EQUIVALENTS[kind(node)]
+    fits = len(operands(node)) in form.inputs and node.attributes.keys() <= set(
+        form.attributes.split()
+    )
+    return form.equivalent if fits else None
 
 
 def _with_feeders_outside(builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
@@ -211,13 +227,13 @@ def _swiglu(builder: Builder, node: ir.Node) -> list[ir.Value]:
     return [builder.op("Mul", builder.call(operators.QUICK_GELU, gate, alpha=alpha), up)]
 
 
-EQUIVALENTS: dict[str, Equivalent] = {
-    operators.PACKED_MULTI_HEAD: _packed_attention,
-    operators.PAGED_ATTENTION: _paged_attention,
-    operators.NHWC_CONV: _convolution,
-    operators.GROUP_NORM: _group_norm,
-    operators.SKIP_GROUP_NORM: _group_norm,
-    operators.BIAS_ADD: _bias_add,
-    operators.BIAS_SPLIT_GELU: _bias_split_gelu,
-    operators.SWIGLU: _swiglu,
+EQUIVALENTS = {
+    operators.PACKED_MULTI_HEAD: _Form(_packed_attention, (5, 6), "num_heads scale"),
+    operators.PAGED_ATTENTION: _Form(_paged_attention, (9,), "num_heads kv_num_heads scale"),
+    operators.NHWC_CONV: _Form(_convolution, (2,), "kernel_shape group strides dilations pads"),
+    operators.GROUP_NORM: _Form(_group_norm, (3,), "groups activation epsilon"),
+    operators.SKIP_GROUP_NORM: _Form(_group_norm, (4, 5), "groups activation epsilon"),
+    operators.BIAS_ADD: _Form(_bias_add, (3,)),
+    operators.BIAS_SPLIT_GELU: _Form(_bias_split_gelu, (2,)),
+    operators.SWIGLU: _Form(_swiglu, (1,), "activation_alpha"),
 }

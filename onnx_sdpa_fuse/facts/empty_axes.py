@@ -15,27 +15,27 @@ from onnx_sdpa_fuse.graph.queries import attribute, kind, operands
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
 
-# A dimension's name, or for one without a name, where it stands.
-Dimension: TypeAlias = str | tuple[ir.Value, int]
+InputAxis: TypeAlias = tuple[ir.Value, int]
 
 _ANONYMOUS = (None, "", "?", "None", "-1", "unk", "unknown")
 _NEEDING_TOKENS = operators.MIXING | operators.NORMS
 
 
-def dimension(value: ir.Value, axis: int) -> Dimension:
+def dimension_name(value: ir.Value, axis: int) -> str:
+    """Return "?" for a dimension without a name."""
     assert value.shape is not None
     dim = value.shape[axis]
-    return (value, axis) if isinstance(dim, int) or dim.value in _ANONYMOUS else str(dim.value)
+    return "?" if isinstance(dim, int) or dim.value in _ANONYMOUS else str(dim.value)
 
 
-def guessed(graph: ir.Graph) -> set[Dimension]:
+def guessed(graph: ir.Graph) -> set[InputAxis]:
     """Return the axes along which a Concat appends to an input, or to a copy of it."""
     found = set()
     for value in (each for each in graph.inputs if each.shape):
         for node, index in value.uses():
             if kind(node) == "Concat" and index < len(node.inputs) - 1:
                 axis = attribute(node, "axis") % len(value.shape or ())
-                found.update([dimension(value, axis)] if _is_dynamic(value, axis) else [])
+                found.update([(value, axis)] if _is_dynamic(value, axis) else [])
     return found
 
 
@@ -44,17 +44,18 @@ def _is_dynamic(value: ir.Value, axis: int) -> bool:
     return not isinstance(dim, int) or dim <= 0
 
 
-def found(graph: ir.Graph, facts: dict[ir.Graph, Facts]) -> set[Dimension]:
+def found(graph: ir.Graph, facts: dict[ir.Graph, Facts]) -> set[InputAxis]:
     nodes = [(node, known) for each, known in facts.items() for node in each if known.is_live(node)]
     needed = {
         symbol for pair in nodes if kind(pair[0]) in _NEEDING_TOKENS for symbol in _factors(*pair)
     }
     concats = (_joined_lengths(*pair) for pair in nodes if kind(pair[0]) == "Concat")
+    optional = {sizes.of(symbol) for lengths in concats for symbol in _optional(lengths, needed)}
+    shapes = {
+        value: facts[graph].shape(value) for value in graph.inputs if facts[graph].has_shape(value)
+    }
     return {
-        dimension(symbol.source, symbol.position)
-        for lengths in concats
-        for symbol in _optional(lengths, needed)
-        if symbol.source and symbol.source.graph is graph and symbol.source.is_graph_input()
+        (v, axis) for v, shape in shapes.items() for axis, e in enumerate(shape) if e in optional
     }
 
 

@@ -48,6 +48,8 @@ def _attend(query_count: str, key_count: str) -> Rule:
         query = _by_head(node, 0, query_count, facts)
         key, value = (_by_head(node, position, key_count, facts) for position in (1, 2))
         facts.equalities.equate(key.length, value.length)
+        for each in (key, value):
+            facts.equalities.equate(query.batch, each.batch)
         total = _past_length(node, facts) + key.length
         output: Partial = (query.batch, query.length, query.heads * value.size)
         if facts.rank(operand(node)) == 4:

@@ -7,9 +7,10 @@ Facts outlive an edit: a node whose inputs have the same facts as before keeps i
 """
 
 import contextlib
+import copy
 import math
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,15 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts import empty_axes, fused_shapes, shape_rules, store, value_rules
-from onnx_sdpa_fuse.facts.empty_axes import Dimension, dimension
+from onnx_sdpa_fuse.facts import (
+    empty_axes,
+    fused_shapes,
+    namesakes,
+    shape_rules,
+    store,
+    value_rules,
+)
+from onnx_sdpa_fuse.facts.empty_axes import InputAxis, dimension_name
 from onnx_sdpa_fuse.facts.onnx_inference import TypeAndShape, infer_with_onnx
 from onnx_sdpa_fuse.facts.shape_rules import Partial
 from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT, Fact, Facts
@@ -27,6 +35,7 @@ from onnx_sdpa_fuse.graph.placement import is_computed_at_load
 from onnx_sdpa_fuse.graph.queries import kind, operand, operands, opset_of, record_of
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, stored_array, stored_tensor
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.equalities import Equalities
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size, Symbol
 
 # Each nested Loop doubles the work of proving that its state keeps its shape.
@@ -47,14 +56,26 @@ class _Inferred(NamedTuple):
 class ModelFacts(dict[ir.Graph, Facts]):
     """The facts of each graph, with what a later inference on the edited model can reuse."""
 
-    def __init__(self, model: ir.Model, maybe_empty: set[Dimension]) -> None:
+    def __init__(self, model: ir.Model, maybe_empty: set[InputAxis]) -> None:
         super().__init__()
         self.signature = _signature(model.graph)
         self.maybe_empty = maybe_empty
-        self.dimensions: dict[Dimension, Size] = {}
+        self.dimensions: dict[InputAxis, Size] = {}
         self.inputs: dict[ir.Value, Fact] = {}
         self.nodes: dict[ir.Node, _Inferred] = {}
         self.stored: dict[ir.Value, tuple[object, Fact]] = {}
+
+
+def infer_assuming(
+    facts: ModelFacts, model: ir.Model, equal: Iterable[tuple[Size, Size]]
+) -> ModelFacts:
+    """Return the facts that follow if each pair of the inputs' sizes is equal."""
+    earlier, known = copy.copy(facts), Facts(facts[model.graph].opset)
+    earlier[model.graph], known.equalities = known, Equalities(facts[model.graph].equalities)
+    known.equalities.assumed = facts[model.graph].equalities.assumed
+    for pair in equal:
+        known.equalities.equate(*pair)
+    return infer(model, earlier)
 
 
 def infer(model: ir.Model, earlier: ModelFacts | None = None) -> ModelFacts:
@@ -76,7 +97,7 @@ def _signature(graph: ir.Graph) -> list[object]:
 
 class _Inference:
     def __init__(
-        self, model: ir.Model, maybe_empty: set[Dimension], earlier: ModelFacts | None = None
+        self, model: ir.Model, maybe_empty: set[InputAxis], earlier: ModelFacts | None = None
     ) -> None:
         self.results = ModelFacts(model, maybe_empty)
         self._earlier = earlier or ModelFacts(model, maybe_empty)
@@ -93,6 +114,7 @@ class _Inference:
         if self._graph in self._earlier:
             # Reused nodes teach nothing anew. All other symbols are made again.
             facts.equalities = self._earlier[self._graph].equalities.about(self._input_symbols())
+        namesakes.assume_pasts_alike(self.results.maybe_empty, self._graph, facts)
         with np.errstate(all="ignore"):
             self.run(self._graph, facts, ChainMap())
         return self.results
@@ -119,8 +141,7 @@ class _Inference:
             if isinstance(dim, int) and dim > 0:
                 shape.append(dim)
                 continue
-            key = dimension(value, axis)
-            name = key if isinstance(key, str) else "?"
+            key, name = (value, axis), dimension_name(value, axis)
             lowest = 0 if key in self.results.maybe_empty else 1
             symbol = Symbol(name, lowest, source=value, position=axis)
             shape.append(self.results.dimensions.setdefault(key, sizes.of(symbol)))
@@ -215,7 +236,8 @@ class _Inference:
             # By induction: assume that the state keeps its shape, and weaken what does not.
             while True:
                 after = run_body(bodies[0], counters + state)[1:]
-                merged = [_agreed(*pair) for pair in zip(state, after, strict=False)]
+                resolve = self.results[bodies[0]].equalities.resolve
+                merged = [_agreed(*pair, resolve) for pair in zip(state, after, strict=False)]
                 if merged == state:
                     break
                 state = merged
@@ -226,7 +248,7 @@ class _Inference:
             return []
         if (taken := _known_branch(node, facts)) is not None:
             return [_seen_from_outside(guess, taken) for guess in results[taken]]
-        return [_agreed(*pair) for pair in zip(*results.values(), strict=False)]
+        return [_agreed(*pair, lambda size: size) for pair in zip(*results.values(), strict=False)]
 
 
 def _known_branch(node: ir.Node, facts: Facts) -> ir.Graph | None:
@@ -288,11 +310,15 @@ def _seen_from_outside(guess: TypeAndShape, branch: ir.Graph) -> TypeAndShape:
     return dtype, [e if _are_outside(sizes.symbols(e or 0), branch) else None for e in shape]
 
 
-def _agreed(first: TypeAndShape, second: TypeAndShape) -> TypeAndShape:
+def _agreed(
+    first: TypeAndShape, second: TypeAndShape, resolve: Callable[[Size], Size]
+) -> TypeAndShape:
     (dtype, one), (other_type, other) = first, second
     if one is None or other is None or len(one) != len(other):
         return dtype or other_type, None
-    return dtype or other_type, [a if a == b else None for a, b in zip(one, other, strict=True)]
+    return dtype or other_type, [
+        a if a and resolve(a) == b else None for a, b in zip(one, other, strict=True)
+    ]
 
 
 def _result_type(node: ir.Node, facts: Facts, index: int = 0) -> ir.DataType | None:

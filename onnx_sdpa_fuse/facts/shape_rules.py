@@ -4,6 +4,7 @@ A rule raises `UnprovenError` when it cannot tell, and leaves None for an axis i
 Operators without a rule go to onnx's own inference.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts import namesakes
 from onnx_sdpa_fuse.facts.contraction import contraction
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import (
@@ -25,7 +27,7 @@ from onnx_sdpa_fuse.graph.queries import (
     produced_by,
 )
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size, Symbol
 
 Partial: TypeAlias = Sequence[Size | None]
 Rule: TypeAlias = Callable[[ir.Node, Facts], Sequence[Partial]]
@@ -50,6 +52,10 @@ def same_shape(node: ir.Node, facts: Facts) -> list[Partial]:
 
 
 def _broadcast(facts: Facts, shapes: list[Shape]) -> Shape:
+    for one, other in itertools.combinations(shapes, 2):
+        for pair in zip(reversed(one), reversed(other), strict=False):
+            namesakes.assume_equal(*pair, facts.equalities)
+    shapes = [tuple(map(facts.equalities.resolve, shape)) for shape in shapes]
     result = sizes.broadcast_shapes(*shapes)
     for shape in shapes:
         for size, wide in zip(reversed(shape), reversed(result), strict=False):
@@ -72,6 +78,9 @@ def _contract(node: ir.Node, facts: Facts) -> list[Partial]:
         for axis, size in zip(labels, facts.shape(value), strict=True):
             # Einsum alone broadcasts the axes that it sums over.
             if axis in known and axis not in product.result and node.op_type != "Einsum":
+                # Equal sums and broadcasts leave their parts open.
+                if len(sizes.symbols(known[axis] - size)) > 2:
+                    namesakes.assume_equal(known[axis], size, facts.equalities)
                 facts.equalities.equate(known[axis], size)
             (known[axis],) = _broadcast(facts, [(known.get(axis, 1),), (size,)])
     return [[known[axis] for axis in product.result]]
@@ -89,7 +98,10 @@ def _reshape(node: ir.Node, facts: Facts) -> list[Partial]:
     if source is not None and len(known) == len(shape):
         facts.equalities.equate(sizes.product(source), sizes.product(known))
     elif source is not None and len(known) == len(shape) - 1:
-        rest = sizes.derive("quotient", sizes.product(source), sizes.product(known))
+        for old, new in zip(source, shape, strict=False):  # As in `mask.view(batch, -1)`.
+            namesakes.assume_equal(old, new or 1, facts.equalities)
+        totals = (facts.equalities.resolve(sizes.product(each)) for each in (source, known))
+        rest = sizes.derive("quotient", *totals)
         shape[shape.index(None)] = rest
     return [shape]
 
@@ -133,8 +145,20 @@ def _concat(node: ir.Node, facts: Facts) -> list[Partial]:
     for index in set(range(len(result))) - {axis}:
         for shape in full[1:]:
             facts.equalities.equate(result[index], shape[index])
+        for value, shape in zip(operands(node), shapes, strict=True):
+            if shape not in full:
+                _fit_empty_part(value, shape[index], result[index], facts)
     result[axis] = sum(shape[axis] for shape in shapes)
     return [result]
+
+
+def _fit_empty_part(part: ir.Value, own: Size, wanted: Size, facts: Facts) -> None:
+    """A past that only its Concat reads needs no check: a fused node rejects one that misfits."""
+    atom = sizes.as_atom(own)
+    is_unseen = len(part.uses()) == 1 and isinstance(atom, Symbol) and atom.source is part
+    if is_unseen and repr(own) == repr(wanted) != "?":
+        facts.equalities.replace(own, wanted)
+    namesakes.assume_equal(own, wanted, facts.equalities)
 
 
 def split_lengths(node: ir.Node, facts: Facts) -> list[Size]:
@@ -204,6 +228,7 @@ def _slice(node: ir.Node, facts: Facts) -> list[Partial]:
 def _gather(node: ir.Node, facts: Facts) -> list[Partial]:
     shape = facts.shape(operand(node))
     axis = facts.axis(node)
+    namesakes.read_check(node, facts)
     return [shape[:axis] + facts.shape(operand(node, 1)) + shape[axis + 1 :]]
 
 
@@ -303,13 +328,22 @@ def _non_zero(node: ir.Node, facts: Facts) -> list[Partial]:
     return [[len(shape), sizes.product(shape)]]
 
 
+def _scatter(node: ir.Node, facts: Facts) -> list[Partial]:
+    if all(map(facts.has_shape, operands(node))):
+        data, indices, updates = map(facts.shape, operands(node))
+        if indices and isinstance(indices[-1], int):
+            for pair in zip(indices[:-1] + data[indices[-1] :], updates, strict=False):
+                facts.equalities.equate(*pair)
+    return same_shape(node, facts)
+
+
 def shape_slice(node: ir.Node, facts: Facts) -> Shape:
     """What a Shape node returns."""
     return facts.shape(operand(node))[attribute(node, "start", 0) : attribute(node, "end")]
 
 
 _SAME_SHAPE = (operators.POINTWISE | operators.NORMS | operators.SOFTMAXES) | {
-    *("Trilu", "CumSum", "Dropout", "ScatterND", "TensorScatter", "GroupNormalization")
+    *("Trilu", "CumSum", "Dropout", "TensorScatter", "GroupNormalization")
 }
 
 RULES: dict[str, Rule] = {
@@ -328,6 +362,7 @@ RULES: dict[str, Rule] = {
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
+    "ScatterND": _scatter,
     "Shape": lambda node, facts: [[len(shape_slice(node, facts))]],
     "Size": lambda node, facts: [[]],
     "Slice": _slice,

@@ -110,6 +110,8 @@ def _shape(node: ir.Node, facts: Facts) -> Array:
 
 def _gather(node: ir.Node, facts: Facts) -> Array:
     data, axis = _unchanged(node, facts), facts.axis(node)
+    if data.shape == (1,):  # Any index that does not fail picks the one element.
+        return data
     indices = [axis_in(data.shape[axis], at, node) for at in facts.integers(operand(node, 1))]
     return np.take(data, np.array(indices, np.int64), axis)
 

@@ -13,7 +13,7 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.files.settings import read_settings
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES
 from onnx_sdpa_fuse.interface.buffers import SharedCache
-from onnx_sdpa_fuse.interface.description import Interface
+from onnx_sdpa_fuse.interface.hints import LikelyInterface, with_hints
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 NAME = "genai_config.json"
@@ -29,7 +29,7 @@ class Configuration(NamedTuple):
 def configuration(model: ir.Model, source: Path, provider: Provider) -> Configuration:
     """Describe the converted `model`. Raises `UnprovenError` if onnxruntime-genai cannot run it."""
     analyses = analyses_of(model)
-    interface, logits = analyses.interface, model.graph.outputs[0]
+    interface, logits = with_hints(analyses.interface, analyses.main_facts), model.graph.outputs[0]
     shared = interface.shared_cache
     assert shared is not None
     buffers, first = shared.buffers, shared.buffers[0]
@@ -82,7 +82,7 @@ def is_for_a_shared_cache(model: Path) -> bool:
     return (described.get("type"), decoder.get("filename")) == ("decoder", model.name)
 
 
-def _token_inputs(interface: Interface, shared: SharedCache) -> dict[str, str]:
+def _token_inputs(interface: LikelyInterface, shared: SharedCache) -> dict[str, str]:
     mask, tokens = interface.cache_mask, interface.tokens
     if mask is None:
         raise UnprovenError("it tells how full a cache is through a mask, which this model lacks")

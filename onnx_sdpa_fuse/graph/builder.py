@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import opsets
-from onnx_sdpa_fuse.graph.queries import PREFIX, record_of
+from onnx_sdpa_fuse.graph.queries import PREFIX, mark_new, record_of
 from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.operators.records import UNKNOWN
 from onnx_sdpa_fuse.symbolic import sizes
@@ -52,7 +52,9 @@ class Builder:
                 for index, is_wanted in enumerate(wanted)
             ]
             self.nodes.append(
-                ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
+                mark_new(
+                    ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
+                )
             )
             assert domain == PREFIX or record_of(self.nodes[-1]) is not UNKNOWN, op_type
             self._made[key] = values
@@ -165,6 +167,16 @@ class Builder:
             return self.op("Where", self.op("Equal", first, self.shape((1,))), second, first)
         comparison = "Less" if atom.operation == "min" else "Greater"
         return self.op("Where", self.op(comparison, first, second), first, second)
+
+    def zero_or_failure(self, excess: ir.Value, problem: str) -> ir.Value:
+        """Return `excess`, a size, through a node that fails on the host unless that is 0.
+
+        onnxruntime's error names the node that failed, so the name says why.
+        """
+        zero = self.op("Gather", self.shape((0,)), excess)
+        if (node := zero.producer()) and problem not in str(node.name):
+            node.name = f"{node.name}: {problem}"
+        return zero
 
     def on_device(self, size: Size) -> ir.Value:
         """`size` as a vector of one element that the device writes itself.

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.graph.queries import is_new, mark_new
+
 
 class Copier:
     """`copies` holds what stands for each value; any other value is read where it is."""
@@ -35,7 +37,7 @@ class Copier:
 
     def nodes(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
         outputs = [[self._define(value) for value in node.outputs] for node in nodes]
-        return [
+        copies = [
             ir.Node(
                 node.domain,
                 node.op_type,
@@ -49,6 +51,10 @@ class Copier:
             )
             for node, results in zip(nodes, outputs, strict=True)
         ]
+        for node, copy in zip(nodes, copies, strict=True):
+            if is_new(node):
+                mark_new(copy)
+        return copies
 
     def _attribute(self, attribute: ir.Attr) -> ir.Attr:
         if attribute.is_ref():
@@ -63,7 +69,7 @@ class Copier:
         for value in dict.fromkeys((*graph.inputs, *graph.initializers.values())):
             self._define(value)
         nodes = self.nodes(list(graph))
-        return ir.Graph(
+        copy = ir.Graph(
             [self[value] for value in graph.inputs],
             [self[value] for value in graph.outputs],
             nodes=nodes,
@@ -73,6 +79,8 @@ class Copier:
             name=graph.name,
             metadata_props=dict(graph.metadata_props),
         )
+        copy.meta.update(graph.meta)
+        return copy
 
 
 def copy_of(model: ir.Model, copier: Copier | None = None) -> ir.Model:

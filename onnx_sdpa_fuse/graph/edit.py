@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph import opsets, queries, validation
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import MICROSOFT, graph_of, operand
+from onnx_sdpa_fuse.graph.queries import MICROSOFT, graph_of, mark_new, operand
 
 
 class Edit:
@@ -21,6 +21,7 @@ class Edit:
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._inputs: list[tuple[ir.Node, int, ir.Value]] = []
         self._steps: list[Callable[[ir.Model], object]] = []
+        self._declared: dict[ir.Value, tuple[ir.DataType, ir.Shape | None]] = {}
         self._inserted: dict[ir.Value, ir.Value] = {}
 
     def builder(self, graph: ir.Graph) -> Builder:
@@ -45,12 +46,17 @@ class Edit:
             self._inputs += [(node, at, new) for at, each in enumerate(node.inputs) if each is old]
         self._inserted[old] = new
 
+    def declare(self, value: ir.Value, dtype: ir.DataType, shape: ir.Shape | None = None) -> None:
+        self._declared[value] = dtype, shape
+
     def afterwards(self, step: Callable[[ir.Model], object]) -> None:
         """Run `step` once the new nodes are in place."""
         self._steps.append(step)
 
     def commit(self) -> None:
         model = self._model
+        for value, (dtype, shape) in self._declared.items():
+            value.dtype, value.shape = dtype, shape or value.shape
         opsets.raise_to(model, self._opset)
         added = [node for builder in self._builders.values() for node in builder.nodes]
         for graph, builder in self._builders.items():
@@ -92,7 +98,9 @@ class Edit:
                 new = self._replacements[new]
             is_free = new.producer() in added and new not in named and not _is_size(old)
             if old.is_graph_output() and not is_free:
-                graph_of(old).append(ir.node("Identity", [new], name=self.names("Identity")))
+                graph_of(old).append(
+                    mark_new(ir.node("Identity", [new], name=self.names("Identity")))
+                )
                 new, is_free = graph_of(old)[-1].outputs[0], True
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             if is_free:

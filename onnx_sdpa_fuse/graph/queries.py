@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.operators.records import Operator
 
 MICROSOFT = "com.microsoft"
-# Every node and value that this tool adds is named with this prefix.
+# The names that this tool gives start with this. They are for people, and prove nothing.
 PREFIX = "sdpa_fuse_"
 # Marks the name of a value or node that is copied into a further branch of a guard.
 COPY_MARK = "/variant_"
@@ -56,9 +56,17 @@ def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1))
 
 
-def is_emitted(node: ir.Node | None) -> bool:
-    """Whether this tool added `node`, in this run or in an earlier one."""
-    return node is not None and PREFIX in (node.name or "")
+def is_new(node: ir.Node | None) -> bool:
+    """Whether the current run added `node`. For those of earlier runs, see `earlier_runs.py`."""
+    return node is not None and PREFIX in node.meta
+
+
+def mark_new(node: ir.Node, *, is_new: bool = True) -> ir.Node:
+    if is_new:
+        node.meta[PREFIX] = True
+    else:
+        node.meta.pop(PREFIX, None)
+    return node
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -10,16 +10,18 @@ from onnx_sdpa_fuse.graph.queries import (
     element_inputs,
     input_with_role,
     inputs_with_role,
-    is_emitted,
     kind,
     operand,
+    operands,
     outputs_with_role,
     produced_by,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_array
 from onnx_sdpa_fuse.graph.walk import walk
 
-# The input that a decoder gets if neither a mask nor positions tell how full its cache is.
+# transformers defines this input as the slots of the cache at which the new tokens go.
+CACHE_POSITION = "cache_position"
+# The input that a decoder gets if neither that nor a mask tells how full its cache is.
 PAST_LENGTH = "past_sequence_length"
 
 
@@ -73,9 +75,15 @@ def find_first_step_buffers(model: ir.Model) -> list[ir.Value]:
     return [
         value
         for value in model.graph.outputs
-        if (node := produced_by(value, "Concat")) and is_emitted(node)
-        if attribute(node, "axis") == 2 and produced_by(operand(node, 1), "Expand")
+        if (node := produced_by(value, "Concat")) and attribute(node, "axis") == 2
+        if value.shape is not None and len(value.shape) == 4 and value.shape.is_static(2)
+        if (room := produced_by(operands(node)[-1], "Expand")) and _is_zero(operand(room))
     ]
+
+
+def _is_zero(value: ir.Value) -> bool:
+    number = stored_array(value, 1)
+    return number is not None and number.shape == () and not number
 
 
 def _fill_inputs(graph: ir.Graph, node: ir.Node) -> list[ir.Value]:

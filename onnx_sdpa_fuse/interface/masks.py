@@ -21,22 +21,12 @@ class MaskValues(NamedTuple):
 def find_masks(
     graph: ir.Graph, facts: Mapping[ir.Graph, Facts], blocks: Iterable[Block]
 ) -> dict[ir.Value, MaskValues]:
-    """Return the masks as the blocks read them. Where no block tells, the input's name does."""
-    found = {value: each for value in graph.inputs if (each := _by_name(value, facts[graph]))}
+    """Return the inputs by which the blocks hide keys."""
+    found: dict[ir.Value, MaskValues] = {}
     masks_of = functools.cache(lambda each: Masks(facts[each]))
     for block in {each.bias: each for each in blocks}.values():
         found |= _by_meaning(block, masks_of(graph_of(block.node)))
     return {value: each for value, each in found.items() if value.graph is graph}
-
-
-def _by_name(value: ir.Value, facts: Facts) -> MaskValues | None:
-    name, dtype = str(value.name).lower(), facts.dtype(value)
-    if "mask" not in name or dtype is None or not facts.raw(value).shape:
-        return None
-    if dtype.is_floating_point() and facts.rank(value) > 2 and "pixel" not in name:
-        return MaskValues(0, float(dtype.min))
-    marks_padding = "pad" in name and dtype == ir.DataType.BOOL
-    return MaskValues(0, 1) if marks_padding else MaskValues(1, 0)
 
 
 def _by_meaning(block: Block, masks: Masks) -> dict[ir.Value, MaskValues]:

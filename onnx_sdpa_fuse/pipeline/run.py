@@ -20,6 +20,7 @@ from onnx_sdpa_fuse.graph.queries import opset_of
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.pipeline.table import STAGES
 from onnx_sdpa_fuse.report.data import (
+    Assumption,
     Conversion,
     Declined,
     Detail,
@@ -33,6 +34,7 @@ from onnx_sdpa_fuse.report.data import (
 )
 from onnx_sdpa_fuse.report.report import Report
 from onnx_sdpa_fuse.report.stamp import stamp
+from onnx_sdpa_fuse.rewriting import assumptions
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal, commit
 from onnx_sdpa_fuse.symbolic import sizes
@@ -65,6 +67,9 @@ def run_stages(model: ir.Model, options: Options) -> tuple[Report, bool]:
     with _without_garbage_collection():
         proposals, result = _commit_all(analyses)
         report = _report(analyses, result, proposals)
+    assumptions.forget(model)
+    for node in queries.all_nodes(model):
+        queries.mark_new(node, is_new=False)
     if is_changed := any(each.emit for each in proposals):
         stamp(model, options)
     logger.debug("%s", report)
@@ -131,6 +136,7 @@ def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Rep
         if is_rewritten
         else None,
         notes=tuple(dict.fromkeys((*entries(str), *entries(NoEffect), *entries(Detail)))),
+        assumptions=entries(Assumption),
         next_step=next(iter(entries(NextStep)), None),
         cuda_operators=tuple(missing_operators(model, HOST)),
         rewrites=entries(Rewrite),

@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.passes.precision.convert import convert_to_float16, has_laye
 from onnx_sdpa_fuse.passes.respelling import respell_softmax
 from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
 from onnx_sdpa_fuse.passes.runtime.presents import free_unread_presents
+from onnx_sdpa_fuse.passes.runtime.size_checks import check_assumed_sizes
 from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
 from onnx_sdpa_fuse.passes.runtime.widening import widen_for_the_host
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -95,5 +96,6 @@ STAGES = (
     Stage("part products", part_transposed_products, after=("attention",)),
     Stage("declare types", declare_types, after=("widen",)),
     Stage("store weights", store_weights, after=("biases and gates",)),
+    Stage("check sizes", check_assumed_sizes, after=("fold shapes", "store weights")),
     Stage("fit the runtime", fit_runtime, after=("store weights",)),
 )

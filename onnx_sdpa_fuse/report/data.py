@@ -106,6 +106,10 @@ class NoEffect(str):
     """A note that a flag changes nothing. In a folder, the flag may be meant for another model."""
 
 
+class Assumption(str):
+    """What a result takes for granted about its inputs, and what happens if that fails."""
+
+
 class NextStep(str):
     """A flag that was not given, and would pay on this model."""
 
@@ -133,3 +137,4 @@ class ReportData:
     near_misses: tuple[Declined, ...] = ()
     next_step: str | None = None
     cuda_operators: tuple[str, ...] = ()  # Those of the result that the CPU cannot run.
+    assumptions: tuple[str, ...] = ()

@@ -20,3 +20,7 @@ def stamped_device(model: ir.Model) -> str:
     """Return the name of the device that `model` was made for; the default if it does not say."""
     options = model.metadata_props.get(_OPTIONS, "")
     return next((name for name in DEVICES if f'"device": "{name}"' in options), Options.device)
+
+
+def is_stamped(model: ir.Model) -> bool:
+    return _VERSION in model.metadata_props

@@ -34,6 +34,7 @@ def _in_brief(report: ReportData) -> list[list[str]]:
 
 def _in_full(report: ReportData) -> list[list[str]]:
     sentences = (_domains(report), _needs(report), _capture(report), *report.notes)
+    assumed = [line for each in report.assumptions for line in paragraph(each, 2)]
     return [
         [_headline(report)],
         _fused(report.fused, explain=True) + _rewrites(report.rewrites),
@@ -42,6 +43,7 @@ def _in_full(report: ReportData) -> list[list[str]]:
         _left("One node already:", report.kept),
         _declined(report.declined),
         _declined(report.near_misses),
+        ["Assumed:", *assumed] if assumed else [],
         [line for each in sentences for line in paragraph(each)],
     ]
 

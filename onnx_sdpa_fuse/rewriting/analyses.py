@@ -1,6 +1,7 @@
 """All that passes and checks may ask about a model. Each answer is computed when first needed."""
 
 import functools
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -12,14 +13,18 @@ from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.releases import HEAD_NORMS
-from onnx_sdpa_fuse.facts.infer import ModelFacts, infer
+from onnx_sdpa_fuse.facts.infer import ModelFacts, infer, infer_assuming
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import validation
-from onnx_sdpa_fuse.graph.queries import graph_of, kind, opset_of
+from onnx_sdpa_fuse.graph.earlier_runs import is_guard
+from onnx_sdpa_fuse.graph.queries import graph_of, is_new, kind, opset_of, subgraphs
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.description import Interface, describe
 from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.report.stamp import is_stamped
+from onnx_sdpa_fuse.rewriting import assumptions
 from onnx_sdpa_fuse.rewriting.opset_limits import opset_objection
+from onnx_sdpa_fuse.symbolic.sizes import Size
 
 
 class Analyses:
@@ -43,6 +48,17 @@ class Analyses:
         after.must_stay_on_the_host = self.must_stay_on_the_host
         return after
 
+    def assuming(self, equal: Iterable[tuple[Size, Size]]) -> "Analyses":
+        """Return a copy in which each pair of the inputs' sizes is equal. This stays as it is."""
+        copy = self.after_edit()
+        copy._facts = infer_assuming(self.facts, self.model, equal)
+        return copy
+
+    def note_assumptions(self) -> None:
+        """Keep what the facts assume with the model, as an edit is about to rest on them."""
+        if self._facts is not None:
+            assumptions.note(self._facts)
+
     @property
     def facts(self) -> ModelFacts:
         if self._facts is None:
@@ -57,7 +73,20 @@ class Analyses:
     @functools.cached_property
     def matches(self) -> list[tuple[ir.Node, list[Block] | Refusal]]:
         """Each candidate for attention, with its blocks or the reason why it has none."""
-        return [(node, self._extended(match)) for node, match in search(self.facts)]
+        return [(node, self._extended(match)) for node, match in search(self.facts, self.settled)]
+
+    @functools.cached_property
+    def settled(self) -> set[ir.Node]:
+        """The attention nodes that this tool has chosen already, in this run or an earlier one."""
+        nodes = [
+            node for node in self.model.graph.all_nodes() if kind(node) in operators.ATTENTIONS
+        ]
+        if not nodes or is_stamped(self.model):
+            return set(nodes)
+        guarded = {
+            e for node in filter(is_guard, self.model.graph.all_nodes()) for e in subgraphs(node)
+        }
+        return {node for node in nodes if node.graph in guarded or is_new(node)}
 
     def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:
         if isinstance(match, Refusal) or not self.takes_head_norms:

@@ -38,6 +38,7 @@ def commit(analyses: Analyses, proposal: Proposal) -> Analyses:
     proposal.emit(edit)
     if not proposal.only_prepares:
         _forget_stale_shapes(analyses)
+    analyses.note_assumptions()
     edit.commit()
     return analyses.after_edit()
 

@@ -12,9 +12,10 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.earlier_runs import is_fence
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
-from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, kind, name_of, producers
+from onnx_sdpa_fuse.graph.queries import graph_of, kind, name_of, producers
 from onnx_sdpa_fuse.report.data import NearMiss, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Pass, Proposal, fold_shape_readers
@@ -100,17 +101,13 @@ class Rule:
             self, find=lambda site: self.find(site) if site.node in nodes else None
         )
 
-    def sparing_emitted(self) -> "Rule":
-        """Return this rule, but not at or just after the nodes of an earlier run.
-
-        Those may look needless, as a fence does, and are there on purpose.
-        """
+    def sparing_fences(self) -> "Rule":
+        """Return this rule, but not where it would take a fence for a needless node."""
 
         def find(site: Site) -> Match | None:
             match = self.find(site)
             nodes = producers((site.result, *match.absorbed)) if match else []
-            nodes += [each for node in nodes for each in node.predecessors()]
-            return None if any(map(is_emitted, nodes)) else match
+            return None if any(map(is_fence, nodes)) else match
 
         return dataclasses.replace(self, find=find)
 

@@ -39,6 +39,21 @@ def dispatch(
     return plan
 
 
+def dispatch_to(
+    operator: str, block: Block, form: MaskForm, analyses: Analyses, *, is_steady: bool
+) -> Plan:
+    """Return the plan with one given route, or raise a `Refusal`. The host may have to run it."""
+    check_can_be_fused(block, analyses.options)
+    target, backend = TARGETS[operator], analyses.backend
+    context = dataclasses.replace(context_of(block, analyses, mask_readers=1), is_steady=is_steady)
+    opset = max(context.opset, target.opset(form))
+    general = backend.objection(operator, block.dtype, opset)
+    is_stranded = general and backend.on_the_host.objection(operator, block.dtype, opset)
+    for objection in [general] if is_stranded else target.objections(block, form, context):
+        raise Refusal(block.node, f"{operator} cannot serve it: {objection}.")
+    return Plan(block, context, (Route(operator, form, target.changes(block, form, context)),))
+
+
 def _routes(
     block: Block, context: Context, every: tuple[Target, ...], wanted: TargetName
 ) -> list[Route]:

@@ -17,6 +17,8 @@ class Equalities:
     def __init__(self, outer: Equalities | None = None) -> None:
         self._learned: dict[Atom, Size] = dict(outer._learned) if outer else {}
         self._not_negative: list[Size] = list(outer._not_negative) if outer else []
+        # Those that nothing proves. A result that rests on them must check them as it runs.
+        self.assumed: list[tuple[Symbol, Symbol]] = []
         self._resolved: dict[Atom, Size] = {}
         # Answers that rest on `resolve`, for its callers. It is emptied when more is learned.
         self.answers: dict[Hashable, Any] = {}
@@ -30,6 +32,7 @@ class Equalities:
             if sizes.symbols(sizes.of(atom)) | sizes.symbols(size) <= symbols
         }
         known._not_negative = [e for e in self._not_negative if sizes.symbols(e) <= symbols]
+        known.assumed = list(self.assumed)
         return known
 
     def resolve(self, size: Size, depth: int = 0) -> Size:
@@ -78,6 +81,16 @@ class Equalities:
         reduced = sizes.divide_exactly(difference, sizes.common_factor(difference))
         if reduced is not None:
             self._solve(reduced)
+
+    def replace(self, unknown: Size, size: Size) -> None:
+        """Record that the two are equal, and that `size` is the one to be spelled out."""
+        if (atom := sizes.as_atom(unknown)) is not None and unknown != size:
+            self._learn(atom, size)
+
+    def assume(self, first: Symbol, second: Symbol) -> None:
+        if self.resolve(sizes.of(first)) != self.resolve(sizes.of(second)):
+            self.assumed.append((first, second))
+            self.equate(sizes.of(first), sizes.of(second))
 
     def note_broadcast(self, size: Size, result: Size) -> None:
         """Record that `size` broadcasts to `result`: they are equal unless it can be 1."""

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import data_sources, is_emitted, kind, operand
+from onnx_sdpa_fuse.graph.queries import attribute, data_sources, kind, operand, produced_by
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic.views import View
@@ -20,8 +20,6 @@ from onnx_sdpa_fuse.tokens.region import TokenRegion
 
 # The doc strings of the Gathers that move tokens. They are for people: `move_of` reads structure.
 SORTS, DROPS, RESTORES = "moves real tokens to the front", "drops padding", "restores the tokens"
-# The node that makes the indices of each.
-_MOVES = {"ScatterElements": SORTS, "NonZero": DROPS, "CumSum": RESTORES}
 
 
 class Order(NamedTuple):
@@ -111,13 +109,25 @@ def picked(builder: Builder, rows: ir.Value, indices: ir.Value, mark: str) -> ir
 
 def move_of(node: ir.Node) -> str | None:
     """Return `SORTS`, `DROPS` or `RESTORES` for a Gather with which this tool moves tokens."""
-    if kind(node) != "Gather" or not is_emitted(node) or "axis" in node.attributes:
+    indices = operand(node, 1) if kind(node) == "Gather" and not node.attributes else None
+    source = indices.producer() if indices else None
+    if indices is None or source is None:
         return None
-    passed = ("Reshape", "Where", "Add", "Sub")
-    for value in walk([operand(node, 1)], lambda each: data_sources(each, passed)):
-        if move := _MOVES.get(kind(value.producer())):
-            return move
-    return None
+    if _inverts_an_order(source):
+        return SORTS
+    if any(map(_inverts_an_order, indices.consumers())):
+        return RESTORES
+    flat = operand(source).producer() if kind(source) == "Reshape" else source
+    if flat and kind(flat) == "NonZero":
+        flags = walk([operand(flat)], lambda each: data_sources(each, ("Reshape",)))
+        is_counted = any(kind(each) == "CumSum" for value in flags for each in value.consumers())
+        return DROPS if is_counted else None
+    starts = produced_by(operand(flat), "CumSum") if flat and kind(flat) == "Add" else None
+    return RESTORES if starts and attribute(starts, "exclusive") else None
+
+
+def _inverts_an_order(node: ir.Node) -> bool:
+    return kind(node) == "ScatterElements" and node.inputs[0] is node.inputs[2]
 
 
 def moved(builder: Builder, layout: TokenLayout, tokens: Tokens, order: Order) -> ir.Value:

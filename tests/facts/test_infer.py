@@ -72,7 +72,8 @@ def test_an_if_on_a_known_size_has_the_shape_of_its_branch():
 def test_facts_survive_fusing(name, options):
     def output_shapes(model):
         facts = infer(model)[model.graph]
-        return [repr(facts.shape(value)) for value in model.graph.outputs]
+        shapes = (repr(facts.shape(value)) for value in model.graph.outputs)
+        return [each.replace("length+past", "past+length") for each in shapes]
 
     model = ir.from_proto(to_float16(example(name)))
     before = output_shapes(model)

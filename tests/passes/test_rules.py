@@ -20,6 +20,17 @@ def distinct_fusions(model, option_sets=OPTION_SETS, **more):
     return {each.SerializeToString(): each for each in results if each != model}.values()
 
 
+def tensor_work(model):
+    """The operators of `model`, but for the sums and differences of sizes."""
+    sizes, work = set(), []
+    for node in support.nodes(model.graph):
+        is_arithmetic = node.op_type in ("Add", "Sub") and sizes & set(node.input)
+        if node.op_type == "Shape" or sizes & set(node.input[:1]):
+            sizes.update(node.output)
+        work += [] if is_arithmetic else [node.op_type]
+    return work
+
+
 @pytest.mark.parametrize("entry", REFUSED, ids=str)
 def test_near_miss_is_refused_with_its_reason(entry):
     model = entry.model
@@ -90,7 +101,7 @@ def test_rewrite_is_made_and_reported(entry):
     model = entry.model
     fused = fuse_sdpa(model, **entry.options)
     assert {each.kind for each in analyze(model, **entry.options).rewrites} == entry.kinds
-    assert {name: count(fused, name) for name in entry.counts} == entry.counts
+    assert {name: tensor_work(fused).count(name) for name in entry.counts} == entry.counts
     assert fuse_sdpa(fused, **entry.options) == fused
 
 

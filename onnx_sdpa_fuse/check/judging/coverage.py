@@ -9,7 +9,7 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.check.samples.inputs import Sample
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.copies import copy_of
-from onnx_sdpa_fuse.graph.queries import PREFIX, is_emitted, kind, name_of
+from onnx_sdpa_fuse.graph.queries import PREFIX, kind, name_of
 from onnx_sdpa_fuse.rewriting.analyses import Analyses, analyses_of
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
@@ -24,7 +24,7 @@ def nodes_in_branches(model: ir.Model) -> dict[str, str]:
         for graph, depth in queries.all_graphs(model.graph)
         if depth
         for node in graph
-        if kind(node) in operators.ATTENTIONS and is_emitted(node)
+        if kind(node) in operators.ATTENTIONS
     }
 
 

@@ -12,16 +12,9 @@ from onnx_sdpa_fuse.check.running.sessions import Feed
 from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.graph import queries, validation
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.earlier_runs import is_guard
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import (
-    COPY_MARK,
-    graph_of,
-    is_emitted,
-    kind,
-    operand,
-    opset_of,
-    producers,
-)
+from onnx_sdpa_fuse.graph.queries import COPY_MARK, graph_of, kind, operand, opset_of, producers
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from onnx_sdpa_fuse.tokens import order
@@ -78,7 +71,7 @@ class _Cutter:
         for value in (value for node in graph for value in node.outputs):
             if str(value.name).partition(COPY_MARK)[0] == cut.value:
                 return self._exposed(value, cut, fed)
-        for node in (each for each in graph if kind(each) == "If" and is_emitted(each)):
+        for node in (each for each in graph if is_guard(each)):
             bodies = queries.subgraphs(node)
             found = [inner for body in bodies if (inner := self._within(body, cut, fed))]
             if found:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.check.running.sessions import Feed
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH, find_first_step_buffers, find_shared_cache
+from onnx_sdpa_fuse.interface.hints import with_hints
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 Run: TypeAlias = Callable[[Feed], Feed]
@@ -27,7 +28,8 @@ class CacheLayout:
         self.tokens, self.positions = "", list[str]()
         self._reads_positions = False  # Whether they help to tell where the mask ends.
         if shared is not None:
-            interface = analyses_of(model).interface
+            analyses = analyses_of(model)
+            interface = with_hints(analyses.interface, analyses.main_facts)
             mask = interface.cache_mask
             self.mask = None if mask is None else str(mask.name)
             self.tokens = str(interface.tokens.name)

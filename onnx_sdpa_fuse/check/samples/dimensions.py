@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.files.settings import RealSizes
+from onnx_sdpa_fuse.interface.hints import with_hints
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Symbol
@@ -65,7 +66,7 @@ class Dimensions:
         self._real = real
         facts = self._facts = analyses.main_facts
         self._inputs, self._pinned = inputs, dict(pinned)
-        self._interface = analyses.interface
+        self._interface = with_hints(analyses.interface, facts)
         for value in inputs:
             if not facts.has_shape(value):
                 raise UnmeasurableError(
@@ -92,9 +93,14 @@ class Dimensions:
             for axis, symbol in self._symbols(past.value)
             if axis == past.axis
         }
+        by_name: dict[object, Role] = {}
         for value in ordered:
             for axis, symbol in self._symbols(value):
-                self._roles.setdefault(symbol, self._role(value, axis, symbol))
+                role = self._role(value, axis, symbol)
+                # Namesakes get one size, but for the lengths that a past sets apart.
+                if symbol.name != "?" and role not in ("past", "total"):
+                    role = by_name.setdefault(symbol.name, role)
+                self._roles[symbol] = role
 
     def _role(self, value: ir.Value, axis: int, symbol: Symbol) -> Role:
 

@@ -18,11 +18,12 @@ from onnx_sdpa_fuse.check.samples import pasts
 from onnx_sdpa_fuse.check.samples.dimensions import Dimensions, Sizing, WantedSizes
 from onnx_sdpa_fuse.check.samples.token_ids import LARGE_VOCABULARY, token_ids
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
-from onnx_sdpa_fuse.facts.empty_axes import dimension
+from onnx_sdpa_fuse.facts.empty_axes import dimension_name
 from onnx_sdpa_fuse.files.settings import real_sizes
 from onnx_sdpa_fuse.graph.queries import attribute, kind, role_of
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
+from onnx_sdpa_fuse.interface.hints import with_hints
 from onnx_sdpa_fuse.precisions import BRAIN
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
@@ -58,7 +59,7 @@ class InputMaker:
     ) -> None:
         """`dims` and `given` fix some sizes and inputs. `folder` may hold the model's settings."""
         model, self._facts = analyses.model, analyses.main_facts
-        self.interface = analyses.interface
+        self.interface = with_hints(analyses.interface, self._facts)
         self._masks = self.interface.masks
         self._given = {name: np.asarray(array) for name, array in given.items()}
         names = [value.name for value in model.graph.inputs]
@@ -229,7 +230,7 @@ def _sizes_of(inputs: list[ir.Value], given: Feed) -> dict[str, int]:
         for value in inputs
         if value.name in given
         for axis, size in enumerate(given[value.name].shape[: len(value.shape or ())])
-        if isinstance(name := dimension(value, axis), str)
+        if (name := dimension_name(value, axis)) != "?"
     }
 
 

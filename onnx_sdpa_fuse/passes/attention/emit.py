@@ -32,7 +32,7 @@ def emit_plans(
 ) -> None:
     guarded = [plan for plan in plans if len(plan.routes) > 1]
     for graph in dict.fromkeys(graph_of(plan.block.node) for plan in guarded):
-        declare_shapes(graph, analyses.facts[graph], edit.names)
+        declare_shapes(graph, analyses.facts[graph], edit)
     if analyses.backend.device.minds_operand_order:
         edit.afterwards(lambda _: _put_biases_second(plan.block for plan in plans))
     for plan in plans:

@@ -12,7 +12,6 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD, HEAD_NORMS, SHARED_CACHE, WINDOW
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph.refusals import Refusal, unproven
-from onnx_sdpa_fuse.passes.attention import shared_names
 from onnx_sdpa_fuse.passes.attention.emit import emit_plans
 from onnx_sdpa_fuse.passes.attention.sorting import sortable_regions
 from onnx_sdpa_fuse.report.data import NextStep
@@ -36,7 +35,6 @@ def fuse_attention(analyses: Analyses) -> Proposal:
     return Proposal(
         findings=[
             *(each for plan in plans for each in findings.of_plan(plan, analyses.options)),
-            *shared_names.warnings(analyses, [plan.block for plan in plans]),
             *(findings.of_refusal(node, refusal) for node, refusal in refusals),
             *_next_steps(analyses),
         ],

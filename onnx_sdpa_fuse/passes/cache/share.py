@@ -16,22 +16,31 @@ from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.masks import Masks, reads_of
 from onnx_sdpa_fuse.facts.store import Facts, fresh
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, kind, label, name_of, only_describes
+from onnx_sdpa_fuse.graph.queries import (
+    element_sources,
+    graph_of,
+    kind,
+    label,
+    name_of,
+    only_describes,
+)
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.graph.tensors import INT64
-from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH, find_first_step_buffers
+from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, INT64
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.interface.buffers import CACHE_POSITION, PAST_LENGTH, find_first_step_buffers
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder
 from onnx_sdpa_fuse.passes.cache.first_step import check_has_no_position_bias, start_buffers
 from onnx_sdpa_fuse.passes.cache.positions import find_past_readers
-from onnx_sdpa_fuse.report.data import Detail, Finding, NoEffect, Rewrite
+from onnx_sdpa_fuse.report.data import Assumption, Detail, Finding, NoEffect, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes import findings
-from onnx_sdpa_fuse.routes.context import check_can_be_fused, context_of
-from onnx_sdpa_fuse.routes.plan import MaskForm, Plan, Route
-from onnx_sdpa_fuse.routes.targets.registry import TARGETS
+from onnx_sdpa_fuse.routes.dispatch import dispatch_to
+from onnx_sdpa_fuse.routes.plan import MaskForm, Plan
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread, mask_origin
@@ -39,27 +48,35 @@ from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
 
 
 def count_positions_from_the_past(analyses: Analyses) -> Proposal:
-    """Prepare a decoder whose causal mask compares the keys with an input such as cache_position.
+    """Prepare a decoder whose causal mask compares the keys with `cache_position`.
 
     That input will tell how full the cache is, so it counts on from the past by definition.
     """
-    facts, interface = analyses.main_facts, analyses.interface
+    facts, given = analyses.main_facts, _cache_position(analyses)
     unproven = [block for block in analyses.blocks if block.cache and block.mask.band is None]
-    if not unproven or interface.token_mask or unproven[0].node.graph is not analyses.model.graph:
+    if not unproven or given is None or unproven[0].node.graph is not analyses.model.graph:
         return Proposal()
     block = unproven[0]
-    inputs = [each for each in interface.positions if facts.shape(each) == (block.queries,)]
+    if facts.shape(given) != (block.queries,):
+        return Proposal()
 
     def emit(edit: Edit) -> None:
         builder = edit.builder(analyses.model.graph)
         counted = builder.op("Range", *map(builder.scalar, (block.past, block.keys, 1)))
-        for value in inputs:
-            typed = builder.cast(counted, facts.dtype(value) or INT64)
-            for node, index in value.uses():
-                if not only_describes(node, value):
-                    edit.replace_input(node, index, typed)
+        typed = builder.cast(counted, facts.dtype(given) or INT64)
+        for node, index in given.uses():
+            if not only_describes(node, given):
+                edit.replace_input(node, index, typed)
 
-    return Proposal(emit=emit if inputs else None, only_prepares=True)
+    assumed = Assumption(f"'{CACHE_POSITION}' counts on from the past, as transformers defines it.")
+    return Proposal([assumed], emit, only_prepares=True)
+
+
+def _cache_position(analyses: Analyses) -> ir.Value | None:
+    facts = analyses.main_facts
+    named = (each for each in analyses.interface.inputs if each.name == CACHE_POSITION)
+    vectors = (each for each in named if facts.has_shape(each) and facts.rank(each) == 1)
+    return next((each for each in vectors if facts.dtype(each) in INDEX_TYPES), None)
 
 
 def share_cache(analyses: Analyses) -> Proposal:
@@ -87,14 +104,21 @@ def _proposal(analyses: Analyses) -> Proposal:
     if not cached and _can_share_as_it_is(analyses):
         note = "Its GroupQueryAttention nodes take a shared cache as they are, of any capacity."
         return Proposal([note])
-    analyses = _with_pasts_of_one_length(analyses)
+    assumed: list[Assumption] = []
+    if equal := _lengths_of_pasts(analyses):
+        analyses = analyses.assuming(equal)
+        assumed.append(Assumption("All pasts have one length, as each run appends to them all."))
     _check_all_attention_is_open(analyses)
     if not (cached := [block for block in analyses.blocks if block.cache]):
         raise Refusal(model.graph[-1], "No attention appends its keys and values to a past.")
-    analyses = _with_a_fitting_mask(analyses, cached[0])
+    if equal := _sizes_of_the_mask(analyses, cached[0]):
+        analyses = analyses.assuming(equal)
+        assumed.append(
+            Assumption("The mask has a row for each sequence, and a column for each token.")
+        )
     decoder = _decoder(analyses)
     return Proposal(
-        list(_findings(decoder)),
+        [*_findings(decoder), *assumed],
         functools.partial(emit_decoder, decoder, analyses),
         features=frozenset({SHARED_CACHE}),
     )
@@ -103,7 +127,7 @@ def _proposal(analyses: Analyses) -> Proposal:
 def _can_share_as_it_is(analyses: Analyses) -> bool:
     """onnxruntime-genai's builder writes such models: they never look at the size of a past."""
     uses = [use for past in analyses.interface.pasts for use in past.value.uses()]
-    return all(kind(node) == operators.GROUP_QUERY and not is_emitted(node) for node, _ in uses)
+    return all(kind(node) == operators.GROUP_QUERY for node, _ in uses)
 
 
 def _check_all_attention_is_open(analyses: Analyses) -> None:
@@ -116,48 +140,65 @@ def _check_all_attention_is_open(analyses: Analyses) -> None:
             )
 
 
-def _with_pasts_of_one_length(analyses: Analyses) -> Analyses:
-    """Every run appends to each past, but torch.export gives each a dimension of its own."""
+def _lengths_of_pasts(analyses: Analyses) -> list[tuple[Size, Size]]:
+    """Return the pairs of lengths that differ. torch.export gives each past a dimension."""
     facts = analyses.main_facts
     lengths = [facts.shape(past.value)[past.axis] for past in analyses.interface.pasts]
-    if len(set(lengths)) < 2 or any(isinstance(each, int) for each in lengths):
-        return analyses
-    for each in lengths[1:]:
-        facts.equalities.equate(each, lengths[0])
-    return analyses.after_edit()
+    if any(isinstance(each, int) for each in lengths):
+        return []
+    pairs = [(each, lengths[0]) for each in lengths]
+    # The operator itself rejects a run with more or fewer new keys than queries.
+    new = [(each.key.view.shape[2], each.queries) for each in analyses.blocks if each.cache]
+    pairs += [(keys, queries) for keys, queries in new if repr(keys) == repr(queries) != "?"]
+    return [(one, other) for one, other in pairs if one != other]
 
 
-def _with_a_fitting_mask(analyses: Analyses, block: Block) -> Analyses:
-    """Take the mask to have a row for each sequence, and a column for each old and new token.
+def _sizes_of_the_mask(analyses: Analyses, block: Block) -> list[tuple[Size, Size]]:
+    """Pair the mask's sizes with those of the tokens.
 
     Exporters give it dimensions of its own, and then little follows for the bias or the positions.
     """
     facts, interface = analyses.main_facts, analyses.interface
     cases = Masks(facts).cases(block.bias, block.shape, reads_inputs=True)
     masks = {read.value for read in reads_of(cases) if read.value in interface.masks}
-    if len(masks) != 1 or facts.rank(mask := masks.pop()) != 2 or facts.rank(interface.tokens) < 2:
-        return analyses
-    batch, length, *_ = facts.shape(interface.tokens)
+    if len(masks) != 1 or facts.rank(mask := masks.pop()) != 2:
+        return []
     rows, width = facts.shape(mask)
+    # The block's own sizes may be broadcast with the mask's. Those of the other inputs are not.
+    plain = {
+        size
+        for each in interface.inputs
+        if each is not mask and facts.has_shape(each)
+        for size in facts.shape(each)
+    }
+    batch, length = (
+        next((e for e in map(sizes.of, _by_age(size)) if e in plain and e != block.past), size)
+        for size in (block.batch, block.queries)
+    )
     if isinstance(width, int) or width == length:
-        return analyses
-    facts.equalities.equate(width, block.past + length)
-    if not isinstance(rows, int):
-        facts.equalities.equate(rows, batch)
-    return analyses.after_edit()
+        return []
+    return [(width, block.past + length), *([] if isinstance(rows, int) else [(rows, batch)])]
+
+
+def _by_age(size: Size) -> list[Symbol]:
+    return sorted(sizes.symbols(size), key=lambda each: each.serial)
 
 
 def _decoder(analyses: Analyses) -> Decoder:
     facts, capacity = analyses.main_facts, analyses.options.shared_cache
     assert capacity is not None
     cached = [block for block in analyses.blocks if block.cache]
+    if not cached:
+        raise Refusal(
+            analyses.model.graph[-1], "No attention appends to a past as long as the mask says."
+        )
     first, tokens = cached[0], Tokens(cached[0].batch, cached[0].queries)
     forms = [_form(block, first) for block in cached]
     buffers = {past: present for block in cached for past, present in _buffers(block, facts)}
     if len(buffers) != 2 * len(cached):
         raise Refusal(first.node, "Its blocks share their caches.")
     mask = _mask(first, analyses)
-    positions = _positions(analyses, tokens, has_mask=mask is not None)
+    positions = _positions(analyses, cached, has_mask=mask is not None)
     counts_by_row = tokens.batch != 1 and tokens.length != 1 and not analyses.options.fast
     counts_by_row = counts_by_row and first.mask.band != Band()
     tables = {}
@@ -215,19 +256,12 @@ def _form(block: Block, first: Block) -> MaskForm:
 
 
 def _plan(block: Block, form: MaskForm, analyses: Analyses, *, may_rotate: bool) -> Plan:
-    check_can_be_fused(block, analyses.options)
-    target = TARGETS[operators.GROUP_QUERY]
-    context = context_of(block, analyses, mask_readers=1)
-    context = dataclasses.replace(context, is_steady=_takes_cudnn(block, analyses.options))
-    objections = target.objections(block, form, context)
     if any(isinstance(each.factor, Tensor) for each in block.query_scales):
-        objections.append("a factor on its query differs by token")
-    if objections:
-        raise Refusal(block.node, f"{target.operator} cannot serve it: {objections[0]}.")
+        raise Refusal(block.node, "A factor on its query differs by token.")
     if block.rotary and not may_rotate:
         form = dataclasses.replace(form, takes_feeders=False)
-    route = Route(target.operator, form, target.changes(block, form, context))
-    return Plan(block, context, (route,))
+    is_steady = _takes_cudnn(block, analyses.options)
+    return dispatch_to(operators.GROUP_QUERY, block, form, analyses, is_steady=is_steady)
 
 
 def _takes_cudnn(block: Block, options: Options) -> bool:
@@ -256,17 +290,16 @@ def _mask(block: Block, analyses: Analyses) -> TokenMask | None:
     return TokenMask(Tensor(view, dtype), int(is_zero))
 
 
-def _positions(analyses: Analyses, tokens: Tokens, *, has_mask: bool) -> ir.Value | None:
-    """Return the one input that holds the new tokens' positions. Beside a mask, they have rows.
-
-    Of several with rows, nothing tells which one counts the tokens.
-    """
-    facts, inputs = analyses.main_facts, analyses.interface.positions
-    for_all_rows = [each for each in inputs if facts.shape(each) == (tokens.length,)]
-    shapes = (tokens.batch, tokens.length), (1, tokens.length)
-    by_row = [each for each in inputs if facts.shape(each) in shapes]
-    found = for_all_rows if for_all_rows and not has_mask else by_row
-    return found[0] if len(found) == 1 else None
+def _positions(analyses: Analyses, blocks: Sequence[Block], *, has_mask: bool) -> ir.Value | None:
+    """Return `cache_position` if there is no mask, and else the one input that gives the angles."""
+    if not has_mask:
+        return _cache_position(analyses)
+    facts, first = analyses.main_facts, blocks[0]
+    tables = [base_value(each) for block in blocks if block.rotary for each in block.rotary.tables]
+    inputs = [each for each in walk(tables, element_sources) if each.is_graph_input()]
+    shapes = (first.batch, first.queries), (1, first.queries)
+    is_one = len(inputs) == 1 and facts.dtype(inputs[0]) in INDEX_TYPES
+    return inputs[0] if is_one and facts.shape(inputs[0]) in shapes else None
 
 
 def _slot_tables(

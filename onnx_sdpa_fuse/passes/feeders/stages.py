@@ -14,14 +14,7 @@ from onnx_sdpa_fuse.attention.sources import operand_values
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add
 from onnx_sdpa_fuse.facts.linear import linear_behind
-from onnx_sdpa_fuse.graph.queries import (
-    graph_of,
-    inputs_with_role,
-    is_emitted,
-    kind,
-    operands,
-    producers,
-)
+from onnx_sdpa_fuse.graph.queries import graph_of, inputs_with_role, kind, operands, producers
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.feeders import (
     position_biases,
@@ -84,9 +77,7 @@ def _cuts_before(blocks: Iterable[Block]) -> set[ir.Node]:
 
 def _cuts_of_earlier_runs(analyses: Analyses) -> set[ir.Node]:
     """Return the same for blocks that are fused already, whose layers stay as that run chose."""
-    nodes = analyses.model.graph.all_nodes()
-    fused = (node for node in nodes if is_emitted(node) and kind(node) in operators.ATTENTIONS)
-    return _after_the_last_products(value for node in fused for value in operands(node)[:3])
+    return _after_the_last_products(v for node in analyses.settled for v in operands(node)[:3])
 
 
 def _projected_tensors(analyses: Analyses) -> Iterator[ir.Value]:

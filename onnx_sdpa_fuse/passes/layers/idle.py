@@ -1,11 +1,10 @@
 """Nodes that change nothing, or that compute again what an earlier node has."""
 
-import onnx_ir as ir
-
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.idle import idle_source
 from onnx_sdpa_fuse.facts.layouts import trace
-from onnx_sdpa_fuse.graph.queries import is_emitted, kind, operand, operands
+from onnx_sdpa_fuse.graph.earlier_runs import is_fence
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands, producers
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site, bypass
 from onnx_sdpa_fuse.symbolic.views import View
 
@@ -27,7 +26,7 @@ def _idle_layout(site: Site) -> Match | None:
     """A chain of Reshapes, Transposes and the like that ends as it began."""
     facts, passed = site.facts, trace(site.result, site.facts, cuts="all").passed
     whole = View.of(None, facts.shape(site.result)).axes
-    if any(map(_is_emitted_value, passed[1:])):
+    if any(map(is_fence, producers(passed[1:]))):
         return None
     for value in passed[:-1]:
         if facts.shape(value) != facts.shape(site.result):
@@ -56,13 +55,14 @@ def _repeated(site: Site) -> Match | None:
     facts, outputs = site.facts, site.node.outputs
     is_size = facts.raw(site.result).data is not None
     first = facts.original(site.result)
-    if first is site.result or is_size or site.result.is_graph_output() or _is_emitted_value(first):
+    if (
+        first is site.result
+        or is_size
+        or site.result.is_graph_output()
+        or is_fence(first.producer())
+    ):
         return None
     return Match("repeated node", "", outputs, lambda builder: list(map(facts.original, outputs)))
-
-
-def _is_emitted_value(value: ir.Value) -> bool:
-    return is_emitted(value.producer())
 
 
 # Nearly every node is not idle, so these have no title under which to report a near miss.

@@ -4,8 +4,9 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.earlier_runs import is_fence
 from onnx_sdpa_fuse.graph.placement import reads_on_host
-from onnx_sdpa_fuse.graph.queries import is_emitted, kind, operand, operands
+from onnx_sdpa_fuse.graph.queries import is_new, kind, operand, operands
 from onnx_sdpa_fuse.graph.tensors import INT64, stored_tensor
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
@@ -32,7 +33,7 @@ def _constant_reshape(site: Site) -> Match | None:
     old, new, wanted = facts.shape(source), facts.shape(site.result), operand(site.node, 1)
     varying = [s for at, s in enumerate(new) if not isinstance(s, int) and old[at : at + 1] != (s,)]
     is_computed = stored_tensor(wanted) is None and facts.is_size(wanted)
-    if is_emitted(site.node):  # It is spelled so already, or it is a fence.
+    if is_new(site.node) or is_fence(site.node):
         return None
     if not is_computed or len(varying) > 1 or not all(sizes.at_most(1, size) for size in new):
         return None
@@ -44,7 +45,9 @@ def _size(site: Site) -> Match | None:
     facts, value = site.facts, site.result
     if len(site.node.outputs) > 1 or kind(site.node) == "Constant" or not facts.is_size(value):
         return None
-    if not _is_read_by_tensor_work(value, facts) or is_emitted(site.node):
+    if not _is_read_by_tensor_work(value, facts) or is_new(site.node):
+        return None
+    if any(map(is_fence, value.consumers())):
         return None
     if not _rests_on_known_sizes(value, facts):
         return None

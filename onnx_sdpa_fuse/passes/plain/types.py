@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, is_used
+from onnx_sdpa_fuse.graph.queries import graph_of, is_new, is_used
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
@@ -22,10 +22,10 @@ def declare_types(analyses: Analyses) -> Proposal:
 
     def emit(edit: Edit) -> None:
         for value, dtype in types.items():
-            value.dtype = dtype
+            edit.declare(value, dtype)
 
     return Proposal(emit=emit if types else None, only_prepares=True)
 
 
 def _hides_its_types(node: ir.Node) -> bool:
-    return is_emitted(node) and not onnx.defs.has(node.op_type, node.domain)
+    return is_new(node) and not onnx.defs.has(node.op_type, node.domain)

@@ -22,7 +22,7 @@ from onnx_sdpa_fuse.graph.computed import (
     is_weight,
 )
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, is_emitted, kind, operands, role_of
+from onnx_sdpa_fuse.graph.queries import graph_of, is_new, kind, operands, role_of
 from onnx_sdpa_fuse.graph.tensors import stored_array, stored_tensor
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -48,7 +48,7 @@ def store_weights(analyses: Analyses) -> Proposal:
     if analyses.model.ir_version < FIRST_FREE_INITIALIZERS:
         return Proposal()
     nodes = _constant_nodes(analyses.model)
-    ends = [value for node in nodes if is_emitted(node) for value in node.outputs]
+    ends = [value for node in nodes if is_new(node) for value in node.outputs]
     ends = [each for each in ends if not all(reader in nodes for reader in each.consumers())]
     folder = _Folder(analyses)
     chosen = {
@@ -138,7 +138,7 @@ def _stays(source: ir.Value, nodes: dict[ir.Node, None]) -> bool:
 
     def through_original_nodes(value: ir.Value) -> Iterator[ir.Value]:
         for node in value.consumers():
-            if node in nodes and not is_emitted(node):
+            if node in nodes and not is_new(node):
                 yield from node.outputs
 
     values = walk([source], through_original_nodes)

@@ -15,7 +15,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
-from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, operand
+from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, mark_new, operand
 from onnx_sdpa_fuse.graph.tensors import FLOAT, ConvertedTensor, stored_tensor
 from onnx_sdpa_fuse.passes.precision.choice import INDIFFERENT, TypeChoice, convertible_inputs
 from onnx_sdpa_fuse.precisions import HALF
@@ -182,7 +182,7 @@ class _Retyper:
             result = ir.val(self._edit.names("cast"), dtype, value.shape)
             name = self._edit.names("Cast")
             builder.nodes.append(
-                ir.node("Cast", [value], {"to": dtype}, outputs=[result], name=name)
+                mark_new(ir.node("Cast", [value], {"to": dtype}, outputs=[result], name=name))
             )
             graph.outputs[position] = result
             if value.producer() is not None:

@@ -31,9 +31,12 @@ def fit_runtime(analyses: Analyses) -> Proposal:
     def emit(edit: Edit) -> None:
         for node, respell in faulty.items():
             edit.replace(node.outputs[0], respell(edit.builder(queries.graph_of(node)), node))
-        model.ir_version = version
+        edit.afterwards(relabel)
+
+    def relabel(edited: ir.Model) -> None:
+        edited.ir_version = version
         for domain in unused:
-            del model.opset_imports[domain]
+            del edited.opset_imports[domain]
 
     notes = [] if backend.is_onnxruntime else list(_portability_notes(model, domains))
     return Proposal(notes, emit if faulty or unused or version != model.ir_version else None)

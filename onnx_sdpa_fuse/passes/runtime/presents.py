@@ -15,7 +15,7 @@ from onnx_sdpa_fuse.graph.queries import (
     graph_of,
     input_with_role,
     inputs_with_role,
-    is_emitted,
+    is_new,
     is_used,
     kind,
     record_of,
@@ -46,6 +46,6 @@ def free_unread_presents(analyses: Analyses) -> Proposal:
 
 
 def _has_unread_presents(node: ir.Node) -> bool:
-    if kind(node) != operators.GROUP_QUERY or not is_emitted(node):
+    if kind(node) != operators.GROUP_QUERY or not is_new(node):
         return False
     return input_with_role(node, "past_key") is None and not any(map(is_used, node.outputs[1:]))

@@ -55,7 +55,7 @@ def _widened(builder: Builder, node: ir.Node) -> ir.Value:
 
 def _is_root_of_bias(node: ir.Node) -> bool:
     """Of the roots that this tool adds, only that of a bias's magnitude can meet infinity."""
-    is_root = kind(node) == "Sqrt" and queries.is_emitted(node)
+    is_root = kind(node) == "Sqrt" and queries.is_new(node)
     return is_root and produced_by(operand(node), "Abs") is not None
 
 

@@ -13,6 +13,7 @@ WITH_POOL = (
     "y = Reshape(merged, flat)",
     "rows = Reshape(merged, flat)\ny = MaxPool <kernel_shape = [1]> (rows)",
 )
+SELF_ATTENTION = ("Transpose <perm = [0, 1, 3, 2]> (k)", "Transpose <perm = [0, 1, 3, 2]> (q)")
 
 
 def routes(model, **options):
@@ -69,8 +70,8 @@ def test_cpu_leaves_a_block_that_only_a_slower_operator_serves():
         ([], ["Attention"]),
         ([(",S,", ",1500,"), (",T,", ",1500,")], [MHA]),
         ([(",S,", ",197,"), (",T,", ",197,")], ["Attention"]),
-        ([(",T,", ",S,")], [MHA]),
-        ([(",T,", ",S,"), (",16]", ",128]")], ["Attention"]),
+        ([SELF_ATTENTION], [MHA]),
+        ([SELF_ATTENTION, (",16]", ",128]")], ["Attention"]),
         ([("B,4,", "B,1,"), (",16]", ",128]")], [MHA]),
         ([("B,4,", "B,1,"), (",16]", ",512]")], []),
     ],

@@ -58,20 +58,6 @@ def test_a_cache_may_be_empty(changes, device):
         assert_same_outputs(model, fuse_sdpa(model, device=device), feeds)
 
 
-@pytest.mark.parametrize(
-    ("model", "warns"),
-    [
-        (lambda: rule("textbook", (",T,", ",S,")), True),
-        (lambda: rule("growing_cache", ("[B,PS]", "[B,S]")), True),
-        (lambda: rule("textbook"), False),
-        (lambda: support.example("encoder"), False),
-        (lambda: support.example("decoder"), False),
-    ],
-)
-def test_one_name_on_two_lengths_gets_a_warning(model, warns):
-    assert any("Several inputs call" in note for note in analyze(model()).notes) == warns
-
-
 def test_very_low_biases_keep_their_order():
     model = rule("textbook", MASKED, with_input("float[S,T] mask"))
     feeds = [feed_for(model, SIZES) for _ in range(3)]

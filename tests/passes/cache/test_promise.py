@@ -37,6 +37,8 @@ def may_fail_loudly(case, call):
 def is_ambiguous(case, call):
     """A filled-up mask cannot tell where a run ends if every row ends in padding."""
     capacity = case.options["shared_cache"]
+    if call.mask.shape[1] < call.width < capacity and "rotary" not in case.design.embedding:
+        return True
     is_filled = call.width > call.mask.shape[1] or call.width == capacity
     return is_filled and not call.mask[:, -1].any()
 

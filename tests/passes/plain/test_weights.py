@@ -9,6 +9,7 @@ import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
 from onnx_sdpa_fuse.files import loading, protos, saving
+from onnx_sdpa_fuse.graph.queries import mark_new
 from onnx_sdpa_fuse.passes.plain.weights import store_weights
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from onnx_sdpa_fuse.rewriting.proposal import commit
@@ -18,18 +19,20 @@ FEEDS = [{"x": np.random.default_rng(0).standard_normal((3, 8), "f"), "flag": np
 
 
 def model_of(body):
-    """Nodes named `new` count as emitted."""
     return with_weights(
         parse(
             f"""<ir_version: 9, opset_import: ["": 18]>
             g (float[B,8] x, bool flag) => (float[B,?] y)
             <float[8,8] a, float[8,8] b, float[8] gain, int64[3] many = {{9, 8, 8}}>
-            {{ {body.replace("[new", "[sdpa_fuse_")} }}"""
+            {{ {body} }}"""
         )
     )
 
 
 def stored(model):
+    """Nodes named `new` count as emitted."""
+    for node in model.graph.all_nodes():
+        mark_new(node, is_new=str(node.name).startswith("new"))
     commit(analyses := analyses_of(model), store_weights(analyses))
     return model
 

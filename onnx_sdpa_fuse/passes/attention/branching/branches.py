@@ -144,7 +144,7 @@ class Brancher:
                 source = value.producer() if value else None
                 if value is None or source not in index.position or source in index.constants:
                     continue
-                if queries.is_emitted(source) or self.dtype(value) is not None:  # Only tensors.
+                if queries.is_new(source) or self.dtype(value) is not None:  # Only tensors.
                     node.replace_input_with(position, _fenced(value, builder))
 
     def _may_be_on_the_host(self, result: ir.Value) -> bool:
