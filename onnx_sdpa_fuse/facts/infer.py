@@ -248,7 +248,8 @@ class _Inference:
             return []
         if (taken := _known_branch(node, facts)) is not None:
             return [_seen_from_outside(guess, taken) for guess in results[taken]]
-        return [_agreed(*pair, lambda size: size) for pair in zip(*results.values(), strict=False)]
+        pairs = zip(*results.values(), strict=False)
+        return [_agreed(one, other, lambda size: size) for one, other in pairs]
 
 
 def _known_branch(node: ir.Node, facts: Facts) -> ir.Graph | None:
