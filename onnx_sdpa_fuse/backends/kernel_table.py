@@ -24,6 +24,7 @@ class _Kernel(NamedTuple):
 class KernelTable:
     name: str
 
+    @functools.cache  # noqa: B019, as the few tables live for ever.
     def has(self, operator: str, dtype: ir.DataType | None, opset: int | None) -> bool:
         """Whether a kernel takes `dtype` as its data in a model of `opset`. None means any."""
         return any(

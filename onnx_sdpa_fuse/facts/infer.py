@@ -430,9 +430,10 @@ def _with_elements(value: ir.Value, fact: Fact, node: ir.Node | None) -> Fact:
 
 def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
     """A key that is equal for nodes that are sure to give equal results."""
-    if node.domain or node.op_type in operators.RANDOM or node.op_type == "Dropout":
+    op_type = node.op_type
+    if node.domain or op_type in operators.RANDOM or op_type == "Dropout":
         return None
-    if node.op_type == "Concat" and len(facts.raw(operand(node)).shape or ()) == 4:
+    if op_type == "Concat" and len(facts.raw(operand(node)).shape or ()) == 4:
         return None  # A cache's Concat moves into one fused node, so no other block may share it.
 
     def identity(value: ir.Value | None) -> Hashable:
@@ -447,4 +448,4 @@ def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
 
     settings = frozenset(map(setting, node.attributes.values()))
     wanted = tuple(bool(value.name) for value in node.outputs)
-    return node.op_type, tuple(map(identity, node.inputs)), settings, wanted
+    return op_type, tuple(map(identity, node.inputs)), settings, wanted

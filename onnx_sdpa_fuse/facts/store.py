@@ -58,7 +58,7 @@ class Facts:
         self._originals[value] = original or value
 
     def is_live(self, node: ir.Node) -> bool:
-        return any(value in self._facts for value in node.outputs)
+        return not self._facts.keys().isdisjoint(node.outputs)
 
     def raw(self, value: ir.Value) -> Fact:
         return self._facts.get(value, _NOTHING_KNOWN)

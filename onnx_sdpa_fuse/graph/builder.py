@@ -77,7 +77,7 @@ class Builder:
         array = np.array(content).astype(dtype.numpy())
         key = dtype, array.shape, array.tobytes()
         if key not in self._made:
-            self._made[key] = self.node("Constant", value=ir.tensor(array))
+            self._made[key] = self.node("Constant", value=ir.Tensor(array, dtype))
         return self._made[key][0]
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -120,11 +120,11 @@ def _is_size(value: ir.Value) -> bool:
 
 def _namer(model: ir.Model) -> Callable[[str], str]:
     """Names that no earlier run of this tool has used."""
-    taken = [value.name or "" for node in queries.all_nodes(model) for value in node.outputs]
-    taken += [part for node in queries.all_nodes(model) for part in (node.name or "").split("/")]
+    nodes = list(queries.all_nodes(model))
+    taken = [node.name for node in nodes] + [value.name for node in nodes for value in node.outputs]
     taken += [name for graph, _ in queries.all_graphs(model.graph) for name in graph.initializers]
-    prefix = queries.PREFIX
-    while any(name.startswith(prefix) for name in taken):
+    prefix, joined = queries.PREFIX, "/".join(["", *filter(None, taken)])
+    while f"/{prefix}" in joined:
         prefix += "_"
     counter = itertools.count()
     return lambda role: f"{prefix}{next(counter)}_{role}"

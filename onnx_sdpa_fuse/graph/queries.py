@@ -168,8 +168,11 @@ def all_graphs(graph: ir.Graph) -> Iterator[tuple[ir.Graph, int]]:
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph, _ in all_graphs(root):
-            yield from graph
+        pending = [root]
+        for graph in pending:
+            for node in graph:
+                yield node
+                pending += subgraphs(node)
 
 
 def in_running_order(graph: ir.Graph) -> Iterator[ir.Node]:

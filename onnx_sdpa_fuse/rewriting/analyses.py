@@ -17,7 +17,7 @@ from onnx_sdpa_fuse.facts.infer import ModelFacts, infer, infer_assuming
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import validation
 from onnx_sdpa_fuse.graph.earlier_runs import is_guard
-from onnx_sdpa_fuse.graph.queries import graph_of, is_new, kind, opset_of, subgraphs
+from onnx_sdpa_fuse.graph.queries import all_nodes, graph_of, is_new, kind, opset_of, subgraphs
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.description import Interface, describe
 from onnx_sdpa_fuse.options import Options
@@ -78,14 +78,10 @@ class Analyses:
     @functools.cached_property
     def settled(self) -> set[ir.Node]:
         """The attention nodes that this tool has chosen already, in this run or an earlier one."""
-        nodes = [
-            node for node in self.model.graph.all_nodes() if kind(node) in operators.ATTENTIONS
-        ]
+        nodes = [node for node in all_nodes(self.model) if kind(node) in operators.ATTENTIONS]
         if not nodes or is_stamped(self.model):
             return set(nodes)
-        guarded = {
-            e for node in filter(is_guard, self.model.graph.all_nodes()) for e in subgraphs(node)
-        }
+        guarded = {e for node in filter(is_guard, all_nodes(self.model)) for e in subgraphs(node)}
         return {node for node in nodes if node.graph in guarded or is_new(node)}
 
     def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -59,15 +58,23 @@ def not_negative(size: Size) -> Cases:
     return [Case({question: yes}, 1), Case({question: 1 - yes}, 0)]
 
 
-def combinations(*parts: Cases) -> Iterator[tuple[dict[Question, int], list[Leaf]]]:
+def _agree(first: dict[Question, int], second: dict[Question, int]) -> bool:
+    return not (first and second) or first | second == second | first
+
+
+def combinations(*parts: Cases) -> list[tuple[dict[Question, int], list[Leaf]]]:
     """Each way to take one case of every part without contradiction."""
     if math.prod(map(len, parts)) > _MOST_TRIED:
         raise UnprovenError("the mask has too many cases")
-    for chosen in itertools.product(*parts):
-        answers: dict[Question, int] = {}
-        items = (item for case in chosen for item in case.answers.items())
-        if all(answers.setdefault(question, answer) == answer for question, answer in items):
-            yield answers, [case.leaf for case in chosen]
+    found: list[tuple[dict[Question, int], list[Leaf]]] = [({}, [])]
+    for part in parts:
+        found = [
+            (answers | case.answers, [*leaves, case.leaf])
+            for answers, leaves in found
+            for case in part
+            if _agree(answers, case.answers)
+        ]
+    return found
 
 
 def bind(function: Callable[..., Cases], *parts: Cases) -> Cases:
@@ -76,8 +83,7 @@ def bind(function: Callable[..., Cases], *parts: Cases) -> Cases:
     tried = 0
     for answers, leaves in combinations(*parts):
         tried += len(outcomes := function(*leaves))
-        inner = combinations([Case(answers, None)], outcomes)
-        result += [Case(joint, leaf) for joint, (_, leaf) in inner]
+        result += [Case(answers | more, leaf) for more, leaf in outcomes if _agree(answers, more)]
         if len(result) > _MOST_CASES or tried > _MOST_TRIED:
             raise UnprovenError("the mask has too many cases")
     leaves_seen = {case.leaf for case in result}

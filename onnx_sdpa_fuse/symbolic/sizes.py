@@ -13,7 +13,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, cast
+from typing import Literal, TypeAlias, TypeVar, cast
 
 import onnx_ir as ir
 
@@ -28,6 +28,21 @@ _serials = itertools.count()
 _BY_AGE = operator.attrgetter("serial")
 
 Operation: TypeAlias = Literal["min", "max", "broadcast", "quotient", "floor"]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_forgetters: list[Callable[[], None]] = []
+
+
+def remembered(function: _Function) -> _Function:
+    """Cache a function of sizes: every layer of a model asks the same questions."""
+    cached = functools.lru_cache(maxsize=4096, typed=True)(function)
+    _forgetters.append(cached.cache_clear)
+    return cast(_Function, cached)
+
+
+def forget_proofs() -> None:
+    """Empty those caches, whose symbols would keep their model in memory."""
+    for forget in _forgetters:
+        forget()
 
 
 class TooComplexError(UnprovenError):
@@ -40,6 +55,10 @@ class Atom:
     """An unknown integer. Its bounds mention only older atoms, so that proofs end."""
 
     serial: int = field(default_factory=lambda: next(_serials), kw_only=True)
+
+    @functools.cached_property
+    def size(self) -> Polynomial:
+        return Polynomial({(self,): 1})
 
 
 @dataclass(eq=False)
@@ -94,9 +113,11 @@ class Polynomial:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
+    @remembered
     def __add__(self, other: Size) -> Size:
         return from_terms([*self.terms.items(), *terms(other).items()]) if other else self
 
+    @remembered
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, Polynomial):
             pairs = itertools.product(self.terms.items(), other.terms.items())
@@ -154,7 +175,7 @@ def from_terms(items: Iterable[tuple[Monomial, int]]) -> Size:
 
 
 def of(atom: Atom) -> Polynomial:
-    return Polynomial({(atom,): 1})
+    return atom.size
 
 
 def atoms(size: Size) -> Monomial:
@@ -176,10 +197,7 @@ def as_atom(size: Size) -> Atom | None:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def substitute(size: Size, replacement: Callable[[Atom], Size]) -> Size:
@@ -200,6 +218,7 @@ def assuming(size: Size, equal: Mapping[Size, Size]) -> Size:
     return substitute(size, replacement)
 
 
+@remembered
 def divide_with_rest(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """Long division: `dividend == quotient * divisor + rest`, whatever the rest's range."""
 
@@ -264,25 +283,13 @@ def common_factor(size: Size) -> Size:
     return factor
 
 
+@remembered
 def at_most(small: Size, large: Size) -> bool:
     """Whether `small <= large` can be proven."""
-    difference = large - small
-    if isinstance(difference, int):
-        return difference >= 0
-    return _is_proven_not_negative(difference)
+    return _not_negative(large - small, _PROOF_DEPTH)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_proven_not_negative(size: Polynomial) -> bool:
-    """Every layer of a model asks the same questions."""
-    return _not_negative(size, _PROOF_DEPTH)
-
-
-def forget_proofs() -> None:
-    """Empty the cache of proofs, whose symbols would keep their model in memory."""
-    _is_proven_not_negative.cache_clear()
-
-
+@remembered
 def _not_negative(size: Size, depth: int) -> bool:
     """Replace the newest atom by its worst bound until a constant is left."""
     if isinstance(size, int):
@@ -322,6 +329,7 @@ def _bounds(atom: Atom, lower: bool, depth: int) -> tuple[Shape, bool]:
     return ((0,) if _not_negative(first, depth) else ()), False
 
 
+@remembered
 def derive(operation: Operation, first: Size, second: Size) -> Size:
     """Apply `operation`, making a new atom only where no proof settles the result."""
     settled = _settle(operation, first, second)
@@ -339,6 +347,7 @@ def _depth(*sizes: Size) -> int:
     return max((atom.depth for atom in found), default=0)
 
 
+@remembered
 def is_unwieldy(size: Size) -> bool:
     """Whether to put a new symbol in its place, so that sizes built on it stay in bounds."""
     if isinstance(size, int):

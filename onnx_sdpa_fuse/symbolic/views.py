@@ -57,12 +57,7 @@ class View:
 
     @staticmethod
     def of(base: Base, shape: Shape) -> View:
-        axes: list[Axis] = []
-        stride: Size = 1
-        for size in reversed(shape):
-            axes.insert(0, () if size == 1 else (Factor(size, stride),))
-            stride = stride * size
-        return View(base, shape, tuple(axes))
+        return View(base, shape, _plain_axes(shape))
 
     @staticmethod
     def by_head(base: Base, shape: Shape) -> View:
@@ -182,6 +177,16 @@ class View:
         return moved.reshape(shape + tail)
 
 
+@sizes.remembered
+def _plain_axes(shape: Shape) -> tuple[Axis, ...]:
+    axes: list[Axis] = []
+    stride: Size = 1
+    for size in reversed(shape):
+        axes.insert(0, () if size == 1 else (Factor(size, stride),))
+        stride = stride * size
+    return tuple(axes)
+
+
 def merged(factors: Iterable[Factor]) -> Axis:
     """Join neighbours that step through the base as one."""
     result: list[Factor] = []
@@ -192,7 +197,8 @@ def merged(factors: Iterable[Factor]) -> Axis:
     return tuple(result)
 
 
-def _regroup(factors: Axis, shape: Shape) -> list[Axis] | None:
+@sizes.remembered
+def _regroup(factors: Axis, shape: Shape) -> tuple[Axis, ...] | None:
     """Deal `factors` out to the axes of `shape`, splitting one where a boundary divides it."""
     pending = list(factors)
     axes: list[Axis] = []
@@ -210,7 +216,7 @@ def _regroup(factors: Axis, shape: Shape) -> list[Axis] | None:
             else:
                 return None
         axes.insert(0, axis)
-    return None if pending else axes
+    return None if pending else tuple(axes)
 
 
 def _rows(shape: Shape, row: int) -> Shape | None:
