@@ -36,6 +36,8 @@ STEP_KERNEL_HEADS, STEP_KERNEL_GROUPS = (64, 128, 256), (1, 2, 4, 8, 16, 32)
 # first of these head sizes, and loses to the written-out form above the second.
 FASTEST_TILED_HEAD, LARGEST_TILED_HEAD = 64, 256
 LONGEST_UNTILED = 512  # Up to this many queries, tiles gain nothing.
+# GroupNorm sums the positions of an image in fewer parts than this, all of one length.
+GROUP_NORM_PARTS = 1024
 
 
 class Kernel(NamedTuple):

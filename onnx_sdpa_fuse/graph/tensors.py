@@ -34,6 +34,11 @@ def stored_array(value: ir.Value, limit: int) -> Array | None:
     tensor = stored_tensor(value)
     if tensor is None or tensor.size > limit or tensor.dtype == ir.DataType.STRING:
         return None
+    return tensor_array(tensor)
+
+
+def tensor_array(tensor: ir.TensorProtocol) -> Array | None:
+    """Return the elements of `tensor`, or None if they are not at hand."""
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor.numpy()
     if not tensor.base_dir:
@@ -64,10 +69,10 @@ class ConvertedTensor(ir.LazyTensor):
 
     def __init__(self, source: ir.TensorProtocol, dtype: ir.DataType) -> None:
         super().__init__(self._whole, dtype, ir.Shape(source.shape.numpy()), name=source.name)
-        self._source = source
+        self.source = source
 
     def _chunks(self) -> Iterator[Array]:
-        return (chunk.astype(self.dtype.numpy()) for chunk in chunks_of(self._source))
+        return (chunk.astype(self.dtype.numpy()) for chunk in chunks_of(self.source))
 
     def _whole(self) -> ir.Tensor[Array]:
         flat = np.concatenate([np.zeros(0, self.dtype.numpy()), *self._chunks()])

@@ -1,11 +1,13 @@
 """A group norm as one node, and then with the sum before it and the SiLU after it."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.backends.kernels import exceeds_the_grid
+from onnx_sdpa_fuse.backends.kernels import GROUP_NORM_PARTS, exceeds_the_grid
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.idle import cast_source
 from onnx_sdpa_fuse.facts.linear import Biased
@@ -23,9 +25,11 @@ from onnx_sdpa_fuse.graph.queries import (
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
+from onnx_sdpa_fuse.passes.layers.images.flatness import Flatness
 from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
-from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import View
 
 _TITLE = "group norm"
@@ -33,6 +37,8 @@ _TITLE = "group norm"
 _CHANNELS_OF_A_THREAD, _MOST_CHANNELS_OF_A_GROUP = 2, 512
 # Before this opset, GroupNormalization has one gain for each group, not for each channel.
 _GAINS_BY_CHANNEL = 21
+# With this for a deviation, which dwarfs that of any float16 tensor, a norm only centres.
+_HUGE = 2.0**30
 
 
 class _Norm(NamedTuple):
@@ -72,7 +78,7 @@ def _by_channel(value: ir.Value, op_type: str, facts: Facts) -> tuple[ir.Value, 
     return before, facts.view(stored).reshape((channels,))
 
 
-def _written_out(site: Site) -> Match | None:
+def _written_out(flatness: Flatness, site: Site) -> Match | None:
     facts = site.facts
     scaled, shift = _by_channel(site.result, "Add", facts)
     normed, gain = _by_channel(scaled, "Mul", facts)
@@ -80,8 +86,11 @@ def _written_out(site: Site) -> Match | None:
         return None
     narrow = (cast_source(norm.source, each, facts.dtype) for each in NARROW_TYPES)
     source = next(filter(None, narrow), norm.source)
-    _check_fits_the_kernel(norm, facts)
+    groups, size = _groups(norm, facts)
+    _check_positions_are_shared_out(facts.shape(source)[2:])
     dtype, rank = facts.dtype(norm.source) or FLOAT, facts.rank(source)
+    epsilon = attribute(norm.node, "epsilon", 1e-5)
+    centres = flatness.may_be_flat(source, size, epsilon, facts)
 
     def emit(builder: Builder) -> list[ir.Value]:
         gamma, beta = (_for_channels(builder, norm, at, facts) for at in (1, 2))
@@ -90,14 +99,15 @@ def _written_out(site: Site) -> Match | None:
             gamma, beta = builder.op("Mul", gamma, factor), builder.op("Mul", beta, factor)
         if shift is not None:
             beta = builder.op("Add", beta, builder.converted(shift, dtype, FLOAT))
+        image = images.to_nhwc(builder, source, rank)
         result = builder.call(
             operators.GROUP_NORM,
-            images.to_nhwc(builder, source, rank),
+            _centred_and_halved(builder, image, groups, size) if centres else image,
             gamma,
             beta,
-            groups=norm.groups,
+            groups=groups,
             activation=0,
-            epsilon=attribute(norm.node, "epsilon", 1e-5),
+            epsilon=epsilon / 4 if centres else epsilon,
         )
         result = images.from_nhwc(builder, result, rank)
         return [result if source is norm.source else builder.cast(result, dtype)]
@@ -113,7 +123,29 @@ def _written_out(site: Site) -> Match | None:
     )
 
 
-def _check_fits_the_kernel(norm: _Norm, facts: Facts) -> None:
+def _centred_and_halved(builder: Builder, image: ir.Value, groups: int, size: int) -> ir.Value:
+    """Subtract each group's mean, so that its variance cannot cancel. The half cannot overflow."""
+    gamma, beta = (builder.constant([each] * groups * size) for each in (_HUGE / 2, 0))
+    return builder.call(
+        operators.GROUP_NORM, image, gamma, beta, groups=groups, activation=0, epsilon=_HUGE**2
+    )
+
+
+def _check_positions_are_shared_out(sides: Shape) -> None:
+    """The kernel cuts the positions into equal parts. A prime number of them is one long part."""
+    positions = sizes.product(sides)
+    if isinstance(positions, int):
+        parts = max(each for each in range(1, GROUP_NORM_PARTS) if positions % each == 0)
+        is_shared = parts >= math.isqrt(min(positions, GROUP_NORM_PARTS))
+    else:  # An image has a side for a divisor, also once it is flattened.
+        is_product = max(map(len, sizes.terms(positions))) > 1
+        is_shared = is_product or sum(side != 1 for side in sides) > 1
+    if not is_shared:
+        raise UnprovenError("its length may be prime, on which the kernel is slow")
+
+
+def _groups(norm: _Norm, facts: Facts) -> tuple[int, int]:
+    """Return the number of groups and the channels of each, if the kernel takes the norm."""
     batch, channels, *sides = facts.shape(norm.source)
     if len(sides) not in (1, 2):
         raise UnprovenError("the kernel takes only images and signals")
@@ -126,6 +158,7 @@ def _check_fits_the_kernel(norm: _Norm, facts: Facts) -> None:
         raise UnprovenError(f"the kernel fails on groups of {size} channels")
     if exceeds_the_grid(batch):
         raise UnprovenError("its batch is too large for the kernel")
+    return norm.groups, size
 
 
 def _for_channels(builder: Builder, norm: _Norm, index: int, facts: Facts) -> ir.Value:
@@ -215,5 +248,9 @@ def _total_bias(builder: Builder, found: list[Biased]) -> ir.Value | None:
 
 _ENDS = ("Add", "Mul", "Reshape", "GroupNormalization")
 _EMITS = (operators.GROUP_NORM, operators.SKIP_GROUP_NORM)
-WRITTEN_OUT = [Rule(_TITLE, _ENDS, _written_out, _EMITS)]
 WITH_NEIGHBOURS = [Rule("", (operators.GROUP_NORM,), _with_neighbours, _EMITS)]
+
+
+def written_out() -> Rule:
+    """Return the rule for one pass over one model."""
+    return Rule(_TITLE, _ENDS, functools.partial(_written_out, Flatness()), _EMITS)

@@ -8,16 +8,18 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
-from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts
 from onnx_sdpa_fuse.graph import images
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import (
+    attribute,
     inputs_with_role,
     is_used,
     kind,
@@ -26,14 +28,16 @@ from onnx_sdpa_fuse.graph.queries import (
     optional_input,
     settings_of,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_array
 from onnx_sdpa_fuse.passes.layers.images.resizing import can_resize, resized
 from onnx_sdpa_fuse.passes.layers.scales import is_inference, scale_and_offset
+from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.symbolic.views import View
 
 _RANK = 4
+_FARTHEST_MEAN = 8  # In deviations from 0. It costs a folded batch norm three bits.
 _LAST = images.last_order(_RANK)
 # From the node's tensors with their channels last, to its results in that order.
 _Emit: TypeAlias = Callable[[Builder, list[ir.Value]], list[ir.Value]]
@@ -80,15 +84,28 @@ def _pad(node: ir.Node, facts: Facts) -> _Move | None:
 
 
 def _batch_norm(node: ir.Node, facts: Facts) -> _Move | None:
-    if not is_inference(node, facts):
-        return None
     dtype = facts.dtype(operand(node)) or FLOAT
+    if not is_inference(node, facts) or _loses_digits(node):
+        return None
 
     def emit(builder: Builder, moved: list[ir.Value]) -> list[ir.Value]:
         factor, offset = (builder.cast(each, dtype) for each in scale_and_offset(builder, node))
         return [builder.op("Add", builder.op("Mul", *moved, factor), offset)]
 
     return _Move([operand(node)], emit)
+
+
+def _loses_digits(norm: ir.Node) -> bool:
+    """Whether `x * factor + offset` would cancel or overflow in 16 bits, as on a flat channel."""
+    stored = [stored_array(each, READING_LIMIT) for each in operands(norm)[1:]]
+    arrays = [each.astype(float) for each in stored if each is not None]
+    if len(arrays) < len(stored):
+        return True
+    gain, _, mean, variance = arrays
+    with np.errstate(all="ignore"):
+        inverse = (variance + attribute(norm, "epsilon", 1e-5)) ** -0.5
+        is_tame = (abs(mean * inverse) <= _FARTHEST_MEAN) & (abs(gain * inverse) < HALF.largest)
+    return not is_tame.all()
 
 
 def _resize(node: ir.Node, facts: Facts) -> _Move | None:

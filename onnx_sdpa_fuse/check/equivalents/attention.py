@@ -1,82 +1,33 @@
-"""The operators that only CUDA runs, spelled so that the CPU can check the rest of the model."""
+"""Attention on real tokens only, and with the norms and the rotation inside."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.backends.device import Provider
-from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.facts.store import fresh
-from onnx_sdpa_fuse.graph import images, queries
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
-    graph_of,
     input_with_role,
     inputs_with_role,
     kind,
     operand,
     operands,
-    opset_of,
     record_of,
     role_of,
     settings_of,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
-from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
-
-Equivalent: TypeAlias = Callable[[Builder, ir.Node], Sequence[ir.Value]]
-
-
-class _Form(NamedTuple):
-    """An equivalent, and the nodes that it is right for: those like the ones this tool emits."""
-
-    equivalent: Equivalent
-    inputs: tuple[int, ...]  # How many may be given.
-    attributes: str = ""  # Those that it reads.
-
 
 _HIDDEN = -1e30
 _RMS_NORM = "SimplifiedLayerNormalization"  # onnxruntime has it at any opset.
 
 
-def missing_operators(model: ir.Model, provider: Provider) -> list[str]:
-    """Name the operators in `model` that `provider` lacks, and for which an equivalent can run."""
-    return sorted(
-        {node.op_type for node in queries.all_nodes(model) if _equivalent(node, provider)}
-    )
-
-
-def replace_missing_operators(model: ir.Model, provider: Provider) -> None:
-    edit = Edit(model, opset_of(model))
-    for node in queries.all_nodes(model):
-        if equivalent := _equivalent(node, provider):
-            results = equivalent(edit.builder(graph_of(node)), node)
-            for old, new in zip(node.outputs, results, strict=False):
-                edit.replace(old, new)
-    edit.commit()
-
-
-def _equivalent(node: ir.Node, provider: Provider) -> Equivalent | None:
-    if kind(node) == operators.GROUP_QUERY and input_with_role(node, "query_gain"):
-        has_epsilons = node.attributes.keys() >= set(operators.HEAD_NORM_EPSILONS)
-        return _with_feeders_outside if provider == HOST and has_epsilons else None
-    if kind(node) not in EQUIVALENTS or provider.runs(kind(node)):
-        return None
-    form = EQUIVALENTS[kind(node)]
-    fits = len(operands(node)) in form.inputs and node.attributes.keys() <= set(
-        form.attributes.split()
-    )
-    return form.equivalent if fits else None
-
-
-def _with_feeders_outside(builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
+def with_feeders_outside(builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
     """The CPU's GroupQueryAttention has no norms, and gives a prompt's rows the same positions."""
     inputs = {role_of(node, at): value for at, value in enumerate(node.inputs) if value is not None}
     settings = settings_of(node)
@@ -117,7 +68,7 @@ def _rotated(
     return builder.op("Reshape", joined, flat)
 
 
-def _packed_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
+def packed_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
     (offsets,) = inputs_with_role(node, "offsets")
     length, count = fresh(offsets, 1), fresh(operand(node), 0)
     given = input_with_role(node, "attention_bias")
@@ -127,7 +78,7 @@ def _packed_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
     return [builder.op("Gather", rows, builder.slice(flat, 0, 0, count))]
 
 
-def _paged_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
+def paged_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
     """The tool emits it with an empty past, so the pages play no part in the result."""
     (bounds,) = inputs_with_role(node, "size")
     longest = builder.op("Gather", builder.cast(bounds, INT64), builder.scalar(0))
@@ -179,61 +130,3 @@ def _attend_by_row(builder: Builder, node: ir.Node, length: Size, bias: ir.Value
     )
     rows = builder.op("Reshape", output, builder.shape((-1, width)))
     return builder.cast(rows, node.outputs[0].dtype or FLOAT)
-
-
-def _convolution(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    image, weights = (images.to_first(builder, each) for each in operands(node))
-    return [images.to_last(builder, builder.op("Conv", image, weights, **settings_of(node)))]
-
-
-def _group_norm(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    """Also gives the sum that a SkipGroupNorm normalises."""
-    total, gain, shift, *summands = operands(node)
-    for each in summands:
-        total = builder.op("Add", total, each)
-    groups, first = attribute(node, "groups"), images.to_first(builder, builder.cast(total, FLOAT))
-    normed = builder.op(
-        "InstanceNormalization",
-        builder.op("Reshape", first, builder.shape((0, groups, -1))),
-        builder.constant([1] * groups),
-        builder.constant([0] * groups),
-        epsilon=attribute(node, "epsilon"),
-    )
-    normed = images.to_last(builder, builder.op("Reshape", normed, builder.op("Shape", first)))
-    result = builder.op("Add", builder.op("Mul", normed, gain), shift)
-    if attribute(node, "activation"):
-        result = builder.op("Mul", result, builder.op("Sigmoid", result))
-    return [builder.cast(result, HALF.dtype), total]
-
-
-def _bias_add(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    x, bias, skip = operands(node)
-    return [builder.op("Add", builder.op("Add", x, bias), skip)]
-
-
-def _halves(builder: Builder, rows: ir.Value) -> list[ir.Value]:
-    pairs = builder.op("Reshape", rows, builder.shape((0, 0, 2, -1)))
-    return [builder.op("Gather", pairs, builder.scalar(each), axis=2) for each in (0, 1)]
-
-
-def _bias_split_gelu(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    up, gate = _halves(builder, builder.op("Add", *operands(node)))
-    return [builder.op("Mul", up, builder.call(operators.GELU, gate))]
-
-
-def _swiglu(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    gate, up = _halves(builder, operand(node))
-    alpha = attribute(node, "activation_alpha")
-    return [builder.op("Mul", builder.call(operators.QUICK_GELU, gate, alpha=alpha), up)]
-
-
-EQUIVALENTS = {
-    operators.PACKED_MULTI_HEAD: _Form(_packed_attention, (5, 6), "num_heads scale"),
-    operators.PAGED_ATTENTION: _Form(_paged_attention, (9,), "num_heads kv_num_heads scale"),
-    operators.NHWC_CONV: _Form(_convolution, (2,), "kernel_shape group strides dilations pads"),
-    operators.GROUP_NORM: _Form(_group_norm, (3,), "groups activation epsilon"),
-    operators.SKIP_GROUP_NORM: _Form(_group_norm, (4, 5), "groups activation epsilon"),
-    operators.BIAS_ADD: _Form(_bias_add, (3,)),
-    operators.BIAS_SPLIT_GELU: _Form(_bias_split_gelu, (2,)),
-    operators.SWIGLU: _Form(_swiglu, (1,), "activation_alpha"),
-}

@@ -1,0 +1,103 @@
+"""Whether the groups of a norm may be flat: far from 0, for how little they vary.
+
+CUDA's kernel takes the variance as `mean(x * x) - mean(x) ** 2`, which cancels on such a group. A
+flat image gives one, unless layers with different filters have made the group's channels.
+"""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands
+from onnx_sdpa_fuse.graph.tensors import Array, ConvertedTensor, stored_tensor, tensor_array
+from onnx_sdpa_fuse.graph.walk import walk
+
+# Two channels are often alike by chance.
+_FEWEST_CHANNELS = 4
+# Up to this ratio of mean and deviation, the kernel loses no more than float16 has lost already.
+_FLATTEST = 32
+_COMPARED_INPUTS = 16  # Filters that differ in so many of their inputs are different.
+_LAYERS = ("Conv", "MatMul", "Gemm")
+_KEEPING = operators.COPYING | operators.CASTS | {"Resize", "AveragePool", "MaxPool"}
+
+
+class Flatness:
+    """Norms on one residual stream share the work."""
+
+    def __init__(self) -> None:
+        self._is_flat: dict[tuple[ir.Value, int, float], bool] = {}
+        self._filters = functools.cache(_filters)
+
+    def may_be_flat(self, image: ir.Value, size: int, epsilon: float, facts: Facts) -> bool:
+        """`size` is the number of channels in a group."""
+        if size < _FEWEST_CHANNELS:
+            return True
+
+        def step(value: ir.Value) -> list[ir.Value]:
+            return [] if (value, size, epsilon) in self._is_flat else _summands(value, facts)
+
+        passed = []
+        for value in walk([image], step):
+            is_flat = self._is_flat.get((value, size, epsilon))
+            if is_flat or (is_flat is None and self._adds_a_level(value, size, epsilon, facts)):
+                self._is_flat[image, size, epsilon] = True
+                return True
+            passed.append((value, size, epsilon))
+        self._is_flat |= dict.fromkeys(passed, False)
+        return False
+
+    def _adds_a_level(self, value: ir.Value, size: int, epsilon: float, facts: Facts) -> bool:
+        """Whether `value` itself, apart from its summands, may add the same to a whole group."""
+        node = value.producer()
+        if node is not None and kind(node) in _LAYERS:
+            filters = self._filters(node)
+            return filters is None or _are_alike(filters, size, 0)
+        if (bias := _elements(value)) is not None:
+            channels = np.resize(bias, max(bias.size, size))
+            return _are_alike(channels[:, None], size, epsilon)
+        return not _summands(value, facts)
+
+
+def _summands(value: ir.Value, facts: Facts) -> list[ir.Value]:
+    """Return the values that are summed, copied or scaled into `value`. Of a layer, its bias."""
+    node = value.producer()
+    if node is None:
+        return []
+    if kind(node) in _LAYERS:
+        return operands(node)[2:]
+    if kind(node) in ("Add", "Sub", "Concat"):
+        return operands(node)
+    is_scaled = kind(node) in ("Mul", "Div") and facts.number(operand(node, 1)) is not None
+    if is_scaled or kind(node) in _KEEPING:
+        return [operand(node)]
+    return []
+
+
+def _filters(layer: ir.Node) -> Array | None:
+    """Return [outputs, some inputs]: what a layer makes of an image without any detail."""
+    weights = _elements(operand(layer, 1))
+    if weights is None or weights.ndim < 2:
+        return None
+    if kind(layer) != "Conv" and not attribute(layer, "transB"):
+        weights = weights.T
+    some = weights[:, :_COMPARED_INPUTS]
+    summed: Array = some.reshape(*some.shape[:2], -1).sum(2, np.float64)
+    return summed
+
+
+def _elements(value: ir.Value) -> Array | None:
+    tensor = stored_tensor(value)
+    if isinstance(tensor, ConvertedTensor):  # Converting all of it would take long.
+        tensor = tensor.source
+    return None if tensor is None else tensor_array(tensor)
+
+
+def _are_alike(rows: Array, size: int, epsilon: float) -> bool:
+    """Whether in some run of `size` rows, the mean outweighs the differences."""
+    size = min(size, len(rows))
+    groups = rows[: len(rows) // size * size].reshape(-1, size, rows.shape[1]).astype(np.float64)
+    level, spread = np.square(groups.mean(1)).sum(1), groups.var(1).sum(1)
+    return bool((level > _FLATTEST**2 * (spread + epsilon)).any())
