@@ -72,3 +72,15 @@ def test_a_flattened_image_is_no_prime_length():
         ("float[B,12,S,6] x", "float[B,12,S,T] x"),
     )
     assert count(fuse_sdpa(model, fast=True), "InstanceNormalization") == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "norms"),
+    [("bias", 0.01, 1), ("bias", 5, 2), ("other_weights", 0.25, 2), ("other_weights", 0, 1)],
+)
+def test_only_layers_that_tell_the_channels_apart_spare_the_centring(name, content, norms):
+    model = rule("group_norm")
+    (tensor,) = (each for each in model.graph.initializer if each.name == name)
+    tensor.raw_data = np.full(tensor.dims, content, np.float32).tobytes()
+    fused = fuse_sdpa(to_float16(model), fast=True)
+    assert count(fused, "GroupNorm") + count(fused, "SkipGroupNorm") == norms
