@@ -15,13 +15,13 @@ from onnx_sdpa_fuse.attention.match.surroundings import lies_between_products
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import opsets
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.refusals import Refusal, unproven
 from onnx_sdpa_fuse.operators import MULTI_HEAD, STANDARD_ATTENTION
 
 _OTHER_SOFTMAXES = ("com.microsoft.QLinearSoftmax", "com.microsoft.BiasSoftmax")
 _CANDIDATES = operators.SOFTMAXES | operators.ATTENTIONS | {*_OTHER_SOFTMAXES}
-_OLDEST_OPSET = 11
 
 
 def search(
@@ -49,9 +49,9 @@ def _match(node: ir.Node, facts: Facts, masks: Masks, *, is_settled: bool) -> li
     if kind(node) in _OTHER_SOFTMAXES:
         refusal = Refusal if lies_between_products(node, facts) else NotAttention
         raise refusal(node, "Only the standard Softmax is fused. Fuse before other optimisers.")
-    if facts.opset < _OLDEST_OPSET:
+    if facts.opset < opsets.OLDEST:
         raise Refusal(
-            node, f"The model's opset is {facts.opset}. Export it at {_OLDEST_OPSET} or later."
+            node, f"The model's opset is {facts.opset}. Export it at {opsets.OLDEST} or later."
         )
     if kind(node) == "Softmax":
         return match_softmax(node, facts, masks)

@@ -1,11 +1,14 @@
 """Weights that nodes make from other weights. Each is computed only as it is read or written."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.graph.tensors import Array, stored_tensor
 
 LARGEST_SETTING = 16  # Elements of a constant that is no weight, such as a shape.
@@ -31,27 +34,46 @@ def is_readable(tensor: ir.TensorProtocol) -> bool:
     return not isinstance(tensor, ir.ExternalTensor) or bool(tensor.base_dir)
 
 
+class Step(NamedTuple):
+    """One result of a node, apart from the model, which later edits change."""
+
+    node: onnx.NodeProto
+    name: str
+    dtype: ir.DataType
+    shape: tuple[int, ...]
+
+
 def computed_tensor(
-    result: ir.Value,
-    inputs: Mapping[str, ir.TensorProtocol],
-    dtype: ir.DataType,
-    shape: Sequence[int],
-    opset: int,
+    steps: Sequence[Step], stored: Mapping[str, ir.TensorProtocol], opset: int
 ) -> ir.LazyTensor:
-    """Return the tensor that the node of `result` gives for `inputs`, which go by their names."""
-    node, index = result.producer(), result.index()
-    assert node is not None and index is not None
-    proto = ir.serde.serialize_node(node)
+    """Return the result of the last of `steps`. Each reads earlier ones or `stored`, by name."""
+    last_readers = {name: step for step in steps for name in step.node.input}
 
     def compute() -> ir.Tensor[Array]:
-        feed = {name: _elements(tensor) for name, tensor in inputs.items()}
-        with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(proto, opsets={"": opset}).run(None, feed)
-        array = np.asarray(list(results)[index], dtype.numpy(), order="C")
-        assert array.shape == tuple(shape), f"{proto.name} gives {array.shape}, not {shape}"
-        return ir.Tensor(array, dtype)
+        arrays: dict[str, Array] = {}
+        for step in steps:
+            names = set(filter(None, step.node.input))
+            arrays |= {name: _elements(stored[name]) for name in names - arrays.keys()}
+            arrays[step.name] = _evaluate(step, {name: arrays[name] for name in names}, opset)
+            for name in (each for each in names if last_readers[each] is step):
+                del arrays[name]
+        return ir.Tensor(arrays[steps[-1].name], steps[-1].dtype)
 
-    return ir.LazyTensor(compute, dtype, ir.Shape(shape))
+    return ir.LazyTensor(compute, steps[-1].dtype, ir.Shape(steps[-1].shape))
+
+
+def _evaluate(step: Step, feed: dict[str, Array], opset: int) -> Array:
+    node = step.node
+    if node.op_type in operators.RESHAPES:  # onnx's evaluator misreads the axes of old opsets.
+        return feed[node.input[0]].reshape(step.shape)
+    # Given a bare node, the evaluator would take its newest version.
+    imports = [onnx.helper.make_opsetid("", opset)]
+    function = onnx.helper.make_function("", "step", list(feed), [step.name], [node], imports)
+    with np.errstate(all="ignore"):
+        (result,) = ReferenceEvaluator(function).run(None, feed, attributes={})
+    array = np.asarray(result, step.dtype.numpy(), order="C")
+    assert array.shape == step.shape, f"{node.name} gives {array.shape}, not {step.shape}"
+    return array
 
 
 def _elements(tensor: ir.TensorProtocol) -> Array:

@@ -1,4 +1,7 @@
-"""Converting a model's nodes to a higher opset, and the nodes that cannot be converted."""
+"""Converting a model's nodes to a higher opset, and the nodes that cannot be converted.
+
+`tests/graph/schema_changes.txt` accounts for every change that onnx has made to an operator.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,12 +14,16 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import attribute, is_used, operand, opset_of, optional_input
+from onnx_sdpa_fuse.graph.tensors import stored_array
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 
-# The shape of a value, as far as it is known.
+# The shape and the type of a value, as far as they are known.
 Shapes: TypeAlias = Callable[[ir.Value], Shape | None]
+Types: TypeAlias = Callable[[ir.Value], ir.DataType | None]
 
+# Before, Slice, Pad, Clip, Resize and others had forms that no rule reads and no builder writes.
+OLDEST = 11
 # Operators whose attribute became their second input, and the opset in which it did.
 _MOVED_ATTRIBUTES = {
     **dict.fromkeys(operators.REDUCTIONS, ("axes", 18)),
@@ -25,13 +32,24 @@ _MOVED_ATTRIBUTES = {
 }
 _SOFTMAX_FAMILY = ("Softmax", "LogSoftmax", "Hardmax")
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
-# For operators that changed in other ways: when, and which nodes that affects.
-_CHANGED: dict[str, tuple[int, Callable[[ir.Node], bool]]] = {
-    "BatchNormalization": (14, lambda node: len(node.outputs) > 1),
-    "AveragePool": (19, lambda node: bool(attribute(node, "ceil_mode"))),
-    "DFT": (20, lambda node: True),
-    "GroupNormalization": (21, lambda node: True),
-    "Resize": (13, lambda node: "tf_half" in attribute(node, "coordinate_transformation_mode", "")),
+
+
+def _rounds_up(node: ir.Node) -> bool:
+    return bool(attribute(node, "ceil_mode"))
+
+
+# For operators that changed in ways that are not converted: when, and which nodes that affects.
+_CHANGED: dict[str, tuple[tuple[int, ...], Callable[[ir.Node], bool]]] = {
+    "BatchNormalization": ((14,), lambda node: len(node.outputs) > 1),
+    "AveragePool": ((19, 22), _rounds_up),
+    "MaxPool": ((22,), _rounds_up),
+    "DFT": ((20,), lambda node: True),
+    "Dropout": ((12,), lambda node: not is_idle_dropout(node)),
+    "GroupNormalization": ((21,), lambda node: True),
+    "Resize": (
+        (13,),
+        lambda node: "tf_half" in attribute(node, "coordinate_transformation_mode", ""),
+    ),
 }
 
 
@@ -39,22 +57,34 @@ def takes_axes_as_input(op_type: str, opset: int) -> bool:
     return opset >= _MOVED_ATTRIBUTES[op_type][1]
 
 
-def conversion_problem(node: ir.Node, current: int, wanted: int, shapes: Shapes) -> str:
+def is_idle_dropout(node: ir.Node) -> bool:
+    """Whether `node` is a Dropout that can become an Identity."""
+    if node.op_type != "Dropout" or any(map(is_used, node.outputs[1:])):
+        return False
+    if (training := optional_input(node, 2)) is None:
+        return True
+    flag = stored_array(training, 1)
+    return flag is not None and not flag.any()
+
+
+def conversion_problem(
+    node: ir.Node, current: int, wanted: int, shapes: Shapes, types: Types
+) -> str:
     """What `node` would lose between two opsets, if anything."""
     name = node.op_type
     is_converted = name in (*_MOVED_ATTRIBUTES, *_SOFTMAX_FAMILY, *_CHANGED, "GridSample")
-    if is_converted and current < 20 and any(each.is_ref() for each in node.attributes.values()):
+    if is_converted and any(each.is_ref() for each in node.attributes.values()):
         return "cannot take its attribute from a function's caller"
-    if name in _CHANGED and current < _CHANGED[name][0] <= wanted and _CHANGED[name][1](node):
-        return "means something else"
-    if name == "Dropout" and current < 12 and any(map(is_used, node.outputs[1:])):
-        return "means something else"
+    if name in _CHANGED:
+        versions, is_affected = _CHANGED[name]
+        if any(current < each <= wanted for each in versions) and is_affected(node):
+            return "means something else"
     if name in _SOFTMAX_FAMILY and current < 13:
         is_last = attribute(node, "axis", 1) in (-1, len(shapes(operand(node)) or ()) - 1)
         return "" if is_last else "normalises over other axes"
     if _has_scales_and_sizes(node) and not sizes.at_most(1, (shapes(operand(node, 3)) or (0,))[0]):
         return "cannot have both scales and sizes"
-    return _schema_problem(name, current, wanted)
+    return _schema_problem(name, current, wanted, tuple(v and types(v) for v in node.inputs))
 
 
 def _has_scales_and_sizes(node: ir.Node) -> bool:
@@ -63,12 +93,30 @@ def _has_scales_and_sizes(node: ir.Node) -> bool:
 
 
 @functools.cache
-def _schema_problem(name: str, current: int, wanted: int) -> str:
-    if onnx.defs.has(name) and not onnx.defs.has(name, current):
+def _schema_problem(
+    name: str, current: int, wanted: int, types: tuple[ir.DataType | None, ...]
+) -> str:
+    if not onnx.defs.has(name):
+        return ""
+    if not onnx.defs.has(name, current):
         return "" if name == "LayerNormalization" else "means something else"
-    if onnx.defs.has(name) and onnx.defs.get_schema(name, wanted).deprecated:
+    old, new = (onnx.defs.get_schema(name, each) for each in (current, wanted))
+    if new.deprecated:
         return "no longer exists"
-    return ""
+    return "no longer takes its types" if _takes(old, types) and not _takes(new, types) else ""
+
+
+def _takes(schema: onnx.defs.OpSchema, types: tuple[ir.DataType | None, ...]) -> bool:
+    """Whether each input may have its type, and those that must agree in it do."""
+    bound: dict[str, ir.DataType] = {}
+    for formal, dtype in zip(schema.inputs, types, strict=False):
+        if dtype is None:
+            continue
+        if f"tensor({dtype.name.lower()})" not in formal.types:
+            return False
+        if bound.setdefault(formal.type_str, dtype) != dtype:
+            return False
+    return True
 
 
 def raise_to(model: ir.Model, opset: int) -> None:
@@ -106,9 +154,11 @@ def _convert(node: ir.Node, current: int, wanted: int) -> None:
         node.attributes.add(ir.AttrInt64("axis", -1))
     elif name == "GridSample" and current < 20 <= wanted and attribute(node, "mode") in _GRID_MODES:
         node.attributes.add(ir.AttrString("mode", _GRID_MODES[attribute(node, "mode")]))
+    elif name == "RoiAlign" and current < 16 <= wanted:
+        node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
     elif _has_scales_and_sizes(node):
         node.replace_input_with(2, None)
-    elif name == "Dropout" and (current < 12 or current < 22 <= wanted):
+    elif is_idle_dropout(node) and (current < 12 or current < 22 <= wanted):
         node.op_type = "Identity"
         node.attributes.clear()
         node.resize_inputs(1)

@@ -16,7 +16,7 @@ from onnx_sdpa_fuse.passes.plain.types import declare_types
 from onnx_sdpa_fuse.passes.plain.weights import store_weights
 from onnx_sdpa_fuse.passes.precision.convert import convert_to_float16, has_layers_to_convert
 from onnx_sdpa_fuse.passes.respelling import respell_softmax
-from onnx_sdpa_fuse.passes.runtime.fit import fit_runtime
+from onnx_sdpa_fuse.passes.runtime.fit import check_opset, fit_runtime
 from onnx_sdpa_fuse.passes.runtime.presents import free_unread_presents
 from onnx_sdpa_fuse.passes.runtime.size_checks import check_assumed_sizes
 from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
@@ -57,6 +57,7 @@ def _layers_will_convert(now: Analyses) -> bool:
 _convert = functools.partial(convert_to_float16, calibrate=Ranges)
 
 STAGES = (
+    Stage("check the opset", check_opset),
     Stage("inline", expose.inline_functions),
     Stage("spell out SDPA", expose.spell_out_sdpa, after=("inline",)),
     Stage("respell Softmax", respell_softmax, after=("inline",)),

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import opsets, queries
-from onnx_sdpa_fuse.graph.queries import is_used, label, opset_of, optional_input
+from onnx_sdpa_fuse.graph.queries import label, opset_of
 
 # From this opset on, moving a Transpose past a signed DequantizeLinear spoils the model.
 _BREAKS_SIGNED_INT8 = 21
@@ -18,6 +18,8 @@ def opset_objection(
     current = opset_of(model)
     if wanted <= current:
         return ""
+    if current < opsets.OLDEST:
+        return f"it needs opset {wanted}, and none before {opsets.OLDEST} is converted"
     if wanted > backend.newest_opset:
         return f"it needs opset {wanted}, which {backend.name} does not run well"
     for node in queries.all_nodes(model):
@@ -31,12 +33,13 @@ def _problem(
     node: ir.Node, facts: Facts | None, backend: Backend, current: int, wanted: int
 ) -> str:
     lost = backend.kernel_lost(node.op_type, current, wanted)
-    if lost and not _is_idle_dropout(node, facts):
+    if lost and not opsets.is_idle_dropout(node):
         return f"has no kernel on {lost.title}"
     if current < _BREAKS_SIGNED_INT8 <= wanted and _may_be_signed_int8(node, facts):
         return "has signed 8-bit values, on which onnxruntime's optimiser then fails"
+    known = facts or Facts(current)
     return opsets.conversion_problem(
-        node, current, wanted, lambda value: facts.raw(value).shape if facts else None
+        node, current, wanted, lambda value: known.raw(value).shape, known.dtype
     )
 
 
@@ -45,11 +48,3 @@ def _may_be_signed_int8(node: ir.Node, facts: Facts | None) -> bool:
     if not quantised or not quantised[0]:
         return False
     return facts is None or facts.dtype(quantised[0]) in (None, ir.DataType.INT8)
-
-
-def _is_idle_dropout(node: ir.Node, facts: Facts | None) -> bool:
-    """Such a node becomes an Identity."""
-    if node.op_type != "Dropout" or any(map(is_used, node.outputs[1:])):
-        return False
-    training = optional_input(node, 2)
-    return training is None or (facts is not None and facts.number(training) == 0)

@@ -7,16 +7,18 @@ but a quantiser takes only a weight that is an initializer.
 """
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.computed import (
     FIRST_FREE_INITIALIZERS,
     LARGEST_SETTING,
+    Step,
     computed_tensor,
     is_readable,
     is_weight,
@@ -36,12 +38,14 @@ _FOLDED = (
     | operators.REDUCTIONS
     | {"Pad"}
 ) - {"CastLike"}
+# A longer chain is left to onnxruntime. Each weight on it would compute it again from its start.
+_LONGEST_CHAIN = 32
 
 
 class _Folded(NamedTuple):
     tensor: ir.TensorProtocol
     sources: frozenset[ir.Value]  # The stored weights that it is made from.
-    recipe: Hashable  # Equal for equal computations, as in the two branches of a merged decoder.
+    recipe: int  # Equal for equal computations, as in the two branches of a merged decoder.
 
 
 def store_weights(analyses: Analyses) -> Proposal:
@@ -50,19 +54,26 @@ def store_weights(analyses: Analyses) -> Proposal:
     nodes = _constant_nodes(analyses.model)
     ends = [value for node in nodes if is_new(node) for value in node.outputs]
     ends = [each for each in ends if not all(reader in nodes for reader in each.consumers())]
-    folder = _Folder(analyses)
+    needed = set(walk(ends, _inputs))
+    if not any(map(is_weight, needed)):
+        return Proposal()
+    constants = _Constants(analyses, [e for e in nodes if not needed.isdisjoint(e.outputs)])
+    stays = functools.cache(lambda source: _stays(source, nodes))
     chosen = {
         value: folded
         for value in ends
-        if _sources(value) and (folded := folder.fold(value)) and _pays(value, folded, nodes)
+        if (folded := constants.fold(value)) and _pays(value, folded, stays)
     }
     emit = functools.partial(_emit, analyses.model, chosen) if chosen else None
     return Proposal(emit=emit, only_prepares=True)
 
 
-def _constant_nodes(model: ir.Model) -> dict[ir.Node, None]:
-    """Return, in their order, the nodes that can be computed from stored tensors alone."""
-    nodes: dict[ir.Node, None] = {}
+def _constant_nodes(model: ir.Model) -> dict[ir.Node, int]:
+    """Return, in their order, the nodes that can be computed from stored tensors alone.
+
+    Each has the length of the longest chain of nodes that ends with it.
+    """
+    nodes: dict[ir.Node, int] = {}
 
     def is_known(value: ir.Value) -> bool:
         tensor = stored_tensor(value)
@@ -72,49 +83,63 @@ def _constant_nodes(model: ir.Model) -> dict[ir.Node, None]:
         for node in graph:
             is_standard = not node.domain and node.op_type in _FOLDED
             if is_standard and all(map(is_known, operands(node))):
-                nodes[node] = None
+                before = max((nodes.get(each, 0) for each in node.predecessors()), default=0)
+                if before < _LONGEST_CHAIN:
+                    nodes[node] = before + 1
     return nodes
 
 
-def _sources(value: ir.Value) -> frozenset[ir.Value]:
-    """Return the stored weights that `value` is made from."""
-
-    def inputs(each: ir.Value) -> list[ir.Value]:
-        node = each.producer()
-        return operands(node) if node else []
-
-    return frozenset(filter(is_weight, walk([value], inputs)))
+def _inputs(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    return operands(node) if node else []
 
 
-class _Folder:
-    def __init__(self, analyses: Analyses) -> None:
-        self._analyses = analyses
-        self.fold = functools.cache(self._fold)
+class _Constants:
+    """How to compute those results of `nodes` whose types and shapes are known."""
 
-    def _fold(self, value: ir.Value) -> _Folded | None:
-        """Return None for a value whose shape or type is not known."""
-        if (tensor := stored_tensor(value)) is not None:
-            small = stored_array(value, LARGEST_SETTING)
-            recipe = value if small is None else (tensor.dtype, small.shape, small.tobytes())
-            return _Folded(tensor, _sources(value), recipe)
-        node, facts = value.producer(), self._analyses.facts.get(graph_of(value))
-        if node is None or facts is None or not facts.has_shape(value):
-            return None
-        dtype, shape = facts.dtype(value), [e for e in facts.shape(value) if isinstance(e, int)]
-        inputs = {each: folded for each in operands(node) if (folded := self.fold(each))}
-        if dtype is None or len(shape) < facts.rank(value) or inputs.keys() != set(operands(node)):
-            return None
-        tensors = {str(each.name): folded.tensor for each, folded in inputs.items()}
-        recipes = tuple(each and inputs[each].recipe for each in node.inputs)
+    def __init__(self, analyses: Analyses, nodes: list[ir.Node]) -> None:
+        self._opset = analyses.opset
+        self._steps: dict[ir.Value, Step] = {}
+        self._places: dict[ir.Value, int] = {}
+        self._recipes: dict[ir.Value, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+        for node in nodes:
+            facts = analyses.facts.get(graph_of(node))
+            if facts and all(v in self._steps or stored_tensor(v) for v in operands(node)):
+                self._add(node, facts)
+
+    def _add(self, node: ir.Node, facts: Facts) -> None:
+        proto = ir.serde.serialize_node(node)
+        inputs = tuple(each and self._recipe(each) for each in node.inputs)
         settings = frozenset((name, repr(each.value)) for name, each in node.attributes.items())
-        return _Folded(
-            computed_tensor(value, tensors, dtype, shape, self._analyses.opset),
-            _sources(value),
-            (node.op_type, recipes, settings, len(node.outputs), value.index()),
-        )
+        for value in filter(facts.has_shape, node.outputs):
+            dtype = facts.dtype(value)
+            shape = tuple(each for each in facts.shape(value) if isinstance(each, int))
+            if dtype is not None and len(shape) == facts.rank(value):
+                self._places[value] = len(self._steps)
+                self._steps[value] = Step(proto, str(value.name), dtype, shape)
+                recipe = node.op_type, inputs, settings, len(node.outputs), value.index()
+                self._recipes[value] = self._numbers.setdefault(recipe, len(self._numbers))
+
+    def _recipe(self, value: ir.Value) -> Hashable:
+        if value in self._recipes:
+            return self._recipes[value]
+        small = stored_array(value, LARGEST_SETTING)
+        return value if small is None else (small.dtype, small.shape, small.tobytes())
+
+    def fold(self, value: ir.Value) -> _Folded | None:
+        """Return None for a value that cannot be computed, or that no weight goes into."""
+        values = list(walk([value], _inputs))
+        sources = frozenset(filter(is_weight, values))
+        if value not in self._steps or not sources:
+            return None
+        computed = sorted(filter(self._steps.__contains__, values), key=self._places.__getitem__)
+        stored = {str(each.name): tensor for each in values if (tensor := stored_tensor(each))}
+        steps = [self._steps[each] for each in computed]
+        return _Folded(computed_tensor(steps, stored, self._opset), sources, self._recipes[value])
 
 
-def _pays(value: ir.Value, folded: _Folded, nodes: dict[ir.Node, None]) -> bool:
+def _pays(value: ir.Value, folded: _Folded, stays: Callable[[ir.Value], bool]) -> bool:
     """The file should not grow, except by a matrix that a quantiser would otherwise miss."""
     stored = sum(tensor.nbytes for tensor in map(stored_tensor, folded.sources) if tensor)
     if value.is_graph_output():
@@ -128,12 +153,10 @@ def _pays(value: ir.Value, folded: _Folded, nodes: dict[ir.Node, None]) -> bool:
         for node, index in value.uses()
     )
     is_rearranged = kind(value.producer()) != "Cast"
-    return (is_matrix and is_rearranged) or not any(
-        _stays(source, nodes) for source in folded.sources
-    )
+    return (is_matrix and is_rearranged) or not any(map(stays, folded.sources))
 
 
-def _stays(source: ir.Value, nodes: dict[ir.Node, None]) -> bool:
+def _stays(source: ir.Value, nodes: Container[ir.Node]) -> bool:
     """Whether a node that is not folded reads `source`, as it is or through original nodes."""
 
     def through_original_nodes(value: ir.Value) -> Iterator[ir.Value]:

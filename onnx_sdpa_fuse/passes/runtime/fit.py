@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends import releases
 from onnx_sdpa_fuse.errors import ConversionError
-from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph import opsets, queries
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
@@ -14,6 +14,18 @@ from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.passes.runtime.workarounds import workarounds
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
+
+
+def check_opset(analyses: Analyses) -> Proposal:
+    """Refuse a model that is too old for a flag. With none, the report says why attention stays."""
+    options, opset = analyses.options, analyses.opset
+    asks = options.fuses_layers or options.float16 or options.skip_padding or options.shared_cache
+    if asks and opset < opsets.OLDEST and any(not node.domain for node in analyses.model.graph):
+        raise ConversionError(
+            f"the model's opset is {opset}, and the oldest that can be rewritten is"
+            f" {opsets.OLDEST}. Export it at {opsets.OLDEST} or later"
+        )
+    return Proposal()
 
 
 def fit_runtime(analyses: Analyses) -> Proposal:

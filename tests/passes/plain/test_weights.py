@@ -9,6 +9,7 @@ import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
 from onnx_sdpa_fuse.files import loading, protos, saving
+from onnx_sdpa_fuse.graph import computed
 from onnx_sdpa_fuse.graph.queries import mark_new
 from onnx_sdpa_fuse.passes.plain.weights import store_weights
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
@@ -107,3 +108,21 @@ def test_joined_layers_have_stored_weights_and_declared_types():
     }
     assert sum(node.input[1] in initializers for node in products) == 2 * 5 + 1
     assert all(node.output[0] in typed for node in products)
+
+
+def chain(step, length):
+    steps = " ".join(step.replace("#", str(n)).replace("@", str(n + 1)) for n in range(length))
+    return model_of(f"w0 = Neg(a) {steps} [new] w = Transpose(w{length}) y = MatMul(x, w)")
+
+
+def test_a_value_that_is_read_twice_is_computed_once(monkeypatch):
+    model, evaluate, steps = chain("t# = Tanh(w#) w@ = Max(w#, t#)", 12), computed._evaluate, []
+    monkeypatch.setattr(computed, "_evaluate", lambda *given: steps.append(0) or evaluate(*given))
+    result = protos.to_proto(stored(protos.from_proto(model)))
+    assert (len(result.graph.node), len(steps)) == (1, 2 * 12 + 2)
+    assert_same_outputs(model, result, FEEDS)
+
+
+def test_a_long_chain_is_left_to_onnxruntime():
+    model = chain("w@ = Neg(w#)", 1200)
+    assert count(protos.to_proto(stored(protos.from_proto(model))), "Neg") == 1201
