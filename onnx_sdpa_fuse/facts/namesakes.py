@@ -8,72 +8,75 @@ that on the host:
 """
 
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.empty_axes import InputAxis
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import data_results, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.equalities import Equalities
 from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
 
 
-def assume_equal(first: Size, second: Size, equalities: Equalities) -> None:
-    """Assume as few namesakes equal as make the two sizes one, and none if that is not enough."""
+def assume_equal(first: Size, second: Size, equalities: Equalities) -> bool:
+    """Assume namesakes equal if the sizes differ in nothing else. Return whether they are equal."""
     if first != second and not isinstance(first, int) and not isinstance(second, int):
-        for pair in itertools.product(broadcast_parts(first), broadcast_parts(second)):
+        for pair in itertools.product(_broadcast_parts(first), _broadcast_parts(second)):
             _assume_equal(*pair, equalities)
+    return equalities.resolve(first) == equalities.resolve(second)
 
 
-def broadcast_parts(size: Size) -> list[Size]:
+def _broadcast_parts(size: Size) -> list[Size]:
     """Return the sizes that `size` is broadcast from, or else itself."""
     atom = sizes.as_atom(size)
     if not isinstance(atom, Derived) or atom.operation != "broadcast":
         return [size]
-    return [part for each in atom.arguments for part in broadcast_parts(each)]
+    return [part for each in atom.arguments for part in _broadcast_parts(each)]
 
 
 def _assume_equal(first: Size, second: Size, equalities: Equalities) -> None:
     first, second = equalities.resolve(first), equalities.resolve(second)
     if first == second or isinstance(first, int) or isinstance(second, int):
         return
-    oldest: dict[object, Symbol] = {}
-    pairs: dict[Symbol, Symbol] = {}
-    for symbol in sorted(sizes.symbols(first) | sizes.symbols(second), key=lambda e: e.serial):
-        # A past may be empty. It is never taken for the new tokens, whatever they are called.
-        key = symbol.name, symbol.lowest
-        if symbol.name != "?" and oldest.setdefault(key, symbol) is not symbol:
-            pairs[symbol] = oldest[key]
+    left, right = sizes.symbols(first), sizes.symbols(second)
+    # What both sides share is no candidate: a mask as wide as `past + new` may be called `new`.
+    ours, theirs = _by_name(left - right), _by_name(right - left)
+    pairs = [(symbol, theirs[key]) for key, symbol in ours.items() if key in theirs]
+    equal: dict[Size, Size] = {sizes.of(one): sizes.of(other) for one, other in pairs}
+    if pairs and sizes.assuming(first, equal) == second:
+        for pair in pairs:
+            equalities.assume(*pair)
 
-    def suffice(chosen: Mapping[Symbol, Symbol]) -> bool:
-        equal: dict[Size, Size] = {sizes.of(a): sizes.of(b) for a, b in chosen.items()}
-        return sizes.assuming(first, equal) == sizes.assuming(second, equal)
 
-    if not (pairs and suffice(pairs)):
-        return
-    for symbol in list(pairs):
-        fewer = {each: other for each, other in pairs.items() if each is not symbol}
-        pairs = fewer if suffice(fewer) else pairs
-    for pair in pairs.items():
-        equalities.assume(*pair)
+def _by_name(symbols: set[Symbol]) -> dict[object, Symbol]:
+    """A past may be empty. It is never taken for the new tokens, whatever they are called."""
+    named = sorted((each for each in symbols if each.name != "?"), key=lambda each: each.serial)
+    return {(each.name, each.lowest): each for each in named}
 
 
 def assume_pasts_alike(lengths: Container[InputAxis], graph: ir.Graph, facts: Facts) -> None:
     """Each run appends to all pasts alike, but for those that it cuts to a window afterwards."""
-    firsts: dict[object, Symbol] = {}
+    firsts: dict[str, Symbol] = {}
     for value in graph.inputs:
         for axis, symbol in enumerate(map(sizes.as_atom, facts.raw(value).shape or ())):
-            if (value, axis) in lengths and isinstance(symbol, Symbol) and symbol.name != "?":
-                cuts = (
-                    cut
-                    for joined in data_results(value, ("Concat",))
-                    for cut in data_results(joined, ("Slice",))
-                )
-                if not any(each.is_graph_output() for each in cuts):
-                    facts.equalities.assume(symbol, firsts.setdefault(symbol.name, symbol))
+            is_growing = (value, axis) in lengths and not _is_cut_to_a_window(value)
+            if is_growing and isinstance(symbol, Symbol) and symbol.name != "?":
+                facts.equalities.assume(symbol, firsts.setdefault(symbol.name, symbol))
+
+
+def _is_cut_to_a_window(past: ir.Value) -> bool:
+    def copies(values: list[ir.Value]) -> list[ir.Value]:
+        return list(
+            walk(values, lambda each: data_results(each, operators.COPYING | operators.CASTS))
+        )
+
+    cuts = [cut for each in copies([past]) for cut in data_results(each, operators.CUTS)]
+    return any(each.is_graph_output() for each in copies(cuts))
 
 
 def read_check(gather: ir.Node, facts: Facts) -> None:

@@ -99,7 +99,8 @@ def _reshape(node: ir.Node, facts: Facts) -> list[Partial]:
         facts.equalities.equate(sizes.product(source), sizes.product(known))
     elif source is not None and len(known) == len(shape) - 1:
         for old, new in zip(source, shape, strict=False):  # As in `mask.view(batch, -1)`.
-            namesakes.assume_equal(old, new or 1, facts.equalities)
+            if new is None or not namesakes.assume_equal(old, new, facts.equalities):
+                break
         totals = (facts.equalities.resolve(sizes.product(each)) for each in (source, known))
         rest = sizes.derive("quotient", *totals)
         shape[shape.index(None)] = rest

@@ -40,6 +40,7 @@ class Analyses:
         self.must_stay_on_the_host = False
         self._facts: ModelFacts | None = None
         self._earlier = earlier
+        self._copies: list[Analyses] = []
         self._opset_objections: dict[int, str] = {}
 
     def after_edit(self) -> "Analyses":
@@ -52,12 +53,15 @@ class Analyses:
         """Return a copy in which each pair of the inputs' sizes is equal. This stays as it is."""
         copy = self.after_edit()
         copy._facts = infer_assuming(self.facts, self.model, equal)
+        self._copies.append(copy)  # It may find further namesakes, on which an edit then rests.
         return copy
 
     def note_assumptions(self) -> None:
         """Keep what the facts assume with the model, as an edit is about to rest on them."""
         if self._facts is not None:
             assumptions.note(self._facts)
+        for copy in self._copies:
+            copy.note_assumptions()
 
     @property
     def facts(self) -> ModelFacts:

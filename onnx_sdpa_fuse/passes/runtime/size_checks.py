@@ -1,7 +1,6 @@
 """Make a run fail if it breaks an equality of sizes that other passes have assumed."""
 
-import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -25,13 +24,13 @@ def check_assumed_sizes(analyses: Analyses) -> Proposal:
     def emit(edit: Edit) -> None:
         live = queries.ancestors(model.graph.outputs)
         for graph, pairs in assumed.items():
-            for node, index in itertools.islice(_first_reads(graph, live), 1):
-                builder, value = edit.builder(graph), operand(node, index)
+            if read := _first_read(graph, live):
+                builder, value = edit.builder(graph), operand(*read)
                 # Another tool would drop a check that no output needs. A Reshape moves no data.
                 shape = builder.op("Add", builder.op("Shape", value), emit_check(builder, pairs))
                 checked = builder.op("Reshape", value, shape)
                 checked.type, checked.shape = value.type, value.shape
-                edit.replace_input(node, index, checked)
+                edit.replace_input(*read, checked)
 
     names = {dimension_name(*each) for pairs in assumed.values() for _, each in pairs} - {"?"}
     findings = [
@@ -41,20 +40,22 @@ def check_assumed_sizes(analyses: Analyses) -> Proposal:
     return Proposal(findings, emit if assumed else None, only_prepares=True)
 
 
-def _first_reads(graph: ir.Graph, live: Container[ir.Node]) -> Iterator[tuple[ir.Node, int]]:
-    """Yield the inputs of nodes that can pass through a Reshape, those of the model first."""
-    uses = [
+def _first_read(graph: ir.Graph, live: Container[ir.Node]) -> tuple[ir.Node, int] | None:
+    """Return the input of a node that is best passed through a Reshape."""
+    uses = (
         (node, index)
         for node in filter(live.__contains__, graph)
         for index, value in enumerate(node.inputs)
-        if value is not None and stored_tensor(value) is None
-        if role_of(node, index) in ("data", "indices", "condition", "query", "size")
-        if not isinstance(value.type, ir.SequenceType | ir.OptionalType)
-    ]
+        if value is not None and not isinstance(value.type, ir.SequenceType | ir.OptionalType)
+    )
 
-    def precedence(use: tuple[ir.Node, int]) -> tuple[bool, bool]:
-        """A Concat or a scatter may read a cache, which must stay recognisable."""
-        is_write = kind(use[0]) in ("Concat", "ScatterND", "TensorScatter")
-        return is_write, not operand(*use).is_graph_input()
+    def drawbacks(use: tuple[ir.Node, int]) -> tuple[bool, ...]:
+        """Stored tensors and settings should stay constant, and a cache recognisable."""
+        return (
+            stored_tensor(operand(*use)) is not None,
+            role_of(*use) not in ("data", "indices", "condition", "query", "size"),
+            kind(use[0]) in ("Concat", "ScatterND", "TensorScatter"),
+            not operand(*use).is_graph_input(),
+        )
 
-    return iter(sorted(uses, key=precedence))
+    return min(uses, key=drawbacks, default=None)
