@@ -1,9 +1,7 @@
 """Read a model file, leaving its external data on disk, or say what is wrong with it."""
 
-import functools
 import os
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
@@ -12,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import protos
-from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.tensors import slots
 
 # How files that are mistaken for models start.
 _SIGNATURES = {
@@ -55,24 +53,6 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not (proto.graph.output and proto.opset_import):
         raise FuseError(f"{path} is cut off, or is not an ONNX model: it has no outputs or opset")
     return proto
-
-
-def slots(
-    model: ir.Model,
-) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]:
-    """Each stored tensor, and a function that puts another in its place."""
-    for graph, _ in queries.all_graphs(model.graph):
-        for value in graph.initializers.values():
-            if value.const_value is not None:
-                yield value.const_value, functools.partial(setattr, value, "const_value")
-    for node in queries.all_nodes(model):
-        for each in list(node.attributes.values()):
-            if each.type == ir.AttributeType.TENSOR and not each.is_ref():
-                yield each.as_tensor(), functools.partial(_set_attribute, node, each.name)
-
-
-def _set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:
-    node.attributes.add(ir.AttrTensor(name, tensor))
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:

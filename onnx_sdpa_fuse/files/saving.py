@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading, protos
+from onnx_sdpa_fuse.graph.tensors import slots
 
 _CHUNK = 2**24
 _SMALLEST_EXTERNAL = 1024
@@ -20,11 +21,11 @@ def write(model: ir.Model, path: Path, data_name: str, *, wants_data: bool = Fal
 
     It does if it has external data, where new weights then go too, or if it `wants_data`.
     """
-    slots = list(loading.slots(model))
-    has_data = wants_data or any(isinstance(tensor, ir.ExternalTensor) for tensor, _ in slots)
+    stored = list(slots(model))
+    has_data = wants_data or any(isinstance(tensor, ir.ExternalTensor) for tensor, _ in stored)
     if has_data:
         with (path.parent / data_name).open("wb") as data:
-            for tensor, put in slots:
+            for tensor, put in stored:
                 is_new = wants_data or isinstance(tensor, ir.LazyTensor)
                 if isinstance(tensor, ir.ExternalTensor) or (is_new and _is_large(tensor)):
                     put(loading.relocated(tensor, path.parent, data_name, _append(tensor, data)))

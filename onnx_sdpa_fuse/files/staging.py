@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading, saving
+from onnx_sdpa_fuse.graph.tensors import slots
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +158,7 @@ def _as_text(path: Path) -> str:
 
 
 def _can_keep_its_data(model: ir.Model, destination: Path) -> bool:
-    has_new = any(isinstance(tensor, ir.LazyTensor) for tensor, _ in loading.slots(model))
+    has_new = any(isinstance(tensor, ir.LazyTensor) for tensor, _ in slots(model))
     folders = {Path(tensor.base_dir) for tensor in loading.external_tensors(model)}
     return folders == {_entry(destination).parent} and not has_new
 

@@ -20,7 +20,9 @@ _READERS = {
 
 
 def is_fence(node: ir.Node | None) -> bool:
-    """Whether `node` is a Reshape that looks needless, and that must stay."""
+    """Whether `node` is a Reshape or a Squeeze that looks needless, and that must stay."""
+    if node is not None and kind(node) == "Squeeze" and produced_by(operand(node), "Unsqueeze"):
+        return all(kind(each) in operators.CONTRACTIONS for each in readers(node.outputs[0]))
     if node is None or kind(node) != "Reshape":
         return False
     wanted = operand(node, 1)

@@ -1,6 +1,7 @@
 """The tensors that a model stores, and new ones that are computed only as they are written."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,6 +50,24 @@ def tensor_array(tensor: ir.TensorProtocol) -> Array | None:
         return None  # onnx-ir declines some files that onnxruntime reads, such as hard links.
     tensor.release()
     return array
+
+
+def slots(
+    model: ir.Model,
+) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]:
+    """Each stored tensor, and a function that puts another in its place."""
+    for graph, _ in queries.all_graphs(model.graph):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value.const_value, functools.partial(setattr, value, "const_value")
+    for node in queries.all_nodes(model):
+        for each in list(node.attributes.values()):
+            if each.type == ir.AttributeType.TENSOR and not each.is_ref():
+                yield each.as_tensor(), functools.partial(_set_attribute, node, each.name)
+
+
+def _set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:
+    node.attributes.add(ir.AttrTensor(name, tensor))
 
 
 def chunks_of(tensor: ir.TensorProtocol) -> Iterator[Array]:

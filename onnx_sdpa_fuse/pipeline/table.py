@@ -20,7 +20,7 @@ from onnx_sdpa_fuse.passes.runtime.fit import check_opset, fit_runtime
 from onnx_sdpa_fuse.passes.runtime.presents import free_unread_presents
 from onnx_sdpa_fuse.passes.runtime.size_checks import check_assumed_sizes
 from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
-from onnx_sdpa_fuse.passes.runtime.widening import widen_for_the_host
+from onnx_sdpa_fuse.passes.runtime.widening import widen_model, widen_nodes
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.stages import Stage
 
@@ -60,6 +60,7 @@ STAGES = (
     Stage("check the opset", check_opset),
     Stage("inline", expose.inline_functions),
     Stage("spell out SDPA", expose.spell_out_sdpa, after=("inline",)),
+    Stage("widen the model", widen_model, after=("spell out SDPA",)),
     Stage("respell Softmax", respell_softmax, after=("inline",)),
     Stage("respell repeats", feeders.respell_repeats, after=("respell Softmax",)),
     Stage("idle nodes", layers.drop_idle_nodes, _layers),
@@ -93,8 +94,8 @@ STAGES = (
     Stage(
         "free presents", free_unread_presents, lambda now: now.takes_head_norms, ("fold shapes",)
     ),
-    Stage("widen", widen_for_the_host, lambda now: now.must_stay_on_the_host, ("attention",)),
-    Stage("part products", part_transposed_products, after=("attention",)),
+    Stage("widen", widen_nodes, after=("attention",)),
+    Stage("part products", part_transposed_products, after=("widen",)),
     Stage("declare types", declare_types, after=("widen",)),
     Stage("store weights", store_weights, after=("biases and gates",)),
     Stage("check sizes", check_assumed_sizes, after=("fold shapes", "store weights")),

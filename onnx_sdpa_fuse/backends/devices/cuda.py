@@ -47,7 +47,7 @@ TURING = dataclasses.replace(
     ANY_NVIDIA,
     name="cuda-sm75",
     title="a T4",
-    faults=reasons("a T4 has no bfloat16 arithmetic", ATTENTIONS, BRAIN),
+    faults=reasons("a T4 has no bfloat16 arithmetic", ATTENTIONS | {"MatMul"}, BRAIN),
     slow={
         **ANY_NVIDIA.slow,
         **reasons("without flash attention, it copies its pages for each head", [PAGED_ATTENTION]),

@@ -44,7 +44,7 @@ from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph import functions
 from onnx_sdpa_fuse.graph.queries import all_nodes, attribute, kind, label
-from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.graph.tensors import Array, slots
 from onnx_sdpa_fuse.precisions import PRECISIONS, SINGLE, Precision
 from onnx_sdpa_fuse.report import wrapping
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
@@ -101,7 +101,7 @@ def _precision(*models: ir.Model) -> Precision:
     types: set[object] = set()
     for model in models:
         types |= {value.dtype for value in model.graph.inputs}
-        types |= {tensor.dtype for tensor, _ in loading.slots(model)}
+        types |= {tensor.dtype for tensor, _ in slots(model)}
         types |= {attribute(node, "to") for node in all_nodes(model) if kind(node) == "Cast"}
     return next((each for each in reversed(PRECISIONS.values()) if each.dtype in types), SINGLE)
 

@@ -1,62 +1,78 @@
-"""Keep onnxruntime from joining a Transpose to a float16 MatMul in a way that crashes it.
+"""Keep onnxruntime from joining a Transpose to a MatMul in a way that crashes it.
 
-On the CPU, 1.32 folds a Transpose of the first axis into the product even if the factors differ in
-rank, and then dies as the model loads. An axis of size 1 in front hides the pair, at no cost:
+1.32 starts to fold a Transpose of the first axis, and a Cast after it, into the product. If it then
+finds that the factors may differ in rank, it dies as the model loads. On the CPU, it puts such a
+Cast before a float16 product itself. A fence that moves no data hides the pair:
 
     MatMul(Transpose(x, [1, 0, 2]), w)
-    Squeeze(MatMul(Transpose(Unsqueeze(x, 0), [0, 2, 1, 3]), w), 0)
+    MatMul(Squeeze(Unsqueeze(Transpose(x, [1, 0, 2]), 0), 0), w)
 """
+
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.opsets import takes_axes_as_input
-from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, operand, operands
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
-from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site, rule_pass
+
+_PRODUCTS = ("MatMul", "com.microsoft.FusedMatMul")
+# onnxruntime may drop these, fold them into the product, or move a Transpose past them.
+_PASSED = operators.POINTWISE | {"Transpose", "Dropout", "Expand", "Slice"}
+_ARITHMETIC = ("Mul", "Div", "Add", "Sub")
 
 
 def part_transposed_products(analyses: Analyses) -> Proposal:
-    products = (node for node in analyses.model.graph.all_nodes() if kind(node) == "MatMul")
-    # Most models have no such pair, and are spared an inference.
-    if not any(_batch_transpose(value) for node in products for value in operands(node)):
+    nodes = analyses.model.graph.all_nodes()
+    moved = [node.outputs[0] for node in nodes if _moves_the_first_axis(node)]
+    if not moved:  # Most models are spared an inference.
         return Proposal()
-    return rule_pass([Rule("", ("MatMul",), _on_one_more_axis)], only_prepares=True)(analyses)
+    facts = analyses.main_facts
+    transposed = list(walk(moved, lambda value: _following(value, facts)))
+    casts = (e for e in transposed if kind(e.producer()) in operators.CASTS)
+    after_casts = set(walk(casts, lambda value: _following(value, facts)))
+    factors = [
+        (node, index)
+        for value in transposed
+        if value in after_casts or facts.dtype(value) in HOST.widened
+        for node, index in value.uses()
+        if kind(node) in _PRODUCTS and not _has_ranks_alike(node, facts)
+    ]
+
+    def emit(edit: Edit) -> None:
+        for node, index in factors:
+            builder = edit.builder(graph_of(node))
+            wider = _at_first_axis(builder, "Unsqueeze", operand(node, index))
+            edit.replace_input(node, index, _at_first_axis(builder, "Squeeze", wider))
+
+    return Proposal(emit=emit if factors else None, only_prepares=True)
 
 
-def _batch_transpose(value: ir.Value) -> ir.Node | None:
-    """Return the Transpose that makes `value`, if it moves the first axis into the matrices."""
-    node = produced_by(value, "Transpose")
-    order = list(attribute(node, "perm", ())) if node else []
-    is_folded = len(order) > 2 and order[:-2] == list(range(1, len(order) - 1))
-    return node if is_folded and 0 in order[-2:] else None
+def _moves_the_first_axis(node: ir.Node) -> bool:
+    order = attribute(node, "perm", []) if kind(node) == "Transpose" else []
+    return len(order) > 2 and order[0] != 0
 
 
-def _on_one_more_axis(site: Site) -> Match | None:
-    factors, facts = operands(site.node), site.facts
-    if facts.dtype(site.result) not in HOST.widened or not any(map(_batch_transpose, factors)):
-        return None
-    ranks = [facts.rank(each) for each in factors]
-    if ranks[0] == ranks[1]:
-        return None
-    grows = _batch_transpose(factors[ranks.index(max(ranks))]) is not None
-
-    def emit(builder: Builder) -> list[ir.Value]:
-        product = builder.op("MatMul", *(_widened(builder, each) for each in factors))
-        return [_at_first_axis(builder, "Squeeze", product) if grows else product]
-
-    return Match("", "", [site.result], emit)
+def _following(value: ir.Value, facts: Facts) -> Iterator[ir.Value]:
+    """Yield the results that onnxruntime may still find to be `value`, but for a Cast."""
+    for node, index in value.uses():
+        is_by_scalar = kind(node) in _ARITHMETIC and any(
+            facts.number(each) is not None for each in operands(node)
+        )
+        if is_by_scalar or (kind(node) in _PASSED and index == 0):
+            yield node.outputs[0]
 
 
-def _widened(builder: Builder, factor: ir.Value) -> ir.Value:
-    transpose = _batch_transpose(factor)
-    if transpose is None:
-        return factor
-    order = (0, *(axis + 1 for axis in attribute(transpose, "perm")))
-    source = _at_first_axis(builder, "Unsqueeze", operand(transpose))
-    return builder.op("Transpose", source, perm=order)
+def _has_ranks_alike(product: ir.Node, facts: Facts) -> bool:
+    factors = operands(product)
+    return all(map(facts.has_shape, factors)) and len(set(map(facts.rank, factors))) == 1
 
 
 def _at_first_axis(builder: Builder, op_type: str, value: ir.Value) -> ir.Value:

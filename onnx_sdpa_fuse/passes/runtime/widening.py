@@ -1,35 +1,116 @@
-"""Keep a bfloat16 model running on the CPU, which has hardly any bfloat16 kernels.
+"""Compute in float32 where a device has no kernels for a model's 16-bit type, such as bfloat16.
 
-A model that widens its values before it computes with them runs there. A fused node that reads
-the narrow values would not, so it gets Casts around it.
+A device without any arithmetic in that type gets the whole model in float32, before other passes
+look at it. After those, each node that still has no kernel gets Casts around it.
 """
+
+import functools
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.host import host_lacks_type
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.backends.host import SCARCE_TYPES, holds_scarce_types, lacks_type
 from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph import queries
+from onnx_sdpa_fuse.graph.computed import is_readable
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import (
-    graph_of,
-    is_used,
-    kind,
-    settings_of,
-)
-from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.precisions import NARROW_TYPES
+from onnx_sdpa_fuse.graph.queries import graph_of, is_used, kind, record_of, settings_of
+from onnx_sdpa_fuse.graph.tensors import FLOAT, ConvertedTensor, slots
+from onnx_sdpa_fuse.operators.records import UNKNOWN
+from onnx_sdpa_fuse.precisions import NARROW_TYPES, PRECISIONS
+from onnx_sdpa_fuse.report.data import Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
 
-def widen_for_the_host(analyses: Analyses) -> Proposal:
+
+def widen_model(analyses: Analyses) -> Proposal:
+    model, types = analyses.model, _without_arithmetic(analyses)
+    if analyses.must_stay_on_the_host or not (types and holds_scarce_types(model)):
+        return Proposal()
+    if not _can_be_retyped(model, types):
+        return Proposal()
+
+    def emit(edit: Edit) -> None:
+        builder = edit.builder(model.graph)
+        for value in (each for each in model.graph.inputs if each.dtype in types):
+            for node, index in value.uses():
+                edit.replace_input(node, index, builder.cast(value, FLOAT))
+        for value in dict.fromkeys(model.graph.outputs):
+            if value.dtype in types and not value.is_graph_input():
+                edit.insert_after(value, builder.cast(value, value.dtype), users=())
+        edit.afterwards(functools.partial(_retype, types=types, spared=set(builder.nodes)))
+
+    names = " or ".join(PRECISIONS[each].name for each in types)
+    note = (
+        f"There is no {names} arithmetic on {analyses.backend.device.title}, so the result computes"
+        " in float32. Its inputs and outputs keep their types."
+    )
+    return Proposal([note], emit)
+
+
+def _without_arithmetic(analyses: Analyses) -> set[ir.DataType]:
+    return {each for each in SCARCE_TYPES if analyses.backend.objection("MatMul", each)}
+
+
+def _can_be_retyped(model: ir.Model, types: set[ir.DataType]) -> bool:
+    """Whether nothing may depend on the bits of a value, and each tensor is at hand."""
+    for node in queries.all_nodes(model):
+        if kind(node) == "BitCast" or (node.domain and record_of(node) is UNKNOWN):
+            return False
+    ends = (each for each in (*model.graph.inputs, *model.graph.outputs) if each.dtype in types)
+    stored = (tensor for tensor, _ in slots(model) if tensor.dtype in types)
+    return all(isinstance(e.type, ir.TensorType) for e in ends) and all(map(is_readable, stored))
+
+
+def _retype(model: ir.Model, types: set[ir.DataType], spared: set[ir.Node]) -> None:
+    """Put float32 for `types`, but in the model's inputs and in the nodes that are `spared`."""
+    nodes = [node for node in queries.all_nodes(model) if node not in spared]
+    defaults = {id(value.const_value) for value in model.graph.inputs}
+    for tensor, put in slots(model):
+        if tensor.dtype in types and id(tensor) not in defaults:
+            put(ConvertedTensor(tensor, FLOAT))
+    for node in nodes:
+        for name in (each for each in _TYPE_ATTRIBUTES if queries.attribute(node, each) in types):
+            node.attributes.add(ir.AttrInt64(name, FLOAT))
+    values = {value for node in nodes for value in node.outputs}
+    for graph, _ in queries.all_graphs(model.graph):
+        values.update(graph.inputs, graph.initializers.values())
+    for value in values.difference(model.graph.inputs):
+        if value.type is not None and value.dtype in types:
+            value.type = _of_floats(value.type)
+
+
+def _of_floats(given: ir.TypeProtocol) -> ir.TypeProtocol:
+    if isinstance(given, ir.SequenceType | ir.OptionalType):
+        return type(given)(_of_floats(given.elem_type))
+    return ir.TensorType(FLOAT)
+
+
+def widen_nodes(analyses: Analyses) -> Proposal:
+    model, backend = analyses.model, analyses.backend
+    if not (backend.is_onnxruntime and holds_scarce_types(model)):
+        return Proposal()
+    # A model that ran on the host still does. Any other may need its device.
+    is_like_the_host = analyses.must_stay_on_the_host or _without_arithmetic(analyses)
+    providers = {HOST} if is_like_the_host else {HOST, backend.device.provider}
     facts = analyses.main_facts
-    nodes = [node for node in analyses.model.graph.all_nodes() if host_lacks_type(node, facts)]
+    nodes = [
+        node
+        for node in model.graph.all_nodes()
+        if record_of(node) is not UNKNOWN and facts.is_live(node)
+        if all(lacks_type(each, node, facts) for each in providers)
+        if is_like_the_host or backend.device.provider.runs(kind(node), FLOAT, facts.opset)
+    ]
 
     def emit(edit: Edit) -> None:
         for node in nodes:
             _widen(node, facts, edit)
 
-    return Proposal(emit=emit if nodes else None)
+    own = (node for node in nodes if not queries.is_new(node))
+    findings = [Rewrite("node in float32", queries.name_of(node), kind(node)) for node in own]
+    return Proposal(findings, emit if nodes else None)
 
 
 def _widen(node: ir.Node, facts: Facts, edit: Edit) -> None:

@@ -11,6 +11,7 @@ from onnx_sdpa_fuse import fuse_sdpa
 from onnx_sdpa_fuse.files import loading, protos, saving
 from onnx_sdpa_fuse.graph import computed
 from onnx_sdpa_fuse.graph.queries import mark_new
+from onnx_sdpa_fuse.graph.tensors import slots
 from onnx_sdpa_fuse.passes.plain.weights import store_weights
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from onnx_sdpa_fuse.rewriting.proposal import commit
@@ -89,7 +90,7 @@ def test_external_weights_are_read_only_when_written(tmp_path):
     )
     loaded = loading.load(source)
     (tmp_path / "in.data").rename(tmp_path / "away")
-    assert any(isinstance(each, ir.LazyTensor) for each, _ in loading.slots(stored(loaded)))
+    assert any(isinstance(each, ir.LazyTensor) for each, _ in slots(stored(loaded)))
     (tmp_path / "away").rename(tmp_path / "in.data")
     saving.write(loaded, tmp_path / "out.onnx", "out.data")
     assert_same_outputs(model, tmp_path / "out.onnx", FEEDS)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse import analyze, fuse_sdpa
 from tests.passes.precision.models import WIDTH, between_layers, build
 from tests.passes.precision.support import (
     cast_pairs,
@@ -88,15 +88,3 @@ def test_a_model_in_16_bits_gets_a_notice_and_no_more():
     assert report.float16 is None
     assert "in 16 bits already" in str(report)
     assert fuse_sdpa(attention, float16=True).graph == fuse_sdpa(attention).graph
-
-
-@pytest.mark.parametrize("opset", [11, 18])
-@pytest.mark.parametrize(("order", "factors"), [("1,2,0", "t, w"), ("1,0,2", "w, t")])
-def test_no_product_of_mixed_ranks_reads_a_transposed_batch(order, factors, opset):
-    """That would end the process that loads the result on the CPU."""
-    body = f"t = Transpose <perm = [{order}]> (x) y = MatMul({factors})"
-    model = build("float[32,5,32] x", "float[?,?,?] y", body, opset=opset, w=SQUARE)
-    half = fuse_sdpa(model, float16=True)
-    (transpose,) = (node for node in half.graph.node if node.op_type == "Transpose")
-    assert transpose.attribute[0].ints[0] == 0
-    assert verify(model, half).passed

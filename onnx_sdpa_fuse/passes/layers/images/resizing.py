@@ -1,4 +1,4 @@
-"""A Resize of an image with its channels last, as one matrix product for each side.
+"""A Resize of a small image with its channels last, as one matrix product for each side.
 
 CUDA's own kernel takes two to three times as long, and interpolates only the last two axes. Each
 matrix is what the same Resize makes of an identity matrix, so every mode keeps its meaning.
@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import attribute, operand, optional_input, settings_of
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_array
 from onnx_sdpa_fuse.precisions import NARROW_TYPES
+from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
 _SCALES, _SIZES = 2, 3
@@ -19,6 +20,8 @@ _HEIGHT, _WIDTH = 2, 3
 # These leave an axis as it is when its size stays.
 _TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _FEWEST_CHANNELS = 32
+# A matrix grows by the square of its side, and so does the work of the product.
+_LONGEST_SIDE = 512
 # From this scale on, every side of two or more pixels grows.
 _SURELY_GROWING = 1.5
 
@@ -31,15 +34,16 @@ def can_resize(node: ir.Node, facts: Facts) -> bool:
         or facts.dtype(operand(node)) not in NARROW_TYPES
     ):
         return False
-    channels = before[1]
+    channels, wanted = before[1], optional_input(node, _SIZES)
     return (
         isinstance(channels, int)
         and channels >= _FEWEST_CHANNELS
         and is_aligned(channels)
+        and all(sizes.at_most(side, _LONGEST_SIDE) for side in before[_HEIGHT:])
         and attribute(node, "axes") is None
         and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
         and attribute(node, "coordinate_transformation_mode", "half_pixel") in _TRANSFORMATIONS
-        and (optional_input(node, _SIZES) is not None or _scales_change_their_axes(node, facts))
+        and (facts.shape(wanted) == (4,) if wanted else _scales_change_their_axes(node, facts))
     )
 
 
