@@ -6,12 +6,22 @@ A block computes `softmax(cap(scale * query @ key.T) + bias) @ value`.
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.facts.bias import NO_MASK, Add, Band, BiasStep, Mask, Scale, Select, Tensor
+from onnx_sdpa_fuse.facts.bias import (
+    NO_MASK,
+    Add,
+    Band,
+    BiasStep,
+    Hiding,
+    Mask,
+    Scale,
+    Select,
+    Tensor,
+)
 from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.precisions import PRECISIONS, Precision
@@ -58,6 +68,18 @@ class Rotary:
     norms: tuple[HeadNorm, ...] = ()  # Of query and key. Whoever rotates must apply them first.
 
 
+@dataclass(frozen=True)
+class Twins:
+    """A second set of keys, each of which takes the place of its original where a mask is shut.
+
+    Such a mask also zeroes the score or the weight. A bias alone does that only if it hides.
+    """
+
+    masks: tuple[Select, ...]
+    copies_keys: bool = False  # Else they are zeros, and so are their scores.
+    copies_values: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     node: ir.Node  # The Softmax, or the node that is attention already.
@@ -77,6 +99,8 @@ class Block:
     bias: tuple[BiasStep, ...] = ()
     mask: Mask = NO_MASK
     bare_mask: Mask = NO_MASK  # What the bias would mean without position biases.
+    hiding: Hiding = field(default_factory=Hiding)
+    twins: Twins | None = None
     sink: Tensor | None = None  # [batch, heads, queries, 1]
     zeroes_empty_rows: bool = False  # Rows whose bias is all -inf give zeros, not NaN.
     # A mask on the weights that comes to multiplying each row by the mask's largest entry there.
@@ -131,6 +155,11 @@ class Block:
         return self.past + self.key.view.shape[2]
 
     @property
+    def extra_keys(self) -> Size:
+        """Those that a route with the bias appends."""
+        return (self.keys if self.twins else 0) + (1 if self.sink else 0)
+
+    @property
     def shape(self) -> Shape:
         """Of the scores."""
         return self.batch, self.heads, self.queries, self.keys
@@ -146,7 +175,7 @@ class Block:
     @property
     def position_bias(self) -> tuple[BiasStep, ...]:
         """The steps that are position biases, if they can be added after all the other steps."""
-        commutes = all(isinstance(step, Add | Select) for step in self.bias)
+        commutes = not self.twins and all(isinstance(step, Add | Select) for step in self.bias)
         return tuple(
             step
             for step in self.bias

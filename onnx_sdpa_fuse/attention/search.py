@@ -25,11 +25,11 @@ _CANDIDATES = operators.SOFTMAXES | operators.ATTENTIONS | {*_OTHER_SOFTMAXES}
 
 
 def search(
-    facts: dict[ir.Graph, Facts], settled: Container[ir.Node] = ()
+    facts: dict[ir.Graph, Facts], settled: Container[ir.Node] = (), *, assumes_fills_hide: bool
 ) -> Iterator[tuple[ir.Node, list[Block] | Refusal]]:
     """`settled` are the fused nodes that an earlier run has chosen."""
     for graph, known in facts.items():
-        masks = Masks(known)
+        masks = Masks(known, assumes_fills_hide=assumes_fills_hide)
         for node in graph:
             if kind(node) in _CANDIDATES:
                 try:
@@ -66,6 +66,7 @@ def _completed(block: Block, facts: Facts, masks: Masks) -> Block:
     block = with_feeders(with_fixed_cache(with_cache(block, facts), facts), facts)
     has_cache = block.cache is not None or block.has_fixed_cache
     mask, bare_mask = (
-        masks.meaning(each, block.shape, has_cache) for each in (block.bias, block.mask_bias)
+        masks.meaning(each, block.shape, has_cache, block.hiding.level)
+        for each in (block.bias, block.mask_bias)
     )
     return dataclasses.replace(block, mask=mask, bare_mask=bare_mask)

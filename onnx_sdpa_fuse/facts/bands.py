@@ -28,8 +28,9 @@ class _Region(NamedTuple):
         return any(sizes.at_most(limit, bound) for bound in self.lower)
 
 
-def hides(leaf: Leaf) -> bool:
-    return isinstance(leaf, int | float) and leaf <= HIDING
+def hides(leaf: Leaf, level: float = HIDING) -> bool:
+    """Whether `leaf` is meant to hide its key, or does so at a block's own `level`."""
+    return isinstance(leaf, int | float) and leaf <= level
 
 
 def find_band(found: Cases, index: Shape, shape: Shape) -> Band | TwoSidedWindow | None:

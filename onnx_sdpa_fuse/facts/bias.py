@@ -1,18 +1,54 @@
 """What is added to attention scores, as steps, and what is proven about it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.precisions import PRECISIONS, SHORT_TYPES
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
-# An added value this low may be taken to hide a key, in a row that has a visible one.
+# An added value this low is meant to hide a key. Whether it does depends on the scores.
 HIDING = -10000.0
+# This one does, in a row that has a visible key. It is -1e9 as bfloat16 rounds it.
+STEEP = -9.98e8
+# Softmax gives no weight, even in float32, to a score this far below another.
+_VANISHING = 128
+_MEASURED = "onnx_sdpa_fuse.hiding"
 # Adding a value this low wipes out the score, as replacing it would.
 ABSORBING = -1e19
+
+
+class Hiding(NamedTuple):
+    """Which values of a block's bias hide their keys."""
+
+    level: float = STEEP  # Those at or below it.
+    # The highest fill that is not proven to. If it is below the level, that is an assumption.
+    unproven: float | None = None
+
+    @property
+    def is_assumed(self) -> bool:
+        return self.unproven is not None and self.unproven <= self.level
+
+
+def outweighing(largest_score: float) -> float:
+    """Return the level of the fills that no two scores of this magnitude can make up for."""
+    return min(HIDING, -2.1 * largest_score - _VANISHING)  # The tenth is for rounding.
+
+
+def note_measured_level(node: ir.Node, level: float) -> None:
+    """Keep with a Softmax, or with fused attention, what the runs of a calibration have shown."""
+    node.meta[_MEASURED] = level
+
+
+def hiding_level(node: ir.Node, types: Iterable[ir.DataType]) -> float:
+    """Return the level that is known for the attention at `node`, whose terms have `types`."""
+    lowest = (PRECISIONS[each].mask_floor for each in SHORT_TYPES.intersection(types))
+    level: float = max(STEEP, node.meta.get(_MEASURED, STEEP), *lowest)
+    return level
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bands import find_band, hides
 from onnx_sdpa_fuse.facts.bias import (
+    HIDING,
     Add,
     Band,
     BiasStep,
@@ -30,7 +31,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.tensors import stored_tensor
 from onnx_sdpa_fuse.precisions import SHORT_TYPES
 from onnx_sdpa_fuse.symbolic import cases, sizes
-from onnx_sdpa_fuse.symbolic.cases import Cases, Read, always
+from onnx_sdpa_fuse.symbolic.cases import OTHER, Case, Cases, Read, always
 from onnx_sdpa_fuse.symbolic.indices import any_index, mentions
 from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape
 
@@ -40,12 +41,13 @@ _MOST_TOKEN_MASKS = 3
 class Masks:
     """Reads the biases of one graph. Layers that share a bias share the work."""
 
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+    def __init__(self, facts: Facts, *, assumes_fills_hide: bool = False) -> None:
+        self._facts, self.assumes_fills_hide = facts, assumes_fills_hide
         self.elements = Elements(facts)
         self._with_inputs = Elements(facts, reads_inputs=True)
         self.index = functools.cache(lambda shape: tuple(map(any_index, shape, "bhij")))
         self.meaning = functools.cache(self._meaning)
+        self.values = functools.cache(self._values)
 
     def cases(
         self, steps: Sequence[BiasStep], shape: Shape, *, reads_inputs: bool = False
@@ -60,11 +62,21 @@ class Masks:
             return always(None)
         return bias
 
-    def _meaning(self, steps: tuple[BiasStep, ...], shape: Shape, has_cache: bool) -> Mask:
+    def _values(self, step: BiasStep, shape: Shape) -> set[float | None]:
+        """What one step gives while each mask holds 0 and 1. None is anything."""
+        found = self.cases([step], shape, reads_inputs=True)
+        leaves = (case.leaf for case in found if OTHER not in case.answers.values())
+        return {leaf if isinstance(leaf, int | float) else None for leaf in leaves}
+
+    def _meaning(
+        self, steps: tuple[BiasStep, ...], shape: Shape, has_cache: bool, level: float = HIDING
+    ) -> Mask:
+        """A value above `level` hides nothing, and so is an unknown bias."""
         plain = self.cases(steps, shape)
         leaves = [case.leaf for case in plain if isinstance(case.leaf, int | float)]
         levels = frozenset(map(float, leaves)) if len(leaves) == len(plain) else None
         detailed = self.cases(steps, shape, reads_inputs=True)
+        plain, detailed = (_without_mild_fills(each, level) for each in (plain, detailed))
         resembles = self._resemblance(steps, detailed, shape, has_cache)
         for found in (plain, detailed):
             if proof := self._prove(found, shape):
@@ -148,6 +160,13 @@ class Masks:
             for each in questions
         )
         return "causal" if has_cache or (is_triangle and shape[2] == shape[3]) else None
+
+
+def _without_mild_fills(found: Cases, level: float) -> Cases:
+    return [
+        Case(case.answers, None) if hides(case.leaf) and not hides(case.leaf, level) else case
+        for case in found
+    ]
 
 
 def reads_of(found: Cases) -> list[Read]:

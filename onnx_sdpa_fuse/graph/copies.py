@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.graph.queries import is_new, mark_new
-
 
 class Copier:
     """`copies` holds what stands for each value; any other value is read where it is."""
@@ -52,8 +50,7 @@ class Copier:
             for node, results in zip(nodes, outputs, strict=True)
         ]
         for node, copy in zip(nodes, copies, strict=True):
-            if is_new(node):
-                mark_new(copy)
+            copy.meta.update(node.meta)
         return copies
 
     def _attribute(self, attribute: ir.Attr) -> ir.Attr:

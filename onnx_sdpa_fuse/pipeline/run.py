@@ -136,7 +136,7 @@ def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Rep
         if is_rewritten
         else None,
         notes=tuple(dict.fromkeys((*entries(str), *entries(NoEffect), *entries(Detail)))),
-        assumptions=entries(Assumption),
+        assumptions=tuple(dict.fromkeys(entries(Assumption))),
         next_step=next(iter(entries(NextStep)), None),
         cuda_operators=tuple(missing_operators(model, HOST)),
         rewrites=entries(Rewrite),

@@ -38,6 +38,8 @@ class Analyses:
         self.opset: int = opset_of(model)
         # Whether the original ran on the host in a type for which new nodes may lack a kernel.
         self.must_stay_on_the_host = False
+        # Whether a mild fill is taken to hide its key without proof. A shared cache needs that.
+        self.assumes_fills_hide = bool(options.shared_cache)
         self._facts: ModelFacts | None = None
         self._earlier = earlier
         self._copies: list[Analyses] = []
@@ -54,6 +56,14 @@ class Analyses:
         copy = self.after_edit()
         copy._facts = infer_assuming(self.facts, self.model, equal)
         self._copies.append(copy)  # It may find further namesakes, on which an edit then rests.
+        return copy
+
+    def assuming_fills_hide(self) -> "Analyses":
+        """Return a copy in which every mild fill hides its key."""
+        if all(block.hiding.unproven is None for block in self.blocks):
+            return self
+        copy = self.after_edit()
+        copy._facts, copy.assumes_fills_hide = self.facts, True
         return copy
 
     def note_assumptions(self) -> None:
@@ -77,7 +87,8 @@ class Analyses:
     @functools.cached_property
     def matches(self) -> list[tuple[ir.Node, list[Block] | Refusal]]:
         """Each candidate for attention, with its blocks or the reason why it has none."""
-        return [(node, self._extended(match)) for node, match in search(self.facts, self.settled)]
+        found = search(self.facts, self.settled, assumes_fills_hide=self.assumes_fills_hide)
+        return [(node, self._extended(match)) for node, match in found]
 
     @functools.cached_property
     def settled(self) -> set[ir.Node]:
@@ -138,4 +149,6 @@ def analyses_of(model: ir.Model) -> Analyses:
     """Validate and sort a model that no pass has seen, and return its analyses."""
     validation.validate(model)
     validation.sort(model.graph)
-    return Analyses(model, Options())
+    analyses = Analyses(model, Options())
+    analyses.assumes_fills_hide = True  # The checks ask only what a mask is meant to do.
+    return analyses

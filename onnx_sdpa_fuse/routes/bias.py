@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.block import Block, Twins
 from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Floor, HideFuture, Scale, Select, Tensor
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import FLOAT
@@ -42,7 +42,12 @@ def without_repeats(block: Block) -> tuple[Size, Block]:
     terms = [step for step in block.bias if isinstance(step, Add)]
     axes = [merged(each.term.view.axes[0]) for each in terms if each.term.view.varies_along(0)]
     firsts = {axis[0] for axis in axes}
-    if len(terms) < len(block.bias) or block.sink or len(firsts) != 1 or axes[0][0].stride != 0:
+    if (
+        len(terms) < len(block.bias)
+        or block.extra_keys != 0
+        or len(firsts) != 1
+        or axes[0][0].stride != 0
+    ):
         return 1, block
 
     def once(step: Add) -> Add:
@@ -68,11 +73,13 @@ def _bounded(builder: Builder, block: Block, dtype: ir.DataType) -> Bias:
 
 
 def prepared(builder: Builder, block: Block, dtype: ir.DataType, extra_keys: Size) -> Bias:
-    """The bias for an operator of `dtype`, with the sink and hidden keys appended."""
+    """The bias for an operator of `dtype`, with twins, the sink and hidden keys appended."""
     bias = with_all_keys(builder, _bounded(builder, block, dtype), block.keys)
+    if block.twins is not None:
+        bias = _with_twins(builder, as_view(builder, bias, dtype), block.twins, dtype)
     if block.sink is not None:
         bias = _with_sink(builder, bias, block.sink)
-        extra_keys -= 1
+    extra_keys -= block.extra_keys
     if extra_keys != 0:
         amounts = builder.shape((*[0] * 7, extra_keys))
         value = builder.op("Pad", bias.value, amounts, builder.constant(-math.inf, bias.dtype))
@@ -188,6 +195,20 @@ def _raised_above_lowest(builder: Builder, bias: Bias, block: Block, dtype: ir.D
 
 def _widened(builder: Builder, bias: Bias, shape: Shape) -> Bias:
     return Bias(builder.view(View.of(bias.value, bias.shape).expand(shape)), shape, bias.dtype)
+
+
+def _with_twins(builder: Builder, bias: View, twins: Twins, dtype: ir.DataType) -> Bias:
+    """Each key keeps its bias where all masks are open. Elsewhere its twin gets it."""
+    whole, shape = builder.view(bias), bias.shape
+    own = whole
+    twin = floor = builder.constant(PRECISIONS[dtype].mask_floor, dtype)
+    for mask in twins.masks:
+        flags = _read(builder, mask.condition, ir.DataType.BOOL)
+        is_open = flags.value if mask.keeps_on else builder.op("Not", flags.value)
+        own = builder.op("Where", is_open, own, floor)
+        twin = builder.op("Where", is_open, twin, whole)
+        shape = sizes.broadcast_shapes(shape, flags.shape)
+    return Bias(builder.op("Concat", own, twin, axis=3), (*shape[:3], 2 * shape[3]), dtype)
 
 
 def _with_sink(builder: Builder, bias: Bias, sink: Tensor) -> Bias:

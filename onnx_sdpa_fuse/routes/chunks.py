@@ -82,6 +82,7 @@ def as_chunks(
         bias=(Select(Tensor(visible, BOOL), True, -math.inf),),
         mask=mask,
         bare_mask=mask,
+        twins=None,
         zeroes_empty_rows=False,
         rotary=None,
         projections=(),

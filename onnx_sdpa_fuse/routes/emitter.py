@@ -37,7 +37,7 @@ class RouteEmitter:
     def emit(self, counts: Counts | None, context: Context) -> Emitted:
         block, route, changes = self._block, self._route, self._route.changes
         key, value, past, present = self._keys_and_values()
-        extra_keys: Size = 1 if block.sink and route.form.bias else 0
+        extra_keys = block.extra_keys if route.form.bias else 0
         extra_keys += _shortfall(block.keys + extra_keys) if changes.pads_keys else 0
         query = self._padded(self._scaled_query(), 0)
         key, value = map(self._repeated, self._with_extra_keys(key, value, extra_keys))
@@ -132,6 +132,14 @@ class RouteEmitter:
     def _with_extra_keys(self, key: View, value: View, count: Size) -> Iterator[View]:
         """Hidden keys may hold anything finite. Added before the layers, they cost one copy."""
         block, builder = self._block, self._builder
+        if block.twins and self._route.form.bias:
+            for view, copies in (key, block.twins.copies_keys), (value, block.twins.copies_values):
+                yield (
+                    self._padded(_twice(view), count - block.keys)
+                    if copies
+                    else self._padded(view, count)
+                )
+            return
         is_dense = block.projections and not any(layer.encoding for layer in block.projections)
         if count == 0 or not is_dense or block.sink or block.rotary or block.cache:
             yield from (self._padded(view, count) for view in (key, value))
@@ -197,6 +205,11 @@ class RouteEmitter:
         if has_key is not None:
             output = self._times(output, has_key)
         return self._typed(output, self._dtype, block.dtype)
+
+
+def _twice(view: View) -> View:
+    batch, heads, keys, size = view.axes
+    return view.with_axes((batch, heads, (Factor(2, 0), *keys), size))
 
 
 def _shortfall(size: Size) -> Size:

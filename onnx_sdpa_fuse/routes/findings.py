@@ -14,6 +14,7 @@ from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.operators import PROJECTING_ATTENTION
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.report.data import (
+    Assumption,
     Detail,
     Finding,
     FusedBlock,
@@ -33,7 +34,23 @@ def of_plan(plan: Plan, options: Options) -> Iterator[Finding]:
     yield of_routes(plan)
     if any(target_of(route).projects for route in plan.routes):
         yield Rewrite("packed projection", name_of(plan.block.node), PROJECTING_ATTENTION)
+    yield from of_fills(plan.block)
     yield from _notes(plan, options)
+
+
+def of_fills(block: Block) -> Iterator[str]:
+    """Say what became of a fill that is not proven to hide its key."""
+    fill = block.hiding.unproven
+    if fill is not None and block.hiding.is_assumed:
+        yield Assumption(
+            f"A fill of {fill:,.0f} hides its key: no score of a row outweighs it."
+            " Else that key still counts in the original, and not in the result."
+        )
+    elif fill is not None:
+        yield (
+            f"Large scores could outweigh the fill of {fill:,.0f}, so it stays a bias, which is"
+            " slower. Fill with -inf or the lowest float, or let --fast measure the scores."
+        )
 
 
 def of_routes(plan: Plan) -> FusedBlock:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.facts.bias import HIDING
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.routes import bias as biases
@@ -79,7 +79,8 @@ def _bias_matches(builder: Builder, block: Block, condition: BiasMatches) -> Gua
     if condition.causal:
         first = builder.op("Sub", ends, builder.on_device(block.queries - 1))
         ends = builder.op("Add", first, biases.positions(builder, block.queries, 2))
-    hidden = builder.op("Less", value, builder.constant(HIDING + 0.5))
+    just_above = np.nextafter(np.float32(block.hiding.level), np.float32(0))
+    hidden = builder.op("Less", value, builder.constant(just_above))
     is_position_bias = builder.op("Not", builder.op("Or", visible, hidden))
     wrong = builder.op("Xor", _before(builder, block.keys, ends), visible)
     return Guard(_none(builder, builder.op("Or", wrong, is_position_bias)), lengths)

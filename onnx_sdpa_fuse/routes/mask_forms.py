@@ -61,8 +61,8 @@ def fast_forms(block: Block, context: Context) -> Iterator[FastForms]:
 
 def general(block: Block, context: Context) -> list[MaskForm]:
     """Forms with the whole bias, of which the last has no condition."""
-    decodes = block.cache is not None and not isinstance(block.queries, int) and not block.sink
-    if decodes and context.guards and context.device.chooses_kernels:
+    decodes = block.cache is not None and not isinstance(block.queries, int)
+    if decodes and block.extra_keys == 0 and context.guards and context.device.chooses_kernels:
         return [MaskForm((_one_query(block),), bias=True, one_query=True), MaskForm(bias=True)]
     return [MaskForm(bias=True)]
 

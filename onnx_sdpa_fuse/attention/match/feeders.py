@@ -139,7 +139,7 @@ def _without_key_bias(block: Block, facts: Facts) -> Block:
     """Drop a key's bias: it adds one number to all the scores of a row, which Softmax ignores."""
     view = block.key.view
     is_seen = block.cache or block.has_fixed_cache or block.sink or block.cap is not None
-    if is_seen or not isinstance(view.base, ir.Value):
+    if is_seen or block.twins or not isinstance(view.base, ir.Value):
         return block
     biased = added_bias(view.base, facts)
     if biased is None or not only_feeds(view.base, block):

@@ -1,7 +1,8 @@
 """Masks that replace scores, restated as masks that are added to them.
 
 The two differ in a row without a visible key: replaced scores are all alike, while added-to scores
-keep their order, unless the added value is so low that rounding wipes them out.
+keep their order, unless the added value is so low that rounding wipes them out. They also differ
+where all visible scores are as low as the fill. If that can happen, the keys get twins.
 """
 
 import dataclasses
@@ -9,6 +10,8 @@ import math
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.attention.block import Twins
+from onnx_sdpa_fuse.attention.match.hiding import later_factor
 from onnx_sdpa_fuse.attention.match.scores import Scores
 from onnx_sdpa_fuse.facts.bands import hides
 from onnx_sdpa_fuse.facts.bias import ABSORBING, HIDING, Add, BiasStep, Scale, Select
@@ -16,7 +19,6 @@ from onnx_sdpa_fuse.graph.queries import label
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.precisions import NARROW_TYPES, PRECISIONS, SHORT_TYPES
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.cases import OTHER
 
 
 def other_hiding_step(scores: Scores, position: int) -> int | None:
@@ -36,24 +38,31 @@ def other_hiding_step(scores: Scores, position: int) -> int | None:
     return None
 
 
-def as_added(scores: Scores, dtype: ir.DataType) -> tuple[BiasStep, ...]:
-    """The bias, with every fill low enough to wipe out the score that it is added to."""
+def as_added(scores: Scores, dtype: ir.DataType) -> tuple[tuple[BiasStep, ...], Twins | None]:
+    """Return the bias with every fill low enough to wipe out its score, or else with twins."""
     steps = list(scores.bias)
+    twinned = scores.twins.masks if scores.twins else ()
+    mild = []
     for position, step in enumerate(steps):
-        if not isinstance(step, Select) or step.fill == -math.inf:
+        if not isinstance(step, Select) or step.fill == -math.inf or step in twinned:
             continue
-        later = [each.factor for each in steps[position:] if isinstance(each, Scale)]
-        factor = math.prod(each for each in later if isinstance(each, float))
-        origin = scores.origins[position]
+        factor, origin = later_factor(scores, position), scores.origins[position]
         if step.fill * factor > HIDING:
             raise Refusal(origin, f"The fill of {label(origin)} is scaled too high to hide a key.")
+        if step.fill * factor > scores.hiding.level:
+            mild.append(origin)
         if step.fill * factor > ABSORBING:
             if dtype not in NARROW_TYPES:
                 _check_stands_alone(scores, position)
             # float16 cannot absorb, and needs headroom so that a row of fills stays finite.
             fill = PRECISIONS[dtype].mask_floor if dtype in SHORT_TYPES else ABSORBING / factor
             steps[position] = dataclasses.replace(step, fill=fill)
-    return tuple(steps)
+    if not mild:
+        return tuple(steps), scores.twins
+    if scores.twins or scores.second_mask:
+        raise Refusal(mild[0], f"The fill of {label(mild[0])} is too mild beside a second mask.")
+    selections = (step for step in scores.bias if isinstance(step, Select))
+    return tuple(scores.bias), Twins(tuple(each for each in selections if each.fill > -math.inf))
 
 
 def _check_stands_alone(scores: Scores, position: int) -> None:
@@ -81,7 +90,6 @@ def _check_stands_alone(scores: Scores, position: int) -> None:
 
 def _is_zero_or_far_lower(scores: Scores, step: BiasStep) -> bool:
     """Such a mask outranks the fill, and wipes it out, as much after lowering as before."""
-    found = scores.masks.cases([step], scores.geometry.shape, reads_inputs=True)
-    leaves = [case.leaf for case in found if OTHER not in case.answers.values()]
+    leaves = scores.masks.values(step, scores.geometry.shape)
     is_far = [isinstance(leaf, float) and leaf <= ABSORBING * 1e8 for leaf in leaves]
     return any(is_far) and all(far or leaf == 0 for far, leaf in zip(is_far, leaves, strict=True))

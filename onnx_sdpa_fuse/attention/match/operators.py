@@ -8,7 +8,16 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.match import precision
 from onnx_sdpa_fuse.attention.match.geometry import without_repeats
 from onnx_sdpa_fuse.attention.results import find_results
-from onnx_sdpa_fuse.facts.bias import Add, BiasStep, HideFuture, HideLowest, Select, Tensor
+from onnx_sdpa_fuse.facts.bias import (
+    Add,
+    BiasStep,
+    HideFuture,
+    HideLowest,
+    Hiding,
+    Select,
+    Tensor,
+    hiding_level,
+)
 from onnx_sdpa_fuse.facts.layouts import Traced, trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import (
@@ -67,6 +76,7 @@ def match_operator(node: ir.Node, facts: Facts) -> Block:
         has_default_scale=precision.is_default_scale(scale, query.shape[3], dtype),
         cap=attribute(node, "softcap") or None,
         bias=_bias(node, shape, dtype, facts),
+        hiding=Hiding(hiding_level(node, [dtype])),
         zeroes_empty_rows=kind(node) == STANDARD_ATTENTION,
         bypassed=(*(v for each in traced for v in each.passed), *(r.value for r in results)),
     )

@@ -13,7 +13,6 @@ from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.operators import REARRANGING
 from onnx_sdpa_fuse.precisions import NARROW_TYPES, PRECISIONS, SHORT_TYPES
-from onnx_sdpa_fuse.symbolic.cases import OTHER
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
 
@@ -89,6 +88,5 @@ def _fits(step: BiasStep, half: ir.DataType, scores: Scores) -> bool:
     cast = produced_by(source, "Cast") if isinstance(source, ir.Value) else None
     if cast is not None and cast.inputs[0] and scores.facts.dtype(cast.inputs[0]) == half:
         return True
-    found = scores.masks.cases([step], scores.geometry.shape, reads_inputs=True)
-    known = [case.leaf for case in found if OTHER not in case.answers.values()]
-    return all(leaf == 0 or hides(leaf) for leaf in known)
+    values = scores.masks.values(step, scores.geometry.shape)
+    return all(each == 0 or hides(each, scores.hiding.level) for each in values)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.attention.block import Twins
 from onnx_sdpa_fuse.attention.match import position_terms
 from onnx_sdpa_fuse.attention.match.geometry import Geometry
 from onnx_sdpa_fuse.attention.match.paths import Link
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Scale, Select, Tensor
+from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Hiding, Scale, Select, Tensor
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
@@ -41,6 +42,8 @@ class Scores:
     is_sink_attached: bool = False
     zeroes_empty_rows: bool = False
     second_mask: Select | None = None
+    hiding: Hiding = field(default_factory=Hiding)  # Known once the Softmax is reached.
+    twins: Twins | None = None
 
     def tensor(self, value: ir.Value, link: Link) -> Tensor:
         """Another operand of `link`, lined up with the scores."""

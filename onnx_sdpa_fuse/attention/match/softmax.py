@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.attention.block import Block, NotAttention
 from onnx_sdpa_fuse.attention.match import fills, precision, score_rules, weight_rules
 from onnx_sdpa_fuse.attention.match.geometry import find_geometry
+from onnx_sdpa_fuse.attention.match.hiding import find_hiding
 from onnx_sdpa_fuse.attention.match.paths import (
     Link,
     check_private,
@@ -102,6 +103,7 @@ def _match_path(
     check_private(links, siblings)
     for link in before:
         score_rules.apply(scores, link)
+    scores.hiding = find_hiding(scores, before[-1].node)
     for link in after[:-1]:
         weight_rules.apply(scores, link)
     if scores.is_sink_attached:
@@ -137,6 +139,7 @@ def _assemble(scores: Scores, softmax: ir.Node) -> Block:
     output = Tensor(geometry.output, facts.dtype(last.source) or dtype)
     results = find_results(last.result, output, facts)
     is_default = precision.is_default_scale(scale, query.view.shape[3], query.dtype)
+    bias, twins = fills.as_added(scores, dtype)
     return Block(
         node=softmax,
         dtype=dtype,
@@ -148,7 +151,9 @@ def _assemble(scores: Scores, softmax: ir.Node) -> Block:
         has_default_scale=is_default,
         query_scales=tuple(scores.query_scales),
         cap=None if scores.inner is None else abs(scores.outer),
-        bias=fills.as_added(scores, dtype),
+        bias=bias,
+        hiding=scores.hiding,
+        twins=twins,
         sink=scores.sink,
         zeroes_empty_rows=scores.zeroes_empty_rows,
         second_mask=scores.second_mask,

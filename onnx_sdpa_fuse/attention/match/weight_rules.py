@@ -8,7 +8,9 @@ from collections.abc import Container, Sequence
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.attention.block import Twins
 from onnx_sdpa_fuse.attention.match.fills import other_hiding_step
+from onnx_sdpa_fuse.attention.match.hiding import fills_at
 from onnx_sdpa_fuse.attention.match.paths import Link, helper_of
 from onnx_sdpa_fuse.attention.match.score_rules import PASSING, StepRule
 from onnx_sdpa_fuse.attention.match.scores import Scores, refuse
@@ -92,10 +94,24 @@ def _hides_the_same(scores: Scores, step: Select, *, reads_inputs: bool) -> int 
     return None
 
 
+def _is_mild(scores: Scores, position: int) -> bool:
+    return any(fill > scores.hiding.level for fill in fills_at(scores, position))
+
+
 def _mask_again(scores: Scores, link: Link, step: Select) -> None:
     """Zeroing weights that are zero already changes only the rows without a visible key."""
     position = _hides_the_same(scores, step, reads_inputs=False)
-    if position is not None:
+    related = _hides_the_same(scores, step, reads_inputs=True) if position is None else position
+    if related is not None and _is_mild(scores, related):
+        # The keys that it lets through do take weight, which is then lost.
+        if scores.twins is not None:
+            raise refuse(link, "zeroes weights once more, after a fill that may not hide them")
+        earlier = scores.bias[related]
+        if isinstance(earlier, Select) and position is None:
+            raise refuse(link, "zeroes other weights than were filled, if the mask is not 0 or 1")
+        mask = earlier if isinstance(earlier, Select) else step
+        scores.twins = Twins((mask,), copies_keys=mask is step, copies_values=False)
+    elif position is not None:
         if isinstance(earlier := scores.bias[position], Select):
             scores.bias[position] = dataclasses.replace(earlier, fill=-math.inf)
         else:
@@ -114,11 +130,10 @@ def _follows_the_bias(scores: Scores, again: Select) -> bool:
     is multiplied by that entry.
     """
     position = _hides_the_same(scores, again, reads_inputs=True)
-    step = None if position is None else scores.bias[position]
+    step = None if position is None or _is_mild(scores, position) else scores.bias[position]
     if not isinstance(step, Add) or scores.second_mask or scores.sink:
         return False
-    found = scores.masks.cases([Add(again.condition)], scores.geometry.shape, reads_inputs=True)
-    keeps_whole = {case.leaf for case in found if OTHER not in case.answers.values()} <= {0, 1}
+    keeps_whole = scores.masks.values(Add(again.condition), scores.geometry.shape) <= {0, 1}
     source = _affine_source(step.term.view.base, scores)
     is_alike = source is _affine_source(again.condition.view.base, scores, _TESTS)
     return keeps_whole and source is not None and is_alike

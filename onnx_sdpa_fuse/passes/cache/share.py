@@ -346,6 +346,7 @@ def _buffers(block: Block, facts: Facts) -> Iterator[tuple[ir.Value, ir.Value]]:
 def _findings(decoder: Decoder) -> Iterator[Finding]:
     for plan in decoder.plans:
         yield findings.of_routes(plan)
+        yield from findings.of_fills(plan.block)
     block, backend = decoder.plans[0].block, decoder.plans[0].context.backend
     yield Rewrite("shared cache", name_of(block.node), operators.GROUP_QUERY)
     capacity = f"{decoder.capacity:,} positions"

@@ -16,7 +16,7 @@ from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding
 from onnx_sdpa_fuse.report.data import Declined, Finding, NoEffect, Rewrite, RouteReport
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
-from onnx_sdpa_fuse.routes.findings import fused_block
+from onnx_sdpa_fuse.routes.findings import fused_block, of_fills
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread
 from onnx_sdpa_fuse.tokens.region import find_region
@@ -27,6 +27,7 @@ _TITLE = "skipped padding"
 def skip_padding(analyses: Analyses) -> Proposal:
     findings: list[Finding] = []
     unpaddings: list[Unpadding] = []
+    analyses = analyses.assuming_fills_hide()
     groups = _groups(analyses)
     for group in groups:
         try:
@@ -101,6 +102,8 @@ def _check_sizes(unpadding: Unpadding) -> None:
 
 def _findings(unpadding: Unpadding) -> Iterator[Finding]:
     yield Rewrite(_TITLE, name_of(unpadding.region.blocks[0].node), "")
+    for block in unpadding.region.blocks:
+        yield from of_fills(block)
     for block, form in unpadding.unpadded.items():
         if form.kernel is not None:
             hopper, ampere, turing, _ = form.kernel(block)

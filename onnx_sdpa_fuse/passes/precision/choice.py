@@ -16,8 +16,8 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
-from onnx_sdpa_fuse.facts.bias import Add, Scale
-from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, Magnitudes
+from onnx_sdpa_fuse.facts.bias import Add, Scale, outweighing
+from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, MARGIN, Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.copies import Copier
@@ -74,6 +74,8 @@ class TypeChoice:
     half_outputs: set[ir.Value] = field(default_factory=set)  # The model's, which are caches.
     # The inputs of attention that are masks, and the fill that their lowest values are raised to.
     masks: dict[tuple[ir.Node, int], float] = field(default_factory=dict)
+    # For each Softmax and fused attention, the level from which a fill outweighs its scores.
+    hiding: dict[ir.Node, float] = field(default_factory=dict, kw_only=True)
     # The inputs of float32 scores that pass through float16, so that the fused node can have it.
     rounded: set[tuple[ir.Node, int]] = field(default_factory=set)
     kept: dict[ir.Node, KeptWide] = field(default_factory=dict)
@@ -160,8 +162,8 @@ class TypeChooser:
         if self._has_growing_term(block):
             self._meanings |= dict.fromkeys(block.path, GROWTH_REASON)
             return
-        unmasked = itertools.takewhile(
-            lambda node: not self._masks_of(node, block), (first, *steps)
+        unmasked = list(
+            itertools.takewhile(lambda node: not self._masks_of(node, block), (first, *steps))
         )
         is_half = all(self._fits(node.outputs[0]) for node in unmasked)
         # A fill that is scaled afterwards would no longer hide a key.
@@ -172,6 +174,9 @@ class TypeChooser:
         self._settled |= dict.fromkeys((first, *steps, *helpers), is_half) | {second: True}
         if not is_half:
             self._round_inputs(block)
+        before = unmasked[: steps.index(block.node) + 1][-1]
+        level = outweighing(MARGIN * (self._magnitudes.of(before.outputs[0]) or math.inf))
+        self._choice.hiding[block.node] = max(level, FILL) if is_half else level
         keeps_infinity = block.zeroes_empty_rows and block.mask.may_be_infinite
         for node in steps if is_half else ():
             fill = (
@@ -207,7 +212,7 @@ class TypeChooser:
     def _mark_fused_mask(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and role_of(node, index) == "attention_bias":
-                self._choice.masks[node, index] = FILL
+                self._choice.masks[node, index] = self._choice.hiding[node] = FILL
 
     def _fits(self, value: ir.Value) -> bool:
         is_known = self._magnitudes.of(value) is not None

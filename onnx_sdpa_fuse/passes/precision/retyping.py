@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.bias import note_measured_level
 from onnx_sdpa_fuse.facts.idle import cast_source
 from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
@@ -59,6 +60,8 @@ class _Retyper:
         self._narrow_at_the_source(uses)
         for node, position, dtype in uses:
             node.replace_input_with(position, self._for_input(node, position, dtype))
+        for node, level in self._choice.hiding.items():
+            note_measured_level(node, level)
         for node in casts:
             self._keep_its_result_type(node)
             self._bypass_if_idle(node)

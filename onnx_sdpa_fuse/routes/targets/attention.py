@@ -58,7 +58,7 @@ class Attention(Target):
 
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
         folds = base.can_fold_cache(block) and not (form.lengths or form.square or block.sink)
-        folds = folds and form.offset in (None, block.past)
+        folds = folds and form.offset in (None, block.past) and not (form.bias and block.twins)
         if base.overflows_the_grid(block) or not context.backend.is_onnxruntime:
             return OperandChanges(repeats_heads=block.is_grouped)
         if not context.device.chooses_kernels:
@@ -134,7 +134,7 @@ class Attention(Target):
 
 
 def _has_aligned_keys(block: Block) -> bool:
-    return sizes.is_multiple(block.keys + (1 if block.sink else 0), KEY_ALIGNMENT)
+    return sizes.is_multiple(block.keys + block.extra_keys, KEY_ALIGNMENT)
 
 
 def _rows(builder: Builder, view: View, dtype: ir.DataType) -> ir.Value:

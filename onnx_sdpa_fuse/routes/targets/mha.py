@@ -77,9 +77,9 @@ class MultiHeadAttention(Target):
 
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
         # The operator picks its kernel by the queries, and aborts if the keys do not suit that.
-        keys = block.keys + (1 if block.sink else 0)
+        keys = block.keys + (block.extra_keys if form.bias else 0)
         pads_keys = form.bias and keys != block.queries and not is_aligned(keys)
-        folds = _can_fold(block) and not (pads_keys or form.square or block.sink)
+        folds = _can_fold(block) and not (pads_keys or form.square or keys != block.keys)
         is_full = context.backend.has_feature(FULL_MULTI_HEAD)
         return OperandChanges(
             folds_cache=folds and is_full,

@@ -24,6 +24,8 @@ class ProjectingAttention(MultiHeadAttention):
         is_straight = is_straight and len({layer.width for layer in block.projections}) == 1
         if not is_straight or not any(layer.bias for layer in block.projections):
             found.append("it needs query, key and value straight from linear layers on one tensor")
+        if form.bias and block.twins:
+            found.append("it takes no more keys than queries")
         if any(layer.encoding for layer in block.projections):
             found.append("it takes no quantised weights")
         if drawback := context.backend.drawback(self.operator, block.dtype):

@@ -117,10 +117,7 @@ class Graph:
             for x in (self.query, self.key)
         )
         scores = self.first_product(query, key)
-        steps = [self.pick(STEPS) for _ in range(self.random.integers(6))]
-        if self.fault in ("relu", "key_scale", "mild_fill", "scramble", "early_cap"):
-            steps.insert(self.random.integers(len(steps) + 1), self.fault)
-        for step in steps:
+        for step in self.steps():
             scores = getattr(self, step)(scores)
         weights = self.op(
             "Softmax", scores, axis=self.pick([1, 2] if self.fault == "axis" else [-1, 3])
@@ -135,6 +132,12 @@ class Graph:
             self.op("Transpose", heads, perm=self.pick([[0, 2, 1, 3], [2, 0, 1, 3]])),
             [0, 0, -1],
         )
+
+    def steps(self):
+        steps = [self.pick(STEPS) for _ in range(self.random.integers(6))]
+        if self.fault in ("relu", "key_scale", "mild_fill", "scramble", "early_cap"):
+            steps.insert(self.random.integers(len(steps) + 1), self.fault)
+        return steps
 
     def first_product(self, query, key):
         if self.layout == "einsum":
@@ -311,4 +314,49 @@ class Graph:
                 "flags": visible,
                 "tokens": visible.astype(np.int64),
             }[kind]
+        return feed
+
+
+class MildGraph(Graph):
+    """Its masks fill with mild values, which the scores of its feeds often outweigh."""
+
+    def __init__(self, seed):
+        self.keeps = []
+        super().__init__(seed)
+        self.must_fuse &= len(self.keeps) == 1 and not self.has_rival
+
+    def steps(self):
+        self.fault, self.must_fuse = None, True
+        self.fill = self.pick([-1e4, -1e4, -3e4, -65504.0, -1e5])
+        others = [self.pick(["scale", "cap", "bias", "mask", "where", "band"]) for _ in range(2)]
+        steps = [*others[: self.pick([0, 0, 1, 2])], self.pick(["band", "padding", "where"])]
+        steps += ["bias"] * self.chance(0.1)
+        self.has_rival = "mask" in steps or "bias" in steps
+        return steps
+
+    def hidden(self, scores, keep, fill=None):
+        self.keeps.append(keep)
+        if self.chance(0.5):
+            return self.added(scores, self.op("Where", keep, 0.0, self.fill))
+        return super().hidden(scores, keep, self.fill)
+
+    def padding(self, scores):
+        tokens = self.op("Unsqueeze", self.input("tokens", ["B", self.keys]), [1, 2])
+        keep = self.op("Cast", tokens, to=onnx.TensorProto.BOOL)
+        if self.chance(0.5):
+            return self.hidden(scores, keep)
+        self.keeps.append(keep)
+        shut = self.op("Sub", 1.0, self.op("CastLike", tokens, 1.0))
+        return self.added(scores, self.op("Mul", shut, self.fill))
+
+    def after_softmax(self, weights):
+        return self.op("Where", self.keeps[-1], weights, 0.0) if self.chance(0.25) else weights
+
+    def feed(self, style):
+        feed, factor = super().feed(style), self.pick([1, 100, 300])
+        for name, (kind, _) in self.inputs.items():
+            if kind == "mask":
+                feed[name] = np.where(feed[name] < 0, self.fill, 0).astype(np.float32)
+            elif kind == "data":
+                feed[name] = np.round(feed[name] * 4) / 4 * factor
         return feed

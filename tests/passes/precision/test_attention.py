@@ -29,7 +29,7 @@ def test_converting_everything_overflows_on_those_outliers():
 @pytest.mark.parametrize(
     "name",
     [
-        *("mask_added", "mask_arithmetic", "mask_clamped", "mask_mild_fill", "mask_two_kinds"),
+        *("mask_added", "mask_arithmetic", "mask_clamped", "mask_two_kinds"),
         *("mask_where", "nan_guard", "second_mask", "softmax_written_out", "inside_if"),
         *("inside_loop", "inside_function", "standard_attention"),
     ],
