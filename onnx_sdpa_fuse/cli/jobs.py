@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.backend import backend_for
@@ -142,6 +143,12 @@ class Job:
             return
         if not self.is_folder and destination.is_dir():
             raise FuseError(f"cannot write {destination}: it is a folder")
+        form = onnx.serialization.registry.get_format_from_file_extension(destination.suffix)
+        if not self.is_folder and form not in (None, "protobuf"):
+            raise FuseError(
+                f"cannot write {destination}: its ending stands for text, and models are written"
+                " in binary. End it in .onnx"
+            )
         is_file = destination.suffix == ".onnx" or (
             destination.exists() and not destination.is_dir()
         )
@@ -165,7 +172,7 @@ class Job:
         logger.info("Reading", extra={"model": name})
         model = loading.load(source)
         self._protect_weights(model, destination, written[1])
-        data_files = loading.data_files(model)
+        data_files, caches = loading.data_files(model), folders.caches_of(model)
         size = sum(each.stat().st_size for each in (source, *data_files))
         checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
         self._untaken -= {*checks.dims, *checks.inputs}
@@ -182,7 +189,7 @@ class Job:
             self.outcomes.append(Outcome(name, refusal=str(error)))
             self.failures.append(f"{name}: {error}")
             return
-        self._caches.add(name, model)
+        self._caches.add(name, caches, folders.caches_of(model))
         is_too_new = is_installed() and self._is_too_new(report)
         self.outcomes.append(outcome := Outcome(name, report))
         if checks.require_all and not report.all_fused:

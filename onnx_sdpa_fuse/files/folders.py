@@ -1,10 +1,10 @@
 """What a folder of models holds."""
 
 import os
-import re
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -53,20 +53,46 @@ def _is_model(path: Path) -> bool:
     return path.suffix.lower() == ".onnx" and not path.name.startswith("._")
 
 
+class Caches(NamedTuple):
+    """The type of each cache that a model takes, and of each that it only gives."""
+
+    taken: dict[str, ir.DataType | None]
+    given: dict[str, ir.DataType | None]
+
+
+def caches_of(model: ir.Model) -> Caches:
+    def types(values: Iterable[ir.Value], prefix: str) -> dict[str, ir.DataType | None]:
+        named = ((value.name or "", value.dtype) for value in values)
+        return {name.removeprefix(prefix): t for name, t in named if name.startswith(prefix)}
+
+    taken, given = (
+        types(model.graph.inputs, "past_key_values."),
+        types(model.graph.outputs, "present."),
+    )
+    return Caches(taken, {cache: dtype for cache, dtype in given.items() if cache not in taken})
+
+
 class CacheTypes:
-    """One model's `present.0.key` is fed to another as `past_key_values.0.key`."""
+    """The `present.0.key` of a first step is fed to another model as `past_key_values.0.key`.
+
+    Models that feed only themselves, such as several precisions of one, may differ as they like.
+    """
 
     def __init__(self) -> None:
-        self._models: dict[tuple[Path, str], dict[ir.DataType | None, str]] = defaultdict(dict)
+        self._before: dict[str, Caches] = {}
+        self._after: dict[str, Caches] = {}
 
-    def add(self, name: str, model: ir.Model) -> None:
-        for value in (*model.graph.inputs, *model.graph.outputs):
-            if found := re.fullmatch(r"(?:present|past_key_values)\.(.+)", value.name or ""):
-                self._models[Path(name).parent, found[1]].setdefault(value.dtype, name)
+    def add(self, name: str, before: Caches, after: Caches) -> None:
+        self._before[name], self._after[name] = before, after
 
     def mismatches(self) -> list[str]:
-        return [
-            f"the cache '{cache}' would differ in type between {' and '.join(names.values())}"
-            for (_, cache), names in self._models.items()
-            if len(names) > 1
-        ][:1]
+        for name, before in self._before.items():
+            beside = [each for each in self._before if Path(each).parent == Path(name).parent]
+            for cache, old in before.given.items():
+                takers = [each for each in beside if self._before[each].taken.get(cache) == old]
+                new = self._after[name].given.get(cache)
+                if takers and all(self._after[each].taken.get(cache) != new for each in takers):
+                    return [
+                        f"the cache '{cache}' would differ in type between {name} and {takers[0]}"
+                    ]
+        return []

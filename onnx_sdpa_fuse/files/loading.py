@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import protos
 from onnx_sdpa_fuse.graph.tensors import slots
 
+_DATA_NAMES = "onnx_sdpa_fuse.data_names"
 # How files that are mistaken for models start.
 _SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the model with 'git lfs pull'",
@@ -32,6 +33,7 @@ def load(path: Path) -> ir.Model:
         model = protos.from_proto(proto)
     except FuseError as error:
         raise FuseError(f"{path}: {error}") from error
+    model.meta[_DATA_NAMES] = {os.fspath(each.location) for each in external_tensors(model)}
     for tensor, put in slots(model):
         if isinstance(tensor, ir.ExternalTensor):
             put(_located(tensor, path))
@@ -61,6 +63,11 @@ def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
 
 def data_files(model: ir.Model) -> set[Path]:
     return {Path(tensor.path) for tensor in external_tensors(model)}
+
+
+def data_names(model: ir.Model) -> set[str]:
+    """Return what the file of `model` calls its data files, whatever those link to."""
+    return set(model.meta.get(_DATA_NAMES, ()))
 
 
 def relocated(

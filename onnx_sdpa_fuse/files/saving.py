@@ -14,14 +14,17 @@ _CHUNK = 2**24
 _SMALLEST_EXTERNAL = 1024
 # Large tensors start on a boundary that every system can map into memory.
 _ALIGNMENT = 2**16
+_MOST_INLINE = 2**31 - 2**26  # Protobuf's limit, less some room for the nodes.
 
 
 def write(model: ir.Model, path: Path, data_name: str, *, wants_data: bool = False) -> bool:
     """Write `model`, and say whether it got the data file `data_name`.
 
-    It does if it has external data, where new weights then go too, or if it `wants_data`.
+    It does if it has external data, where new weights then go too, if it `wants_data`, or if
+    it has outgrown one file.
     """
     stored = list(slots(model))
+    wants_data = wants_data or sum(e.nbytes for e, _ in stored if _is_inline(e)) > _MOST_INLINE
     has_data = wants_data or any(isinstance(tensor, ir.ExternalTensor) for tensor, _ in stored)
     if has_data:
         with (path.parent / data_name).open("wb") as data:
@@ -31,6 +34,10 @@ def write(model: ir.Model, path: Path, data_name: str, *, wants_data: bool = Fal
                     put(loading.relocated(tensor, path.parent, data_name, _append(tensor, data)))
     write_graph(model, path)
     return has_data
+
+
+def _is_inline(tensor: ir.TensorProtocol) -> bool:
+    return _is_large(tensor) and not isinstance(tensor, ir.ExternalTensor)
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
@@ -51,6 +58,7 @@ def _append(tensor: ir.TensorProtocol, data: BinaryIO) -> int:
     if not isinstance(tensor, ir.ExternalTensor):
         data.write(tensor.tobytes())
         return offset
+    # Its own `tofile` declines a file with hard links, which onnxruntime reads.
     with open(tensor.path, "rb") as source:
         source.seek(tensor.offset or 0)
         for start in range(0, tensor.nbytes, _CHUNK):

@@ -46,7 +46,8 @@ class Staging:
         self._scratch, self._cleanup = scratch, cleanup
         self._taken = {str(path).casefold() for path in taken}
         self._moves: list[tuple[Path, Path]] = []
-        self._new_data: list[Path] = []
+        self._new_data: dict[Path, Path] = {}  # Each data file, and its model.
+        self._reused: set[Path] = set()  # Those that take the place of a replaced model's.
         self._models: list[Path] = []
 
     def _place_for(self, destination: Path) -> Path:
@@ -62,7 +63,7 @@ class Staging:
         if _entry(source) == _entry(destination) and _can_keep_its_data(model, destination):
             return self._add_graph(model, destination)
         staged = self._place_for(destination)
-        data = destination.with_name(self._data_name(destination, data_files))
+        data = self._data_path(destination, loading.data_names(model), data_files)
         has_only_new = bool(data_files) and not loading.data_files(model)
         if saving.write(model, staged, data.name, wants_data=has_only_new):
             if is_stream(destination):
@@ -70,7 +71,7 @@ class Staging:
                     f"cannot write {destination}: the model needs a data file beside it"
                 )
             self._moves.append((staged.with_name(data.name), data))
-            self._new_data.append(data)
+            self._new_data[data] = destination
         self._moves.append((staged, destination))
         self._models.append(destination)
         return staged
@@ -83,16 +84,20 @@ class Staging:
         self._moves.append((staged, destination))
         return staged
 
-    def _data_name(self, destination: Path, sources: set[Path]) -> str:
-        """A data file that exists is never written to: until the last rename, a model needs it."""
+    def _data_path(self, destination: Path, old_names: set[str], sources: set[Path]) -> Path:
+        """Return the usual path if it is free or the replaced model's, and else a numbered one."""
         # optimum and transformers.js look for "_data"; keep to it where the input did.
-        suffix = "_data" if any(source.name.endswith("_data") for source in sources) else ".data"
-        names = (
-            f"{_as_text(destination)}{f'.{n}' if n else ''}{suffix}" for n in itertools.count()
-        )
-        paths = (destination.with_name(name) for name in names)
-        unused = (path for path in paths if str(path).casefold() not in self._taken)
-        return next(path.name for path in unused if not os.path.lexists(path))
+        suffix = "_data" if any(name.endswith("_data") for name in old_names) else ".data"
+        usual = destination.with_name(_as_text(destination) + suffix)
+        # The input's own data files are not copied, so their names are free.
+        taken = self._taken - {str(destination.parent / name).casefold() for name in old_names}
+        is_replaced = _entry(usual) in _own_data_files(destination) - sources
+        if is_replaced and str(usual).casefold() not in taken:
+            self._reused.add(usual)
+            return usual
+        numbered = (f"{_as_text(destination)}.{n}{suffix}" for n in itertools.count(1))
+        paths = itertools.chain([usual], map(destination.with_name, numbered))
+        return next(e for e in paths if str(e).casefold() not in taken and not os.path.lexists(e))
 
     def add_copy(self, source: Path, destination: Path) -> None:
         staged = self._place_for(destination)
@@ -116,17 +121,20 @@ class Staging:
         self._claim_data_names()
         for staged, destination in self._moves:
             _move(staged, destination)
-        for path in superseded.difference(spared):
+        for path in superseded.difference(spared, map(_entry, self._new_data)):
             path.unlink(missing_ok=True)
 
     def _claim_data_names(self) -> None:
         with contextlib.ExitStack() as claims:
-            for path in self._new_data:
+            for path, model in self._new_data.items():
                 try:
-                    path.touch(exist_ok=False)
-                except FileExistsError as error:
+                    if path in self._reused:  # The old model goes first, as it would misread it.
+                        claims.callback(model.replace(self._place_for(model)).replace, model)
+                    else:
+                        path.touch(exist_ok=False)
+                        claims.callback(path.unlink)
+                except (FileExistsError, FileNotFoundError) as error:
                     raise FuseError(f"cannot write {path}: another run just wrote it") from error
-                claims.callback(path.unlink)
             claims.pop_all()
 
 

@@ -7,11 +7,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 from onnx_sdpa_fuse.cli import main
 from tests.passes.precision.models import WIDTH, between_layers, build
 from tests.passes.precision.support import float16_interface, stored_types
-from tests.support import ROOT, rule
+from tests.support import ROOT, example, rule, to_float16
 
 ROWS = f"float[B,S,{WIDTH}]"
 SCALED = "u = Mul(h, k) v = MatMul(u, w) z = Div(v, k)"
@@ -85,6 +86,16 @@ def test_caches_are_alike_in_all_files_of_a_folder(is_attended, tmp_path, capsys
     assert ("would differ in type" in capsys.readouterr().err) != is_attended
     for path in tmp_path.glob("out/*.onnx"):
         assert "present.0.key" in float16_interface(onnx.load(path))
+
+
+@pytest.mark.parametrize("flags", ["--fast", "--fast --device cpu", "--fast --shared-cache 32"])
+def test_a_folder_with_several_precisions_of_one_model_converts(flags, tmp_path):
+    source = tmp_path / "in"
+    saved(example("decoder"), source / "model.onnx")
+    saved(to_float16(example("decoder")), source / "half.onnx")
+    quantize_dynamic(source / "model.onnx", source / "int8.onnx")
+    assert main([str(source), str(tmp_path / "out"), *flags.split()]) == 0
+    assert len(list(tmp_path.glob("out/*.onnx"))) == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")

@@ -126,7 +126,34 @@ def test_writing_again_leaves_no_stale_data(tmp_path):
     source = with_external_data(tmp_path / "in" / "model.onnx")
     for _ in range(3):
         assert main([str(source), str(tmp_path / "out.onnx")]) == 0
-        assert len(list(tmp_path.glob("out.onnx*"))) == 2
+        assert sorted(os.listdir(tmp_path)) == ["in", "out.onnx", "out.onnx.data"]
+    assert_is_fused(tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize("name", ["model.onnx_data", "model.onnx.data"])
+def test_a_data_file_keeps_its_name_in_a_new_folder(name, link, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    with_external_data(source / "model.onnx", name)
+    for number, path in enumerate(list(source.iterdir()) if link else ()):
+        link(path.rename(tmp_path / str(number)), path)
+    for flags in [], ["--layers"]:
+        assert main([str(source), str(output), *flags]) == 0
+        assert set(os.listdir(output)) == {"model.onnx", name}
+        assert_is_fused(output / "model.onnx")
+
+
+@pytest.mark.parametrize("suffix", [".onnxtxt", ".json", ".textproto"])
+def test_an_output_that_is_named_as_text_is_refused(suffix, tmp_path, capsys):
+    assert main([str(ENCODER), str(tmp_path / f"out{suffix}")]) == 2
+    assert "stands for text" in capsys.readouterr().err
+    assert contents(tmp_path) == {}
+
+
+def test_a_result_that_outgrows_one_file_gets_a_data_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "_MOST_INLINE", 1000)
+    assert main([str(ENCODER), str(tmp_path / "out.onnx")]) == 0
+    assert (tmp_path / "out.onnx.data").exists()
     assert_is_fused(tmp_path / "out.onnx")
 
 
