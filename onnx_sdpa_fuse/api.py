@@ -8,9 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.backend import backend_for
+from onnx_sdpa_fuse.check.running import loads
+from onnx_sdpa_fuse.errors import ConversionError
 from onnx_sdpa_fuse.files import protos
 from onnx_sdpa_fuse.graph import validation
-from onnx_sdpa_fuse.graph.copies import copy_of
+from onnx_sdpa_fuse.graph.copies import copy_of, restore
 from onnx_sdpa_fuse.options import Keywords, Options
 from onnx_sdpa_fuse.pipeline.run import run_stages
 from onnx_sdpa_fuse.report.report import Report
@@ -32,7 +34,8 @@ def fuse_sdpa(model: AnyModel, **options: Unpack[Keywords]) -> AnyModel:
     `torch.onnx.ONNXProgram` is changed in place.
     """
     graph = _as_ir(model)
-    _, is_changed = run_stages(graph, Options(**options))
+    original = model if isinstance(model, onnx.ModelProto) else _backup(graph)
+    _, is_changed = _fuse(graph, original, Options(**options))
     if not isinstance(model, onnx.ModelProto):
         return model
     return cast(AnyModel, protos.to_proto(graph) if is_changed else copy.deepcopy(model))
@@ -42,8 +45,7 @@ def analyze(model: onnx.ModelProto | ir.Model | Program, **options: Unpack[Keywo
     """What `fuse_sdpa` would do with the same options. `model` is not changed."""
     graph = _as_ir(model)
     if not isinstance(model, onnx.ModelProto):
-        validation.validate(graph)
-        graph = copy_of(graph)
+        graph = _backup(graph)
     return run_stages(graph, Options(**options))[0]
 
 
@@ -67,8 +69,27 @@ class FuseSdpaPass(ir.passes.InPlacePass):
         return result
 
     def call(self, model: ir.Model) -> FuseSdpaResult:
-        self.report, is_changed = run_stages(model, self._options)
+        self.report, is_changed = _fuse(model, _backup(model), self._options)
         return FuseSdpaResult(model, is_changed, self.report)
+
+
+def _fuse(
+    model: ir.Model, original: onnx.ModelProto | ir.Model, options: Options
+) -> tuple[Report, bool]:
+    """Run the stages, and make sure that the result loads wherever `original` does."""
+    report, is_changed = run_stages(model, options)
+    wanted = backend_for(options).checked_on
+    is_checked = is_changed and not loads.is_too_new(report)
+    if is_checked and (problem := loads.problem_in_memory(original, model, wanted)):
+        if isinstance(original, ir.Model):
+            restore(model, original)
+        raise ConversionError(problem)
+    return report, is_changed
+
+
+def _backup(model: ir.Model) -> ir.Model:
+    validation.validate(model)
+    return copy_of(model)
 
 
 def _as_ir(model: object) -> ir.Model:

@@ -11,7 +11,6 @@ import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.backend import backend_for
-from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.devices.registry import device_named
 from onnx_sdpa_fuse.check.equivalents import missing_operators
@@ -19,7 +18,6 @@ from onnx_sdpa_fuse.check.judging.verify import verify
 from onnx_sdpa_fuse.check.running import loads
 from onnx_sdpa_fuse.check.running.sessions import (
     installed_release,
-    is_installed,
     provider_here,
     provider_problem,
     scratch_folder,
@@ -34,10 +32,8 @@ from onnx_sdpa_fuse.files.staging import Staging, real, staging
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
-from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.pipeline.run import run_stages
-from onnx_sdpa_fuse.report.report import Report
 
 logger = logging.getLogger(__name__)
 
@@ -77,12 +73,6 @@ def _is_merged(model: ir.Model) -> bool:
     """Whether one `If` holds the first step and the later ones, as optimum merges decoders."""
     producers = {value.producer() for value in model.graph.outputs}
     return len(model.graph.outputs) > 1 and [kind(each) for each in producers] == ["If"]
-
-
-def _able(result: ir.Model, checks: Checks) -> list[Provider]:
-    """Return the providers of this machine on which `result` must load."""
-    providers = dict.fromkeys((HOST, provider_here(device_named(checks.device).provider)))
-    return [each for each in providers if not missing_operators(result, each)]
 
 
 def _size_of(model: Path) -> int:
@@ -190,7 +180,13 @@ class Job:
             self.failures.append(f"{name}: {error}")
             return
         self._caches.add(name, caches, folders.caches_of(model))
-        is_too_new = is_installed() and self._is_too_new(report)
+        if is_too_new := loads.is_too_new(report):
+            installed = installed_release()
+            self.notices.append(
+                f"Warning: onnxruntime {installed} is installed, and the result needs"
+                f" {report.oldest_onnxruntime}. For this one, pass --runtime"
+                f" onnxruntime-{installed}."
+            )
         self.outcomes.append(outcome := Outcome(name, report))
         if checks.require_all and not report.all_fused:
             self.failures.append(f"{name}: attention is left unfused")
@@ -206,24 +202,12 @@ class Job:
                     " the result does not have. Remove it."
                 )
             is_checked = loads.is_checked(size) and not is_too_new
-            if is_checked and (problem := loads.load_problem(source, result, _able(model, checks))):
+            wanted = device_named(checks.device).provider
+            providers = loads.able_providers(model, wanted) if is_checked else []
+            if providers and (problem := loads.load_problem(source, result, providers)):
                 self.failures.append(f"{name}: {problem}")
             else:
                 self._run_checks(outcome, source, result, checks, model)
-
-    def _is_too_new(self, report: Report) -> bool:
-        """Whether the installed onnxruntime is older than the result needs."""
-        installed = installed_release()
-        if (
-            report.oldest_onnxruntime is None
-            or Release.parse(report.oldest_onnxruntime) <= installed
-        ):
-            return False
-        self.notices.append(
-            f"Warning: onnxruntime {installed} is installed, and the result needs"
-            f" {report.oldest_onnxruntime}. For this one, pass --runtime onnxruntime-{installed}."
-        )
-        return True
 
     def _configure_genai(
         self, model: ir.Model, relative: Path, stage: Staging, root: Path, options: Options

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from onnx_sdpa_fuse.check.running import rehearsals
 from onnx_sdpa_fuse.files.staging import scratch_prefix
 
 
@@ -44,6 +45,7 @@ def supervised(work: Callable[[], int], folders: Iterable[Path]) -> int | None:
 
 def _work(work: Callable[[], int]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C arrives through the supervisor.
+    rehearsals.is_supervised = True
     threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
     sys.exit(work())
 

@@ -104,3 +104,5 @@ def restore(model: ir.Model, backup: ir.Model) -> None:
     model.graph, model.ir_version = backup.graph, backup.ir_version
     model.functions.clear()
     model.functions.update(backup.functions)
+    model.metadata_props.clear()
+    model.metadata_props.update(backup.metadata_props)

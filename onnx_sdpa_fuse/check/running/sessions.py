@@ -20,6 +20,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.devices.registry import device_named
+from onnx_sdpa_fuse.check.running import rehearsals
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.files import protos, saving
 from onnx_sdpa_fuse.files.staging import scratch_prefix
@@ -147,6 +148,8 @@ class Session:
         nodes run in the order of the file, and their results are freed as soon as they are read.
         """
         ort = onnxruntime()
+        if optimise and isinstance(model, Path) and rehearsals.crashes(model, provider):
+            raise RunError(rehearsals.CRASH)
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         if not optimise:
