@@ -339,6 +339,8 @@ def _result_type(node: ir.Node, facts: Facts, index: int = 0) -> ir.DataType | N
             alike = queries.inputs_with_role(node, "scales")
         case "com.microsoft.EmbedLayerNormalization":
             alike = queries.inputs_with_role(node, "weights")
+        case name if name in operators.RMS_NORMS:
+            alike = operands(node)[1:]
         case "Add" | "Sub" | "Mul" | "Div" | "MatMul" | "Concat":
             alike = operands(node)
         case _:

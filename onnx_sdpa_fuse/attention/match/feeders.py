@@ -61,8 +61,7 @@ def _head_norm(view: View, block: Block, facts: Facts) -> tuple[View, HeadNorm]:
     is_by_head = facts.axis(node, -1) == len(rows.axes) - 1 and view.axes[3] == rows.axes[-1]
     is_vector = gain in facts.constants and facts.shape(gain) == (block.head_size,)
     is_typed = {facts.dtype(source), facts.dtype(gain)} == {block.dtype}
-    is_repeated = any(factor.stride == 0 for factor in view.factors)
-    if is_repeated or not (is_by_head and is_vector and is_typed and epsilon > 0):
+    if not (is_by_head and is_vector and is_typed and epsilon > 0):
         raise UnprovenError("the operator has no such norm")
     return view.apply(trace(source, facts, cuts="useful").view), HeadNorm(gain, epsilon)
 

@@ -145,6 +145,13 @@ def test_a_window_moves_along_with_the_real_tokens():
         assert_close(*outputs, 2e-2)
 
 
+def test_layers_that_would_move_their_tokens_in_different_runs_move_none():
+    second = "near = And(is_near, keep) own = Where(near, zero, lowest) scores2 = Add(scaled2, own)"
+    model = embedder(("scores2 = Add(scaled2, bias)", second), norm=NO_NORM)
+    routes = analyze(model, fast=True).fused[0].routes
+    assert [each.when for each in routes] == ["if unpadded", "otherwise"]
+
+
 def test_the_presents_of_all_layers_but_the_last_are_read_so_that_they_are_freed():
     fused = fuse_sdpa(embedder(), **STEADY)
     read = {name for node in support.nodes(fused.graph) for name in node.input}
@@ -179,12 +186,37 @@ def test_a_norm_that_the_operator_lacks_stays_outside(change):
     assert_close(*(each[0] for each in outputs), 2e-2)
 
 
-def test_so_does_a_norm_node_with_a_gain_for_each_head():
-    node = """@4 = Reshape(@p, by_head) @m = SimplifiedLayerNormalization(@4, PART_gain)
-        @t = Transpose <perm = [0, 2, 1, 3]> (@m)"""
-    gains = ("float[16] q_gain", "float[4,16] q_gain")
-    assert count_with_norms(fuse_sdpa(embedder(norm=node), **STEADY)) == 4
-    assert count_with_norms(fuse_sdpa(embedder(gains, norm=node), **STEADY)) == 0
+_NORM_NODE = """@4 = Reshape(@p, by_head) @m = SimplifiedLayerNormalization(@4, PART_gain)
+    @t = Transpose <perm = [0, 2, 1, 3]> (@m)"""
+NORM_NODES = {
+    "as it is": ((), 4),
+    "gain by head": ([("float[16] q_gain", "float[4,16] q_gain")], 0),
+    "no epsilon": ([("Normalization(", "Normalization <epsilon = 0.0> (")], 0),
+    "over the heads": ([("Normalization(", "Normalization <axis = 2> (")], 0),
+    "one head, repeated after its norm": (
+        [
+            (
+                "k1_t = Transpose <perm = [0, 2, 1, 3]> (k1_m)",
+                "k1_o = Transpose <perm = [0, 2, 1, 3]> (k1_m) k1_t = Expand(k1_o, twice)",
+            ),
+            ("MatMul(x1, wk)", "MatMul(x1, one_head)"),
+            ("wo>", "wo, float[8,16] one_head>"),
+        ],
+        2,
+    ),
+}
+
+
+def test_so_does_a_norm_node_whose_input_is_wider_than_its_gain():
+    wide = _NORM_NODE.replace("@m =", "@w = Cast <to = 11> (@4) @m =").replace("n(@4,", "n(@w,")
+    assert count_with_norms(fuse_sdpa(support.to_float16(embedder(norm=_NORM_NODE)), **STEADY)) == 4
+    assert count_with_norms(fuse_sdpa(support.to_float16(embedder(norm=wide)), **STEADY)) == 0
+
+
+@pytest.mark.parametrize("case", NORM_NODES)
+def test_so_does_such_a_norm_that_is_one_node_already(case):
+    changes, takers = NORM_NODES[case]
+    assert count_with_norms(fuse_sdpa(embedder(*changes, norm=_NORM_NODE), **STEADY)) == takers
 
 
 @pytest.mark.parametrize(

@@ -113,8 +113,19 @@ def test_layers_that_two_masks_would_both_move_follow_only_one():
     model = encoder(between, inputs=", int64[B,S] second_mask", last="y_2 = Tanh(x_2)")
     holes = np.array(MASKS["holes"])
     feeds = [feed | {"second_mask": holes} for feed in feeds_for(model)]
-    assert sorts(model)
+    whens = [[route.when for route in block.routes] for block in analyze(model).fused]
+    assert [SORTED in each for each in whens] == [True, True, False, False]
     assert_same_outputs(model, fuse_sdpa(model), feeds)
+
+
+def test_tokens_stay_where_a_block_without_the_mask_reads_them_too():
+    """Its fused node would read past the Transposes, where nothing moves the tokens back."""
+    third = """plain = MatMul(qt_2, kt_2) soft = Softmax(plain) z = MatMul(soft, vt_2)"""
+    last = f"{_LAYER.replace('#', '_2')} {third}"
+    model = encoder(outputs=", float[B,2,S,16] z", last=last)
+    assert len(analyze(model).fused) == 3
+    assert not sorts(model)
+    assert_same_outputs(model, fuse_sdpa(model), feeds_for(model))
 
 
 def test_the_first_layer_is_found_behind_any_number_of_nodes_on_weights():
