@@ -18,7 +18,7 @@ from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
 InputAxis: TypeAlias = tuple[ir.Value, int]
 
 _ANONYMOUS = (None, "", "?", "None", "-1", "unk", "unknown")
-_NEEDING_TOKENS = operators.MIXING | operators.NORMS
+_NEEDING_TOKENS = operators.MIXING | operators.NORMS | operators.ATTENTIONS
 
 
 def dimension_name(value: ir.Value, axis: int) -> str:

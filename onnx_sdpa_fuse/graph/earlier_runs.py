@@ -34,6 +34,11 @@ def is_fence(node: ir.Node | None) -> bool:
     return bool(needing) and all(kind(each) in needing for each in readers(node.outputs[0]))
 
 
+def checks_sizes(node: ir.Node) -> bool:
+    """Whether `node` is the fence that ties a check of the inputs' sizes into the graph."""
+    return kind(node) == "Reshape" and bool(produced_by(operand(node, 1), "Add")) and is_fence(node)
+
+
 def is_guard(node: ir.Node) -> bool:
     """Whether `node` is an `If` on a computed test, with fused attention in both branches."""
     if kind(node) != "If" or not produced_by(operand(node), "Less", "And"):
@@ -42,3 +47,12 @@ def is_guard(node: ir.Node) -> bool:
         any(kind(each) in operators.ATTENTIONS for each in body.all_nodes())
         for body in queries.subgraphs(node)
     )
+
+
+def is_loop_over_rows(node: ir.Node) -> bool:
+    """Whether `node` is a `Loop` that collects the results of fused attention in a sequence."""
+    if kind(node) != "Loop":
+        return False
+    inserts = (each for body in queries.subgraphs(node) for each in body)
+    parts = (operand(each, 1) for each in inserts if kind(each) == "SequenceInsert")
+    return any(produced_by(each, *operators.ATTENTIONS) for each in parts)

@@ -16,7 +16,7 @@ from onnx_sdpa_fuse.backends.releases import HEAD_NORMS
 from onnx_sdpa_fuse.facts.infer import ModelFacts, infer, infer_assuming
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import validation
-from onnx_sdpa_fuse.graph.earlier_runs import is_guard
+from onnx_sdpa_fuse.graph.earlier_runs import checks_sizes, is_guard, is_loop_over_rows
 from onnx_sdpa_fuse.graph.queries import all_nodes, graph_of, is_new, kind, opset_of, subgraphs
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.description import Interface, describe
@@ -96,8 +96,16 @@ class Analyses:
         nodes = [node for node in all_nodes(self.model) if kind(node) in operators.ATTENTIONS]
         if not nodes or is_stamped(self.model):
             return set(nodes)
-        guarded = {e for node in filter(is_guard, all_nodes(self.model)) for e in subgraphs(node)}
-        return {node for node in nodes if node.graph in guarded or is_new(node)}
+        ours = (node for node in all_nodes(self.model) if is_guard(node) or is_loop_over_rows(node))
+        bodies = {body for node in ours for body in subgraphs(node)}
+        return {node for node in nodes if node.graph in bodies or is_new(node)}
+
+    @functools.cached_property
+    def may_be_a_result(self) -> bool:
+        """Whether it came with this tool's stamp, or with nodes that few exporters write."""
+        unusual = operators.FUSED - operators.NORMS - {"Gelu"}
+        found = (e for e in all_nodes(self.model) if kind(e) in unusual or checks_sizes(e))
+        return is_stamped(self.model) or not all(map(is_new, found))
 
     def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:
         if isinstance(match, Refusal) or not self.takes_head_norms:

@@ -40,6 +40,7 @@ class Match:
     needs_sizes: bool = True  # Whether `emit` may spell out a size of `values`.
     dtype: ir.DataType | None = None  # Of `operator`, where that is not the type of the site.
     declared: Collection[str] = ()  # What its rule `emits`.
+    tidies: bool = False  # As its rule says.
 
 
 class Site(NamedTuple):
@@ -83,6 +84,7 @@ class Rule:
     # The fused operators that its matches may build. One that the backend lacks, or is slow at,
     # makes the match a near miss. Plain nodes need no mention.
     emits: Collection[str] = ()
+    tidies: bool = False
 
     def match(self, site: Site) -> Match | None:
         match, backend = self.find(site), site.analyses.backend
@@ -93,7 +95,11 @@ class Rule:
                 match.operator, dtype
             ):
                 raise UnprovenError(f"{match.operator} cannot serve: {problem}")
-        return match and dataclasses.replace(match, declared=self.emits)
+        return match and dataclasses.replace(match, declared=self.emits, tidies=self.tidies)
+
+    def tidying(self) -> "Rule":
+        """Return this rule, as no reason to change a result again: each leaves it some work."""
+        return dataclasses.replace(self, tidies=True)
 
     def only_at(self, nodes: Container[ir.Node]) -> "Rule":
         """Return this rule, limited to `nodes`."""
@@ -136,11 +142,12 @@ def rule_pass(rules: Sequence[Rule], *, only_prepares: bool = False) -> Pass:
 def proposal_of(analyses: Analyses, found: Found, *, only_prepares: bool) -> Proposal:
     matches = found.matches
     rewrites = [Rewrite(m.title, name_of(node), m.operator) for node, m in matches if m.title]
+    only_tidies = bool(matches) and all(each.tidies for _, each in matches)
     return Proposal(
         findings=[*rewrites, *found.near_misses],
         emit=functools.partial(_emit, analyses, matches) if matches else None,
         opset=max((each.opset for _, each in matches), default=1),
-        only_prepares=only_prepares,
+        only_prepares=only_prepares or (only_tidies and analyses.may_be_a_result),
     )
 
 

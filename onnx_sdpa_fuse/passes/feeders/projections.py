@@ -79,4 +79,4 @@ def joined_layers(block: Block, site: Site) -> Iterator[Match]:
     yield Match("joined layers", "MatMul", values, emit, values)
 
 
-SPLIT_RULE = Rule("split layer", operators.CUTS, _split_layer)
+SPLIT_RULE = Rule("split layer", operators.CUTS, _split_layer).tidying()

@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add
 from onnx_sdpa_fuse.facts.linear import linear_behind
 from onnx_sdpa_fuse.graph.queries import graph_of, inputs_with_role, kind, operands, producers
+from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.feeders import (
     position_biases,
@@ -77,7 +78,9 @@ def _cuts_before(blocks: Iterable[Block]) -> set[ir.Node]:
 
 def _cuts_of_earlier_runs(analyses: Analyses) -> set[ir.Node]:
     """Return the same for blocks that are fused already, whose layers stay as that run chose."""
-    return _after_the_last_products(v for node in analyses.settled for v in operands(node)[:3])
+    kept = (node for node, match in analyses.matches if isinstance(match, Refusal))
+    fused = (node for node in kept if kind(node) in operators.ATTENTIONS)
+    return _after_the_last_products(value for node in fused for value in operands(node)[:3])
 
 
 def _projected_tensors(analyses: Analyses) -> Iterator[ir.Value]:

@@ -124,7 +124,7 @@ def _on_patches(conv: ir.Node, facts: Facts) -> Linear:
     return Linear(patches.reshape((*rows, inputs)), matrix, facts.view(bias) if bias else None, ())
 
 
-TRANSPOSED_RULE = Rule("linear layer", ("MatMul", "Add"), _transposed_tokens)
+TRANSPOSED_RULE = Rule("linear layer", ("MatMul", "Add"), _transposed_tokens).tidying()
 RULES = [
     TRANSPOSED_RULE,
     Rule("linear layer", ("Reshape",), _gemm_on_tokens),

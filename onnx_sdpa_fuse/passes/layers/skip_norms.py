@@ -126,5 +126,5 @@ def _of_rank_3(view: View) -> View:
 
 RULES = [
     Rule(_TITLE, operators.NORMS, _with_residual, emits=operators.SKIP_NORMS),
-    Rule(_APART, ("LayerNormalization",), _apart_from_its_sum),
+    Rule(_APART, ("LayerNormalization",), _apart_from_its_sum).tidying(),
 ]

@@ -1,9 +1,5 @@
 """The rules of `--layers`, in passes. Each pass sees what the ones before it have made."""
 
-from collections.abc import Sequence
-
-from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.graph.queries import is_new, kind
 from onnx_sdpa_fuse.passes.layers import (
     activations,
     concatenations,
@@ -19,27 +15,10 @@ from onnx_sdpa_fuse.passes.layers import (
     shapes,
     skip_norms,
 )
-from onnx_sdpa_fuse.report.stamp import is_stamped
-from onnx_sdpa_fuse.rewriting.analyses import Analyses
-from onnx_sdpa_fuse.rewriting.proposal import Pass, Proposal
-from onnx_sdpa_fuse.rewriting.rules import Rule, rule_pass
-
-
-def _tidying(rules: Sequence[Rule]) -> Pass:
-    """Tidying is no reason to change a result again. Its own last passes leave some to do."""
-
-    def decide(analyses: Analyses) -> Proposal:
-        is_result = is_stamped(analyses.model) or any(
-            kind(node) in operators.FUSED - operators.NORMS - {"Gelu"} and not is_new(node)
-            for node in analyses.model.graph.all_nodes()
-        )
-        return rule_pass(rules, only_prepares=is_result)(analyses)
-
-    return decide
-
+from onnx_sdpa_fuse.rewriting.rules import rule_pass
 
 # First, so that no later rule has to see through such nodes.
-drop_idle_nodes = _tidying([rule.sparing_fences() for rule in idle.RULES])
+drop_idle_nodes = rule_pass([rule.sparing_fences().tidying() for rule in idle.RULES])
 # Rules that turn several plain nodes into one. They run before a conversion to float16.
 fuse_idioms = rule_pass(
     [
@@ -62,4 +41,4 @@ join_neighbours = rule_pass([*modulation.RULES, *skip_norms.RULES, *activations.
 # Biases that no other node has taken, and gates.
 join_biases_and_gates = rule_pass([*residuals.RULES, *gates.RULES])
 # This comes last: a computed shape often proves two sizes equal, and a folded one does not.
-fold_shapes = _tidying(shapes.RULES)
+fold_shapes = rule_pass([rule.tidying() for rule in shapes.RULES])
