@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from onnx_sdpa_fuse.backends.devices.providers import CUDA
-from onnx_sdpa_fuse.check.judging.comparison import Comparison
+from onnx_sdpa_fuse.check.judging.comparison import compare
 from onnx_sdpa_fuse.check.running import sessions
 from onnx_sdpa_fuse.check.timing.benchmark import milliseconds
 from onnx_sdpa_fuse.check.timing.kernels import observe
@@ -151,8 +151,10 @@ def launches_of(run):
 
 def error_of(expected, actual, mask=None):
     """On every seventh channel, which is enough to tell a wrong model."""
-    tokens = None if mask is None else mask != 0
-    return Comparison(tokens).of(expected[..., ::7], actual[..., ::7]).error
+    if mask is not None and expected.ndim == 3:
+        real = mask[:, -expected.shape[1] :] != 0
+        expected, actual = expected[real], actual[real]
+    return compare(expected[..., ::7], actual[..., ::7]).error
 
 
 def token_mask(batch, length, padding, random=None):

@@ -1,6 +1,6 @@
 """What the conversion needs measured, and the limits that it holds the measurements against."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -32,23 +32,28 @@ class Extremes(NamedTuple):
 
 
 class TrialResult(NamedTuple):
-    """How a converted model compares with its original, in true float16 arithmetic."""
+    """The verdict on a converted model, after all the passes."""
 
-    error: float  # The largest, as a share of an output's largest value.
-    cosine: float  # The lowest.
-    is_close: bool
-    problem: str | None  # Set if it is not even usable.
+    provider: str
+    problem: str | None  # None if it has passed.
+    error: float = 0.0  # The largest, as a share of an output's largest value.
+    limit: float = 0.0
+    cosine: float = 1.0  # The lowest.
+    pinned_choices: tuple[str, ...] = ()
+
+    @property
+    def is_close(self) -> bool:
+        """Whether it has passed with room to spare for other inputs."""
+        return self.problem is None and self.error <= self.limit / 2
 
 
 class Calibration(Protocol):
-    """Runs of the float32 model. Values that no run reached have no extremes."""
+    """Runs of the float32 model."""
 
     inputs: tuple[str, ...]
-    extremes: Mapping[ir.Value, Extremes]
-    choices: tuple[str, ...]  # The TopK and ArgMax nodes whose choices a trial takes over.
 
-    def trial(self, converted: ir.Model, halves: Collection[ir.Value]) -> TrialResult:
-        """Compare a conversion with the original. `halves` are its computed float16 values."""
+    def of(self, model: ir.Model) -> Mapping[ir.Value, Extremes]:
+        """Return the extremes of the values that a run has reached."""
 
 
 class Magnitudes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -133,16 +133,6 @@ class Facts:
             answers[fact, "spelling"] = self._spelled(fact)
         key: Hashable = answers[fact, "spelling"]
         return key
-
-    def for_copy(self, copies: Mapping[ir.Value, ir.Value]) -> Facts:
-        """Return these facts for a copy of the model. Sizes still name the original's values."""
-        facts = Facts(self.opset)
-        facts.equalities = self.equalities
-        for value, copy in copies.items():
-            if value in self._facts:
-                facts.record(copy, self._facts[value], copies.get(self.original(value)))
-        facts.constants = {copies[value] for value in self.constants if value in copies}
-        return facts
 
     def sizes(self, value: ir.Value) -> list[Size]:
         if self.dtype(value) not in INDEX_TYPES:

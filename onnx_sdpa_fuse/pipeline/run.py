@@ -1,6 +1,7 @@
 """Run the stages. Each is decided, then committed, and all feed one report."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
@@ -10,15 +11,17 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends import releases
+from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.host import only_stores_scarce_types
+from onnx_sdpa_fuse.check.calibration.trial import Trials
 from onnx_sdpa_fuse.check.equivalents import missing_operators
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries, validation
 from onnx_sdpa_fuse.graph.copies import copy_of, restore
 from onnx_sdpa_fuse.graph.queries import opset_of
 from onnx_sdpa_fuse.options import Options
-from onnx_sdpa_fuse.pipeline.table import STAGES
+from onnx_sdpa_fuse.pipeline.table import stages_after
 from onnx_sdpa_fuse.report.data import (
     Assumption,
     Conversion,
@@ -37,6 +40,7 @@ from onnx_sdpa_fuse.report.stamp import stamp
 from onnx_sdpa_fuse.rewriting import assumptions
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal, commit
+from onnx_sdpa_fuse.rewriting.stages import Stage
 from onnx_sdpa_fuse.symbolic import sizes
 
 logger = logging.getLogger(__name__)
@@ -58,25 +62,39 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def run_stages(model: ir.Model, options: Options) -> tuple[Report, bool]:
     """Rewrite `model` in place. Returns the report, and whether the model changed."""
-    analyses = Analyses(model, options)
+    backend_for(options)  # Refuses at once the options that cannot combine.
     validation.validate(model)
     validation.sort(model.graph)
-    analyses.must_stay_on_the_host = analyses.backend.is_onnxruntime and only_stores_scarce_types(
-        model
-    )
-    with _without_garbage_collection():
-        proposals, result = _commit_all(analyses)
-        report = _report(analyses, result, proposals)
+    original = copy_of(model) if options.float16 or options.fast else model
+    with _without_garbage_collection(), Trials(original, options) as trials:
+        while (outcome := _attempt(model, options, trials)) is None:
+            restore(model, copy_of(original))
+    report, is_changed = outcome
     assumptions.forget(model)
     for node in queries.all_nodes(model):
         queries.mark_new(node, is_new=False)
-    if is_changed := any(each.emit for each in proposals):
+    if is_changed:
         stamp(model, options)
     logger.debug("%s", report)
     return report, is_changed
 
 
-def _commit_all(analyses: Analyses) -> tuple[list[Proposal], Analyses]:
+def _attempt(model: ir.Model, options: Options, trials: Trials) -> tuple[Report, bool] | None:
+    """Run every stage once. Returns None if the trial of float16 calls for converting less."""
+    analyses = Analyses(model, options)
+    analyses.must_stay_on_the_host = analyses.backend.is_onnxruntime and only_stores_scarce_types(
+        model
+    )
+    proposals, result = _commit_all(analyses, stages_after(trials))
+    report = _report(analyses, result, proposals)
+    if report.float16 and report.float16.provider is None:
+        if not (trial := trials.judge(model)).is_close:
+            return None
+        report = dataclasses.replace(report, float16=report.float16.after(trial))
+    return report, any(each.emit for each in proposals)
+
+
+def _commit_all(analyses: Analyses, stages: list[Stage]) -> tuple[list[Proposal], Analyses]:
     """Return the proposals that stand, and the analyses of the result.
 
     The model is put back after an error, or mere preparation.
@@ -87,7 +105,7 @@ def _commit_all(analyses: Analyses) -> tuple[list[Proposal], Analyses]:
     backup = None
     holds = functools.cache(lambda condition: condition(analyses))
     try:
-        for stage in STAGES:
+        for stage in stages:
             proposal = stage.decide(analyses) if holds(stage.when) else Proposal()
             proposals.append(proposal)
             if proposal.emit and (proposal.only_prepares or may_fail) and backup is None:

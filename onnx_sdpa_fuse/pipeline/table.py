@@ -1,9 +1,10 @@
 """Every stage, in its order. A test holds that order against what each must follow."""
 
+import dataclasses
 import functools
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.check.calibration.ranges import Ranges
+from onnx_sdpa_fuse.check.calibration.trial import Trials
 from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
@@ -22,6 +23,7 @@ from onnx_sdpa_fuse.passes.runtime.size_checks import check_assumed_sizes
 from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
 from onnx_sdpa_fuse.passes.runtime.widening import widen_model, widen_nodes
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.rewriting.stages import Stage
 
 
@@ -54,7 +56,10 @@ def _layers_will_convert(now: Analyses) -> bool:
     return _converts(now) and has_layers_to_convert(now)
 
 
-_convert = functools.partial(convert_to_float16, calibrate=Ranges)
+# The conversion needs the trials of one model, so `stages_after` puts its pass in.
+_CONVERT = Stage(
+    "convert", lambda now: Proposal(), _converts, ("prepare conversion", "store wide weights")
+)
 
 STAGES = (
     Stage("check the opset", check_opset),
@@ -68,7 +73,7 @@ STAGES = (
     Stage("biases in weights", layers.rearrange_weights, _moves_biases, after=("idioms",)),
     Stage("prepare conversion", layers.before_float16, _layers_will_convert),
     Stage("store wide weights", store_weights, _converts, after=("biases in weights",)),
-    Stage("convert", _convert, _converts, after=("prepare conversion", "store wide weights")),
+    _CONVERT,
     Stage("channels last", images.convolutions_and_norms, _puts_channels_last, after=("convert",)),
     Stage("sink transposes", sink_transposes, _puts_channels_last, ("channels last",)),
     Stage("cancel transposes", images.cancel_transposes, _puts_channels_last, ("sink transposes",)),
@@ -101,3 +106,9 @@ STAGES = (
     Stage("check sizes", check_assumed_sizes, after=("fold shapes", "store weights")),
     Stage("fit the runtime", fit_runtime, after=("store weights",)),
 )
+
+
+def stages_after(trials: Trials) -> list[Stage]:
+    """Return the stages, with a conversion that knows how the earlier ones have fared."""
+    convert = functools.partial(convert_to_float16, calibrate=trials.ranges, trials=trials.results)
+    return [dataclasses.replace(e, decide=convert) if e is _CONVERT else e for e in STAGES]

@@ -1,8 +1,9 @@
 """What the passes did and left, as plain data. docs/usage.md describes each field."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from onnx_sdpa_fuse.facts.ranges import TrialResult
 from onnx_sdpa_fuse.version import __version__
 
 
@@ -91,11 +92,21 @@ class Conversion:
     caches: tuple[str, ...]  # The inputs and outputs that became float16.
     inputs: tuple[str, ...]  # A description of each set of inputs that ranges were measured on.
     has_given_inputs: bool
-    # Of the trial in true float16 arithmetic.
+    # Of the trial, which judges the final graph as `verify` does.
     largest_error: float = 0.0
     lowest_cosine: float = 1.0
-    accepted_on_cosine: bool = False  # Whether the error is above the conversion's own limit.
+    accepted_on_cosine: bool = False  # Never true: a cosine is no pass. Stored reports have it.
     pinned_choices: tuple[str, ...] = ()
+    provider: str | None = None  # None until the trial has run.
+
+    def after(self, trial: TrialResult) -> "Conversion":
+        return replace(
+            self,
+            largest_error=trial.error,
+            lowest_cosine=trial.cosine,
+            pinned_choices=trial.pinned_choices,
+            provider=trial.provider,
+        )
 
 
 class Detail(str):

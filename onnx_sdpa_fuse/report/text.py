@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnx_sdpa_fuse.backends.devices.registry import device_named
+from onnx_sdpa_fuse.backends.devices.registry import device_named, provider_named
 from onnx_sdpa_fuse.report.data import (
     Conversion,
     Declined,
@@ -54,8 +54,9 @@ def warnings(report: ReportData) -> Iterator[str]:
     yield from _first_reasons("Left alone", attention)
     for group in grouped(report.declined, lambda each: each.kind):
         yield from _first_reasons(f"No {group[0].kind}", group)
-    if report.float16 and report.float16.accepted_on_cosine:
-        yield _accepted_on_cosine(report.float16)
+    wanted = device_named(report.options["device"]).provider if report.float16 else None
+    if report.float16 and wanted and report.float16.provider not in (None, wanted.name):
+        yield f"Float16 was tried on the CPU, as {wanted.title} does not work here."
     if report.float16 and not report.float16.has_given_inputs:
         yield "The ranges for float16 come from made-up inputs. Real ones are safer: pass --inputs."
     steps = any("cache" in block.features for block in report.fused)
@@ -170,20 +171,13 @@ def _conversion(conversion: Conversion) -> list[str]:
     sets = count(len(conversion.inputs), "set")
     lines += paragraph(f"Ranges are measured, not proven, on {sets} of {origin} inputs.{advice}")
     lines += [line for each in conversion.inputs for line in paragraph(each, 2)]
+    if conversion.provider:
+        where, error = provider_named(conversion.provider).title, conversion.largest_error
+        lines += paragraph(f"The result passed its trial on {where}, with an error of {error:.1e}.")
     if conversion.pinned_choices:
         choices = ", ".join(conversion.pinned_choices)
         lines += paragraph(f"The trial compared scores, and not the choices of {choices}.")
-    if conversion.accepted_on_cosine:
-        lines += paragraph(_accepted_on_cosine(conversion))
     return lines
-
-
-def _accepted_on_cosine(conversion: Conversion) -> str:
-    return (
-        f"In float16, an output is off by {conversion.largest_error:.2g} of its largest value,"
-        " which is above the limit. It was accepted on its cosine of"
-        f" {conversion.lowest_cosine:.4f}."
-    )
 
 
 def _declined(items: Sequence[Declined]) -> list[str]:

@@ -1,7 +1,6 @@
 """Run a model in true float16 arithmetic, on any machine."""
 
 import math
-from collections.abc import Collection
 from pathlib import Path
 
 import onnx_ir as ir
@@ -27,30 +26,24 @@ _MAY_BE_INFINITE = {"Exp", "Div", "Reciprocal", "Neg", "Abs", "Where", "If", "Lo
 class TrueFloat16:
     """Runs a model with its float16 values rounded as a GPU rounds them."""
 
-    def __init__(
-        self,
-        model: ir.Model,
-        halves: Collection[ir.Value],
-        provider: Provider,
-        scratch: Path,
-        *,
-        finds_overflow: bool,
-    ) -> None:
-        """`halves` are the computed float16 values of `model`, which is used up."""
-        rounded = {value for value in halves if kind(value.producer()) not in _LAYOUT}
-        self._inputs = {node: operands(node) for node in producers(rounded)}
-        watched = Watched(rounded if finds_overflow else (), rounded)
-        self._recorder = RangeRecorder(model, watched, provider, scratch)
-
-    @staticmethod
-    def of(model: ir.Model, provider: Provider, scratch: Path) -> "TrueFloat16":
-        """Return a runner that finds overflow, for a model that stays as it is."""
-        model = copy_of(model)
+    def __init__(self, model: ir.Model, provider: Provider, scratch: Path) -> None:
+        """`model` is used up."""
         functions.inline(model)
         facts = analyses_of(model).main_facts
         values = [value for node in model.graph.all_nodes() for value in node.outputs]
-        halves = {v for v in (*model.graph.inputs, *values) if facts.dtype(v) == HALF.dtype}
-        return TrueFloat16(model, halves - facts.constants, provider, scratch, finds_overflow=True)
+        rounded = {
+            value
+            for value in (*model.graph.inputs, *values)
+            if facts.dtype(value) == HALF.dtype and value not in facts.constants
+            if kind(value.producer()) not in _LAYOUT
+        }
+        self._inputs = {node: operands(node) for node in producers(rounded)}
+        self._recorder = RangeRecorder(model, Watched(rounded, rounded), provider, scratch)
+
+    @staticmethod
+    def of(model: ir.Model, provider: Provider, scratch: Path) -> "TrueFloat16":
+        """Return a runner for a model that stays as it is."""
+        return TrueFloat16(copy_of(model), provider, scratch)
 
     def run(self, feed: Feed) -> Feed:
         self._recorder.extremes.clear()

@@ -1,10 +1,9 @@
-"""Whether two sets of outputs are equal within rounding."""
+"""Whether two outputs are equal within rounding."""
 
 import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,93 +11,100 @@ from onnx_sdpa_fuse.graph.tensors import Array
 
 # Values from this size on, which stand this far above all others, are a mask's fill.
 _SMALLEST_FILL, _FILL_GAP = 100, 30
+# Gives, for the shape of an output, which of its elements may be those of real tokens.
+Readings: TypeAlias = Callable[[tuple[int, ...]], Sequence[Array]]
 
 
 class Agreement(NamedTuple):
     error: float
     cosine: float
     elements: int  # How many were compared.
+    undefined: int = 0  # How many were not, as the original gives NaN there.
 
     def worse(self, other: "Agreement") -> "Agreement":
-        error, cosine = max(self.error, other.error), min(self.cosine, other.cosine)
-        return Agreement(error, cosine, self.elements + other.elements)
+        return Agreement(
+            max(self.error, other.error),
+            min(self.cosine, other.cosine),
+            self.elements + other.elements,
+            self.undefined + other.undefined,
+        )
 
 
 NOTHING_COMPARED = Agreement(0.0, 1.0, 0)
-_EQUAL, _DIFFERENT = Agreement(0.0, 1.0, 1), Agreement(math.inf, 0.0, 1)
+_DIFFERENT = Agreement(math.inf, 0.0, 1)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    # [batch, keys], False at padding. Given where the promise does not cover padded positions.
-    real_tokens: Array | None = None
-    # Whether an output without a token axis may come from a padded first token.
-    doubts_pooling: bool = False
-
-    def of_outputs(
-        self, expected: Mapping[str, Any], actual: Mapping[str, Any]
-    ) -> dict[str, Agreement]:
-        return {name: self.of(want, actual.get(name)) for name, want in expected.items()}
-
-    def of(self, expected: Any, actual: Any) -> Agreement:
-        if (
-            isinstance(expected, dict)
-            and isinstance(actual, dict)
-            and list(expected) == list(actual)
-        ):
-            return self.of(*(np.array(list(each.values())) for each in (expected, actual)))
-        if isinstance(expected, list):
-            if not isinstance(actual, list) or len(actual) != len(expected):
-                return _DIFFERENT
-            return functools.reduce(Agreement.worse, map(self.of, expected, actual), _EQUAL)
-        if not isinstance(expected, np.ndarray) or expected.dtype.kind != "f":
-            return _EQUAL if np.array_equal(expected, actual) else _DIFFERENT
-        is_alike = isinstance(actual, np.ndarray) and actual.dtype.kind == "f"
-        return self._of_floats(expected, actual) if is_alike else _DIFFERENT
-
-    def _of_floats(self, expected: Array, actual: Array) -> Agreement:
-        defined = np.isfinite(expected)
-        if actual.shape != expected.shape or not np.isfinite(actual[defined]).all():
-            return _DIFFERENT
-        compared = defined & self._counts(expected.shape)
-        want, got = (each[compared].astype(np.float64) for each in (expected, actual))
-        if not want.size:
-            return NOTHING_COMPARED
-        magnitudes = np.abs(want)
-        scale = _largest_below_fills(magnitudes)
-        error = (np.abs(want - got) / np.maximum(magnitudes, scale or 1)).max()
-        return Agreement(
-            float(error), _cosine(*(x[magnitudes <= scale] for x in (want, got))), want.size
-        )
-
-    def _counts(self, shape: tuple[int, ...]) -> Array:
-        """Which elements of an output of `shape` belong to real tokens."""
-        tokens = self.real_tokens
-        if tokens is None or not shape:
-            return np.array(True)
-        batch, keys = tokens.shape
-        if len(shape) == 2 and shape[0] > batch and shape[0] % batch == 0:
-            by_token = (batch, shape[0] // batch, 1)
-            return np.broadcast_to(self._counts(by_token), by_token).reshape(-1, 1)
-        axis = 2 if len(shape) == 4 else 1
-        if shape[0] != batch:
-            return np.array(True)
-        if shape == tokens.shape or (len(shape) > 2 and shape[axis] <= keys):
-            others = [each for each in range(1, len(shape)) if each != axis]
-            return np.expand_dims(tokens[:, keys - shape[axis] :], others)
-        rows = tokens[:, 0] if self.doubts_pooling else tokens.any(axis=1)
-        return rows.reshape(batch, *[1] * (len(shape) - 1))
+def compare(expected: Any, actual: Any, readings: Readings = lambda shape: ()) -> Agreement:
+    """Compare every element, or with `readings` those of real tokens."""
+    if isinstance(expected, dict) and isinstance(actual, dict) and list(expected) == list(actual):
+        return compare(np.array(list(expected.values())), np.array(list(actual.values())))
+    if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
+        parts = (compare(want, got, readings) for want, got in zip(expected, actual, strict=True))
+        return functools.reduce(Agreement.worse, parts, NOTHING_COMPARED)
+    if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)):
+        return NOTHING_COMPARED if expected is None and actual is None else _DIFFERENT
+    if actual.shape != expected.shape:
+        return _DIFFERENT
+    if expected.dtype.kind == actual.dtype.kind == "f":
+        return _of_floats(expected, actual, readings(expected.shape))
+    differs = np.asarray(expected != actual)
+    real = _best(readings(expected.shape), differs)
+    if actual.dtype != expected.dtype or differs[real].any():
+        return _DIFFERENT
+    return Agreement(0.0, 1.0, int(real.sum()))
 
 
-def _largest_below_fills(magnitudes: Array) -> float:
+def _best(readings: Sequence[Array], distances: Array) -> Array:
+    """Return the reading under which the outputs are closest."""
+    if len(readings) < 2:
+        return readings[0] if readings else np.ones(distances.shape, bool)
+    return min(readings, key=lambda each: distances.max(where=each, initial=0))
+
+
+def _of_floats(expected: Array, actual: Array, readings: Sequence[Array]) -> Agreement:
+    wide = np.promote_types(expected.dtype, np.float32)
+    expected, actual = (each.astype(wide, copy=False) for each in (expected, actual))
+    finite = np.isfinite(expected)
+    if (finite & ~np.isfinite(actual)).any():  # Also at padding.
+        return _DIFFERENT
+    with np.errstate(invalid="ignore", over="ignore"):
+        distances = np.asarray(np.abs(expected - actual))
+    undefined = np.isnan(expected)
+    distances[undefined | (expected == actual)] = 0
+    real = _best(readings, distances)
+    if distances[real & ~finite].any():  # An infinity, such as a masked logit, must stay.
+        return _DIFFERENT
+    skipped = int(np.count_nonzero(real & undefined))
+    want, got, distances = _where(real & finite, expected, actual, distances)
+    magnitudes = np.abs(want)
+    scale = _largest_below_fills(want, magnitudes)
+    error = (distances / np.maximum(magnitudes, scale or 1)).max(initial=0)
+    cosine = _cosine(*_where(magnitudes <= scale, want, got))
+    return Agreement(float(error), cosine, int(np.count_nonzero(real)) - skipped, skipped)
+
+
+def _where(is_kept: Array, *arrays: Array) -> list[Array]:
+    """Return the kept elements as vectors. Logits are large, so nothing is copied without need."""
+    return [each.ravel() for each in arrays] if is_kept.all() else [e[is_kept] for e in arrays]
+
+
+def _largest_below_fills(values: Array, magnitudes: Array) -> float:
     """Logits masked by -10,000 must not make the errors of the others look small."""
-    if magnitudes.max() < _SMALLEST_FILL:
-        return float(magnitudes.max())
-    levels = np.unique(magnitudes[magnitudes > 0])
-    is_gap = (levels[1:] >= _SMALLEST_FILL) & (levels[1:] > _FILL_GAP * levels[:-1])
-    return float(levels[np.argmax(is_gap)] if is_gap.any() else levels[-1])
+    lowest = values.min(initial=0)
+    if lowest <= -_SMALLEST_FILL and np.count_nonzero(values == lowest) > 1:
+        magnitudes = magnitudes[values != lowest]
+    if (largest := float(magnitudes.max(initial=0))) < _SMALLEST_FILL:
+        return largest
+    small = float((magnitudes * (magnitudes < _SMALLEST_FILL)).max())
+    if largest <= _FILL_GAP * small:
+        return largest
+    levels = np.unique(magnitudes[(magnitudes >= small) & (magnitudes > 0)]).astype(np.float64)
+    is_gap = levels[1:] > _FILL_GAP * levels[:-1]
+    return float(levels[np.argmax(is_gap)]) if is_gap.any() else largest
 
 
 def _cosine(first: Array, second: Array) -> float:
-    lengths = float(np.linalg.norm(first) * np.linalg.norm(second))
-    return min(1.0, float(first @ second) / lengths) if lengths else float((first == second).all())
+    pairs = (first, second), (first, first), (second, second)
+    both, *squares = (float(np.einsum("i,i", *each, dtype=np.float64)) for each in pairs)
+    lengths = math.sqrt(math.prod(squares))
+    return min(1.0, both / lengths) if lengths else float((first == second).all())

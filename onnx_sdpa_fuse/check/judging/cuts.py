@@ -3,6 +3,7 @@
 Feeding the result the original's value at a cut keeps whatever differs there from spreading.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from onnx_sdpa_fuse.tokens import order
 
+_EXPOSED = f"{queries.PREFIX}cut_"
+
 
 class Cut(NamedTuple):
     node: str  # For messages.
@@ -31,7 +34,12 @@ class Cut(NamedTuple):
 
     @property
     def output(self) -> str:
-        return f"{queries.PREFIX}cut_{self.value}"
+        return _EXPOSED + self.value
+
+
+def value_behind(output: str) -> str:
+    """Return the name in the original of an output, which may be that of a cut."""
+    return output.removeprefix(_EXPOSED)
 
 
 def value_names(model: ir.Model) -> set[str | None]:
@@ -42,7 +50,7 @@ def apply_cuts(model: ir.Model, cuts: Sequence[Cut], *, is_fed: bool) -> None:
     """Expose each cut of `model`. If it `is_fed`, also give it an input for each."""
     if cuts:
         cutter = _Cutter(model, is_fed=is_fed)
-        for cut in cuts:
+        for cut in {each.value: each for each in reversed(cuts)}.values():
             cutter.cut(cut)
         validation.sort(model.graph)
 
@@ -68,7 +76,8 @@ class _Cutter:
         graph.outputs.append(exposed)
 
     def _within(self, graph: ir.Graph, cut: Cut, fed: ir.Value | None) -> ir.Value | None:
-        for value in (value for node in graph for value in node.outputs):
+        results = (value for node in graph for value in node.outputs)
+        for value in itertools.chain(results, graph.inputs, graph.initializers.values()):
             if str(value.name).partition(COPY_MARK)[0] == cut.value:
                 return self._exposed(value, cut, fed)
         for node in (each for each in graph if is_guard(each)):

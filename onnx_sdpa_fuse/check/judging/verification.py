@@ -30,8 +30,10 @@ class Verification:
     rejected_inputs: tuple[str, ...] = ()
     missed_routes: tuple[str, ...] = ()
     unexercised_blocks: tuple[str, ...] = ()  # Those that never saw more than one key.
-    pinned_choices: tuple[str, ...] = ()  # The TopK and ArgMax nodes that got the original's.
+    pinned_choices: tuple[str, ...] = ()  # The nodes, such as ArgMax, that got the original's.
     quantisation_noise: float = 0.0  # What the original's own rounding does to its outputs.
+    sensitivity: float = 0.0  # What the last digits of its floats do, where that had to be allowed.
+    unchecked: tuple[str, ...] = ()  # What could not be compared, and why.
 
     def __str__(self) -> str:
         lines = wrapping.paragraph(verdict(self))
@@ -42,11 +44,14 @@ class Verification:
             ("No input reached", self.missed_routes),
             ("Never saw more than one key", self.unexercised_blocks),
             ("Scores were compared, and not the choices of", self.pinned_choices),
+            ("Not compared", self.unchecked),
         ):
             lines += wrapping.paragraph(f"{title}: {_listed(items)}.") if items else []
         if self.quantisation_noise:
             noise = f"{self.quantisation_noise:.1e}"
             lines += wrapping.paragraph(f"The original's own rounding to integers errs by {noise}.")
+        if self.sensitivity:
+            lines += wrapping.paragraph(_sensitivity(self))
         return "\n".join(lines)
 
     def _table(self) -> list[str]:
@@ -64,6 +69,11 @@ class Verification:
 def _listed(items: tuple[str, ...]) -> str:
     more = f"; and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
     return "; ".join(items[:_MOST_LISTED]) + more
+
+
+def _sensitivity(found: Verification) -> str:
+    moved = f"{found.sensitivity:.1e}"
+    return f"The limit is raised, as the original's own last digits move its outputs by {moved}."
 
 
 def verdict(found: Verification) -> str:
@@ -87,4 +97,8 @@ def caveats(found: Verification) -> list[str]:
         sentences.append(f"{blocks} never saw more than one key. Pass longer inputs with --inputs.")
     if found.passed and found.missed_routes:
         sentences.append("Some of the result did not run in this check; --explain says which part.")
+    if found.unchecked:
+        sentences.append(f"Not compared: {_listed(found.unchecked)}.")
+    if found.passed and found.sensitivity:
+        sentences.append(_sensitivity(found))
     return sentences

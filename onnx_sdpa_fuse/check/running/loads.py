@@ -72,16 +72,16 @@ def load_problem(original: Path, result: Path, providers: Iterable[Provider]) ->
     """Why `result` does not load where `original` does. Raises if `original` is invalid."""
     logger.info("Loading the result in onnxruntime")
     for provider in providers:
-        if (own := _error(original, provider, optimise=False)) is not None:
+        if (own := load_error(original, provider, optimise=False)) is not None:
             if _UNSUPPORTED.search(own):
                 continue
             raise FuseError(f"{original} is invalid: onnxruntime cannot load it: {own}")
-        if (problem := _error(result, provider)) and not _error(original, provider):
+        if (problem := load_error(result, provider)) and not load_error(original, provider):
             return f"the result does not load on {provider.title}: {problem}"
     return None
 
 
-def _error(path: Path, provider: Provider, *, optimise: bool = True) -> str | None:
+def load_error(path: Path, provider: Provider, *, optimise: bool = True) -> str | None:
     try:
         Session(path, provider, optimise=optimise, packs_weights=False)
     except RunError as error:

@@ -28,12 +28,13 @@ from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.operators.records import Release
+from onnx_sdpa_fuse.precisions import BRAIN, HALF, SINGLE, Precision
 from onnx_sdpa_fuse.report.stamp import stamped_device
 
 Feed: TypeAlias = dict[str, Array]
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 _FATAL_ONLY = 4
-_FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16"}
+_FLOATS = {"tensor(float)": SINGLE, "tensor(float16)": HALF, "tensor(bfloat16)": BRAIN}
 _PROBE = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
 
 
@@ -100,7 +101,8 @@ def as_file(source: ModelSource, scratch: Path, name: str) -> Path:
     if isinstance(source, str | os.PathLike):
         return Path(source)
     model = copy_of(source) if isinstance(source, ir.Model) else protos.from_proto(source)
-    saving.write(model, path := scratch / f"{name}.onnx", f"{name}.data", wants_data=True)
+    path = Path(tempfile.mkdtemp(dir=scratch), f"{name}.onnx")
+    saving.write(model, path, f"{name}.data", wants_data=True)
     return path
 
 
@@ -117,12 +119,26 @@ def attempt(action: Callable[[], Any]) -> Any:
         raise RunError(" ".join(str(error).split())) from error
 
 
-def _saturated(array: Array, dtype: str) -> Array:
-    """A mask's lowest value stays finite."""
-    if array.dtype == dtype:
+def _saturated(array: Array, precision: Precision) -> Array:
+    """A mask's lowest value stays finite. onnxruntime takes bfloat16 only as its bits."""
+    dtype, largest = precision.dtype.numpy(), precision.largest
+    if precision == BRAIN and array.dtype == np.uint16:
         return array
-    limits = np.finfo(dtype)
-    return np.where(np.isfinite(array), np.clip(array, limits.min, limits.max), array).astype(dtype)
+    if array.dtype != dtype:
+        wide = array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+        array = np.where(np.isfinite(wide), np.clip(wide, -largest, largest), wide).astype(dtype)
+    return array.view(np.uint16) if precision == BRAIN else array
+
+
+def _on_the_host(value: Any) -> Array:
+    """Return a copy of an OrtValue. One in bfloat16 becomes float32."""
+    if value.element_type() != BRAIN.dtype:
+        return np.array(value.numpy())
+    bits = np.zeros(value.shape(), np.uint16)
+    if bits.size:
+        wrap = onnxruntime().OrtValue.ortvalue_from_numpy_with_onnx_type
+        wrap(bits, int(BRAIN.dtype)).update_inplace(value)
+    return bits.view(BRAIN.dtype.numpy()).astype(np.float32)
 
 
 class Runner(Protocol):
@@ -177,6 +193,8 @@ class Session:
             for each in self.native.get_inputs()
             if each.type in _FLOATS
         }
+        ends = (*self.native.get_inputs(), *self.native.get_outputs())
+        self._needs_binding = any(_FLOATS.get(each.type) == BRAIN for each in ends)
 
     def suited(self, feed: Feed) -> Feed:
         """`feed` in this model's float types, which a conversion may have changed."""
@@ -189,19 +207,26 @@ class Session:
 
     def run(self, feed: Feed, aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
         """`aliases` names, for some outputs, the input whose memory they share."""
-        if aliases:
-            binding = self.binding(feed, aliases)
+        if aliases or self._needs_binding:
+            binding = self.binding(feed, aliases or {})
             attempt(lambda: self.native.run_with_iobinding(binding))
-            return dict(zip(self.outputs, binding.copy_outputs_to_cpu(), strict=True))
+            binding.synchronize_outputs()
+            return dict(zip(self.outputs, map(_on_the_host, binding.get_outputs()), strict=True))
         results = attempt(lambda: self.native.run(None, self.suited(feed)))
         return dict(zip(self.outputs, results, strict=True))
 
     def on_device(self, feed: Feed) -> dict[str, Any]:
-        make = onnxruntime().OrtValue.ortvalue_from_numpy
-        return {
-            name: make(np.require(array, requirements="C"), self.provider.memory, 0)
-            for name, array in self.suited(feed).items()
-        }
+        suited = self.suited(feed).items()
+        return {name: self._placed(name, np.require(e, requirements="C")) for name, e in suited}
+
+    def _placed(self, name: str, array: Array) -> Any:
+        values, memory = onnxruntime().OrtValue, self.provider.memory
+        if self._float_inputs.get(name) != BRAIN:
+            return values.ortvalue_from_numpy(array, memory, 0)
+        value = values.ortvalue_from_shape_and_type(array.shape, int(BRAIN.dtype), memory, 0)
+        if array.size:
+            value.update_inplace(array)
+        return value
 
     def binding(self, feed: Feed, aliases: Mapping[str, str]) -> Any:
         binding, values = self.native.io_binding(), self.on_device(feed)
@@ -237,9 +262,8 @@ class Session:
         return run
 
 
-def seed_random_nodes(model: ir.Model) -> bool:
-    """Make every copy of `model` draw the same random numbers. Returns whether there are any."""
-    nodes = [n for n in queries.all_nodes(model) if queries.kind(n) in operators.RANDOM]
+def seed_random_nodes(model: ir.Model) -> None:
+    """Make every copy of `model` draw the same random numbers."""
+    nodes = (n for n in queries.all_nodes(model) if queries.kind(n) in operators.RANDOM)
     for serial, node in enumerate(nodes, 1):
         node.attributes.add(ir.AttrFloat32("seed", serial))
-    return bool(nodes)

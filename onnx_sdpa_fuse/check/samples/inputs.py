@@ -31,6 +31,7 @@ Padding: TypeAlias = Literal[
     "unpadded",
     "right-padded",
     "left-padded",
+    "with a gap",
     "with an empty row",
     "ending in padding",
     "of many lengths",
@@ -38,6 +39,7 @@ Padding: TypeAlias = Literal[
 _MOST_ATTEMPTS = 60
 _MOST_ELEMENTS = 2**32
 _FEW_IDS = 8
+_PITCH, _HISS, _FEWEST_SAMPLES = 0.9, 1e-4, 1000  # Of a tone, in radians for each sample.
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,8 @@ class InputMaker:
         words += [f"{value.name}={feed[str(value.name)].all()}" for value in self._switches]
         if sizing.first_position:
             words.append(f"positions from {sizing.first_position:,}")
+        if any(self._is_a_tone(value, sizing, padding) for value in self._inputs):
+            words.append("a tone")
         if self.noise_scale != 1:
             words.append(f"noise of size {self.noise_scale:g}")
         if self.has_mask:
@@ -170,7 +174,7 @@ class InputMaker:
         self, value: ir.Value, sizing: Sizing, padding: Padding, random: np.random.Generator
     ) -> Array:
         name, shape, dtype = str(value.name).lower(), sizing.shapes[value], self._facts.dtype(value)
-        if dtype is None or dtype in (ir.DataType.STRING, BRAIN.dtype):
+        if dtype is None or dtype == ir.DataType.STRING:
             raise UnmeasurableError(
                 f"cannot make the input '{value.name}' of its type; pass --inputs"
             )
@@ -183,6 +187,9 @@ class InputMaker:
         elif dtype == ir.DataType.BOOL:
             is_on = padding == "unpadded" or value not in self._switches
             content = sizing.past > 0 if "cache" in name else is_on
+        elif self._is_a_tone(value, sizing, padding):
+            tone = np.sin(np.arange(shape[-1]) * _PITCH) / 2
+            content = tone + random.standard_normal(shape) * _HISS
         elif dtype.is_floating_point():
             is_setting = np.prod(shape) <= 4  # Such as a speed, a scale or a time step.
             noise = random.standard_normal(shape) * self.noise_scale
@@ -198,7 +205,15 @@ class InputMaker:
             content = 1
         else:
             content = token_ids(shape, self._id_limit(value), random)
-        return np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
+        array = np.array(np.broadcast_to(np.asarray(content), shape), dtype.numpy())
+        return array.astype(np.float32) if dtype == BRAIN.dtype else array  # As sessions give it.
+
+    def _is_a_tone(self, value: ir.Value, sizing: Sizing, padding: Padding) -> bool:
+        """Noise fills every band of a spectrum, so one sample of audio leaves most bands quiet."""
+        shape = sizing.shapes[value]
+        is_wave = len(shape) == 2 or (len(shape) == 3 and shape[1] <= 2)
+        is_audio = value in self.interface.signals and is_wave and shape[-1] >= _FEWEST_SAMPLES
+        return is_audio and padding == "left-padded"
 
     def _positions(self, shape: tuple[int, ...], sizing: Sizing, padding: Padding) -> Array:
         """Count the real tokens, as a generation loop does."""
@@ -249,6 +264,7 @@ def _visible(shape: tuple[int, ...], padding: Padding) -> Array:
         "unpadded": slice(0),
         "right-padded": slice(shape[-1] - third, None),
         "left-padded": slice(third),
+        "with a gap": slice(third, 2 * third),
         "with an empty row": slice(None),
     }
     (visible[-1] if len(shape) > 1 else visible)[..., hidden[padding]] = False

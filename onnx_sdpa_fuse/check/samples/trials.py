@@ -3,15 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from onnx_sdpa_fuse.backends.device import Provider
-from onnx_sdpa_fuse.check.judging.comparison import Comparison
-from onnx_sdpa_fuse.check.running.sessions import Feed, RunError, Runner, Session
+from onnx_sdpa_fuse.check.judging.comparison import compare
+from onnx_sdpa_fuse.check.running.sessions import Feed, RunError, Runner
 from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.samples.inputs import InputMaker, Padding, Sample
-from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.precisions import HALF
 
 logger = logging.getLogger(__name__)
@@ -21,6 +18,7 @@ _PROMPTS: tuple[Request, ...] = (
     (WantedSizes(2, 11), "unpadded"),
     (WantedSizes(3, 13), "right-padded"),
     (WantedSizes(2, 37), "left-padded"),
+    (WantedSizes(3, 13), "with a gap"),
 )
 # Several tokens onto a past, and one token.
 _STEPS: tuple[Request, ...] = (
@@ -52,13 +50,6 @@ class Trial(NamedTuple):
     expected: Feed
 
 
-def reference_session(path: Path, provider: Provider) -> Session:
-    try:
-        return Session(path, provider, exact=True, packs_weights=False)
-    except RunError as error:
-        raise FuseError(f"onnxruntime cannot load the original model: {error}") from error
-
-
 def steady_the_noise(session: Runner, maker: InputMaker) -> None:
     """Turn the noise down if merely rounding it to float16 upsets the original's outputs.
 
@@ -71,8 +62,8 @@ def steady_the_noise(session: Runner, maker: InputMaker) -> None:
         sample, expected = maker.accepted(session, *first_request)
         if not (rounded := maker.rounded(sample.feed)):
             break
-        found = Comparison().of_outputs(expected, session.run(sample.feed | rounded))
-        errors.append(max(each.error for each in found.values()))
+        actual = session.run(sample.feed | rounded)
+        errors.append(max(compare(want, actual[name]).error for name, want in expected.items()))
         if errors[-1] <= _STEADY or errors[-1] < errors[0] / _MUCH_STEADIER:
             return
     maker.noise_scale = 1

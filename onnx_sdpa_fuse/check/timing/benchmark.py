@@ -23,6 +23,7 @@ from onnx_sdpa_fuse.check.running.sessions import (
     scratch_folder,
 )
 from onnx_sdpa_fuse.check.running.shared_cache import CacheLayout
+from onnx_sdpa_fuse.check.running.stand_ins import runnable, runnable_result
 from onnx_sdpa_fuse.check.samples.dimensions import WantedSizes
 from onnx_sdpa_fuse.check.samples.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.samples.trials import Request
@@ -135,15 +136,15 @@ def benchmark(
     """Time two models. The keywords are those of `verify`."""
     with scratch_folder() as scratch:
         paths = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
-        maker = InputMaker(
-            analyses_of(loading.load(paths[0])), dims or {}, inputs or {}, paths[0].parent
-        )
-        model = loading.load(paths[1])
+        first, model = map(loading.load, paths)
+        maker = InputMaker(analyses_of(first), dims or {}, inputs or {}, paths[0].parent)
         provider = provider_for(model, device)
         if missing := missing_operators(model, provider):
             raise FuseError(
                 f"{provider.title} lacks {missing[0]}, so it cannot be timed here. Try --device cpu"
             )
+        stand_in = runnable(paths[0], first, provider, scratch)
+        paths = stand_in.path, runnable_result(paths[1], model, stand_in, provider, scratch).path
         cache = CacheLayout(model)
         request, padding = _request(maker, model, cache, provider)
         maker.most_tokens = cache.capacity
@@ -159,9 +160,8 @@ def benchmark(
         feed = cache.shared(sample.feed)
         kernels, on_cpu = observe(paths[1], feed, provider)
         slowest = slowest_operators(paths[1], feed, provider)
-    return Benchmark(
-        provider.name, sample.label, before, after, tuple(kernels), tuple(on_cpu), slowest
-    )
+    label = sample.label + (", with float32 for bfloat16" if stand_in.is_widened else "")
+    return Benchmark(provider.name, label, before, after, tuple(kernels), tuple(on_cpu), slowest)
 
 
 def _request(maker: InputMaker, model: ir.Model, cache: CacheLayout, provider: Provider) -> Request:

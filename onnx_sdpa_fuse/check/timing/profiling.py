@@ -2,13 +2,12 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.registry import provider_named
@@ -26,7 +25,7 @@ class OperatorTime:
 def slowest_operators(path: Path, feed: Feed, provider: Provider) -> tuple[OperatorTime, ...]:
     """onnxruntime times only a kernel's launch, unless a new process makes each launch wait."""
     with scratch_folder() as scratch:
-        np.savez(scratch / "feed.npz", allow_pickle=False, **feed)
+        (scratch / "feed").write_bytes(pickle.dumps(feed))
         program = f"import sys, {__name__} as own; own.write_times(*sys.argv[1:])"
         command = [sys.executable, "-c", program, str(path), provider.name, str(scratch)]
         settings = {"CUDA_LAUNCH_BLOCKING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -41,7 +40,7 @@ def write_times(path: str, provider: str, scratch: str) -> None:
     session = Session(
         Path(path), provider_here(provider_named(provider)), profile=Path(scratch, "profile")
     )
-    run = session.bound(dict(np.load(Path(scratch, "feed.npz"))))
+    run = session.bound(pickle.loads(Path(scratch, "feed").read_bytes()))
     run()
     run()
     events = session.profile()

@@ -9,7 +9,6 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -20,7 +19,6 @@ from onnx_sdpa_fuse.facts.bias import Add, Scale, outweighing
 from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, MARGIN, Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
-from onnx_sdpa_fuse.graph.copies import Copier
 from onnx_sdpa_fuse.graph.queries import (
     element_inputs,
     in_running_order,
@@ -83,16 +81,6 @@ class TypeChoice:
     @property
     def is_cautious(self) -> bool:
         return any(each.reason == _CAUTION for each in self.kept.values())
-
-    def carried_to(self, nodes: Mapping[ir.Node, ir.Node], values: Copier) -> "TypeChoice":
-        """Return the same choice for a copy of the model."""
-        return TypeChoice(
-            {nodes[each] for each in self.half_nodes},
-            {values[each] for each in self.half_values},
-            {values[each] for each in self.half_outputs},
-            {(nodes[node], index): fill for (node, index), fill in self.masks.items()},
-            {(nodes[node], index) for node, index in self.rounded},
-        )
 
 
 def convertible_inputs(node: ir.Node, facts: Facts) -> list[tuple[int, ir.Value]]:

@@ -1,15 +1,12 @@
-"""The float16 pass: measure, choose, and propose the first choice that holds up in a trial."""
+"""The float16 pass: measure, choose, and after each trial that fails, convert less."""
 
-import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import ConversionError, UnmeasurableError
 from onnx_sdpa_fuse.facts.ranges import LARGEST, SMALLEST, Calibration, Magnitudes, TrialResult
-from onnx_sdpa_fuse.graph import validation
-from onnx_sdpa_fuse.graph.copies import Copier, copy_of
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_tensor
@@ -21,31 +18,38 @@ from onnx_sdpa_fuse.report.data import Conversion, Declined, Finding
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
-logger = logging.getLogger(__name__)
 _FAILURE = "no safe conversion to float16 was found"
 
 
 def convert_to_float16(
-    analyses: Analyses, calibrate: Callable[[Analyses], Calibration]
+    analyses: Analyses,
+    calibrate: Callable[[Analyses], Calibration],
+    trials: Sequence[TrialResult],
 ) -> Proposal:
-    """Convert the model. Under `--fast` alone, one that cannot be converted stays as it is."""
+    """Propose the conversion that comes after those which `trials` have judged.
+
+    Under `--fast` alone, a model that cannot be converted stays as it is.
+    """
     is_demanded = analyses.options.float16
     if reason := _nothing_to_convert(analyses):
         return Proposal(
             [f"{reason}, so {'--float16 changes nothing' if is_demanded else 'its types stay'}."]
         )
     try:
-        return _proposal(analyses, calibrate(analyses))
+        return _proposal(analyses, calibrate(analyses), trials)
     except (ConversionError, UnmeasurableError) as error:
         if is_demanded:
             raise
         return Proposal([Declined("float16", "the model", "the model", f"{error}.")])
 
 
-def _proposal(analyses: Analyses, calibration: Calibration) -> Proposal:
-    magnitudes = Magnitudes(calibration.extremes)
-    choice, trial = _safe_choice(analyses, calibration, magnitudes)
-    findings: list[Finding] = [_conversion(analyses, choice, calibration, magnitudes, trial)]
+def _proposal(
+    analyses: Analyses, calibration: Calibration, trials: Sequence[TrialResult]
+) -> Proposal:
+    magnitudes = Magnitudes(calibration.of(analyses.model))
+    choice, trial = _next_choice(analyses, magnitudes, trials)
+    conversion = _conversion(analyses, choice, calibration, magnitudes)
+    findings: list[Finding] = [conversion.after(trial) if trial else conversion]
     if choice.is_cautious:
         findings.append("A full conversion was off by too much. The casts of this one cost time.")
     if analyses.backend.device.fast_precision is None:
@@ -79,52 +83,38 @@ def _emitter(
     )
 
 
-def _safe_choice(
-    analyses: Analyses, calibration: Calibration, magnitudes: Magnitudes
-) -> tuple[TypeChoice, TrialResult]:
-    """Return the first choice that stays close to the original, or else the first usable."""
-    chooser = TypeChooser(analyses, magnitudes)
-    tried: list[tuple[TypeChoice, TrialResult]] = []
-    for spread in Spread:
-        choice = chooser.choose(spread)
-        if any(choice.half_nodes == earlier.half_nodes for earlier, _ in tried):
-            continue
-        facts = analyses.main_facts
-        if not any(kind(node) in HEAVY or is_lookup(node, facts) for node in choice.half_nodes):
-            reasons = dict.fromkeys(each.reason for each in choice.kept.values())
-            raise ConversionError(f"{_FAILURE}: every layer needs float32, {' or '.join(reasons)}")
-        logger.info("Trying the conversion")
-        trial = calibration.trial(*_converted_copy(analyses, choice, calibration))
-        if trial.is_close:
-            return choice, trial
-        tried.append((choice, trial))
+def _next_choice(
+    analyses: Analyses, magnitudes: Magnitudes, trials: Sequence[TrialResult]
+) -> tuple[TypeChoice, TrialResult | None]:
+    """Return a choice that is yet to be tried, or else the first that has passed its trial."""
+    tried = []
+    for serial, choice in enumerate(_choices(analyses, magnitudes)):
+        if serial == len(trials):
+            return choice, None
+        tried.append((choice, trials[serial]))
     for choice, trial in tried:
         if trial.problem is None:
             return choice, trial
-    raise ConversionError(f"{_FAILURE}: {trial.problem}")
+    advice = "" if analyses.options.inputs else ". Real inputs may do better: pass --inputs"
+    raise ConversionError(f"{_FAILURE}: {trials[-1].problem}{advice}")
 
 
-def _converted_copy(
-    analyses: Analyses, choice: TypeChoice, calibration: Calibration
-) -> tuple[ir.Model, set[ir.Value]]:
-    """Return a converted copy of the model, and its computed float16 values."""
-    copier = Copier()
-    model = copy_of(analyses.model, copier)
-    nodes = dict(zip(analyses.model.graph.all_nodes(), model.graph.all_nodes(), strict=True))
-    facts = analyses.main_facts.for_copy(copier.copies)
-    magnitudes = Magnitudes({copier[value]: each for value, each in calibration.extremes.items()})
-    edit = Edit(model, analyses.opset)
-    halves = retype(model, edit, choice.carried_to(nodes, copier), facts, magnitudes)
-    validation.sort(model.graph)
-    return model, halves - facts.constants
+def _choices(analyses: Analyses, magnitudes: Magnitudes) -> Iterator[TypeChoice]:
+    """Yield the choices that differ, the fastest first."""
+    chooser, facts = TypeChooser(analyses, magnitudes), analyses.main_facts
+    earlier: list[set[ir.Node]] = []
+    for spread in Spread:
+        choice = chooser.choose(spread)
+        if not any(kind(node) in HEAVY or is_lookup(node, facts) for node in choice.half_nodes):
+            reasons = dict.fromkeys(each.reason for each in choice.kept.values())
+            raise ConversionError(f"{_FAILURE}: every layer needs float32, {' or '.join(reasons)}")
+        if choice.half_nodes not in earlier:
+            earlier.append(choice.half_nodes)
+            yield choice
 
 
 def _conversion(
-    analyses: Analyses,
-    choice: TypeChoice,
-    calibration: Calibration,
-    magnitudes: Magnitudes,
-    trial: TrialResult,
+    analyses: Analyses, choice: TypeChoice, calibration: Calibration, magnitudes: Magnitudes
 ) -> Conversion:
     graph = analyses.model.graph
     values = (value for node in graph.all_nodes() for value in node.outputs)
@@ -140,8 +130,4 @@ def _conversion(
         caches=tuple(str(value.name) for value in caches),
         inputs=calibration.inputs,
         has_given_inputs=bool(analyses.options.inputs),
-        largest_error=trial.error,
-        lowest_cosine=trial.cosine,
-        accepted_on_cosine=not trial.is_close,
-        pinned_choices=calibration.choices,
     )

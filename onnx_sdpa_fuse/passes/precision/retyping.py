@@ -16,7 +16,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
-from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, mark_new, operand
+from onnx_sdpa_fuse.graph.queries import graph_of, kind, mark_new, operand
 from onnx_sdpa_fuse.graph.tensors import FLOAT, ConvertedTensor, stored_tensor
 from onnx_sdpa_fuse.passes.precision.choice import INDIFFERENT, TypeChoice, convertible_inputs
 from onnx_sdpa_fuse.precisions import HALF
@@ -32,9 +32,9 @@ class _TypedUse(NamedTuple):
 
 def retype(
     model: ir.Model, edit: Edit, choice: TypeChoice, facts: Facts, magnitudes: Magnitudes
-) -> set[ir.Value]:
-    """Convert `model` in place, and return the computed values that are float16 afterwards."""
-    return _Retyper(edit, choice, facts, magnitudes).run(model.graph)
+) -> None:
+    """Convert `model` in place."""
+    _Retyper(edit, choice, facts, magnitudes).run(model.graph)
 
 
 class _Retyper:
@@ -50,7 +50,7 @@ class _Retyper:
         self._half = set(choice.half_values)
         self._builders: dict[ir.Graph, Builder] = defaultdict(edit.new_builder)
 
-    def run(self, graph: ir.Graph) -> set[ir.Value]:
+    def run(self, graph: ir.Graph) -> None:
         nodes = list(graph.all_nodes())
         outputs = [(graph, [value in self._choice.half_outputs for value in graph.outputs])]
         outputs += [pair for node in nodes for pair in self._body_outputs(node)]
@@ -73,12 +73,6 @@ class _Retyper:
         for each, builder in self._builders.items():
             each.extend(builder.nodes)
         remove_unused([*replaced, *(node.outputs[0] for node in casts)])
-        return {
-            value
-            for node in graph.all_nodes()
-            for value in node.outputs
-            if self._dtype(value) == HALF.dtype or attribute(node, "to") == HALF.dtype
-        }
 
     def _dtype(self, value: ir.Value) -> ir.DataType | None:
         return HALF.dtype if value in self._half else self._facts.dtype(value)

@@ -4,7 +4,8 @@ float16 loses digits below 6e-5 and holds nothing below 6e-8. A sample seldom sh
 power spectrum or a normaliser gets, so these nodes are found by what they compute.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -22,18 +23,21 @@ _MAGNITUDES = frozenset(
     {"Abs", "Exp", "Softmax", "Sigmoid", "Relu", "Softplus"}
     | {"ReduceL1", "ReduceL2", "ReduceSumSquare"}
 )
-_COMBINING = (
+_LINEAR = (
     operators.COPYING
     | operators.CASTS
-    | operators.REDUCTIONS
-    | {"Add", "Sub", "Sum", "Mul", "Div", "Max", "Min", "Clip", "Where", "Sqrt", "Pow", "Pad"}
+    | {"Add", "Sub", "Sum", "Neg", "Pad", "ReduceSum", "ReduceMean"}
     | {"AveragePool", "GlobalAveragePool", "CumSum"}
 )
-# A front end filters its signal, takes a spectrum, and pools that into bands.
+_COMBINING = (_LINEAR - {"Neg"}) | operators.REDUCTIONS
+_COMBINING |= {"Mul", "Div", "Max", "Min", "Clip", "Where", "Sqrt", "Pow"}
+# A front end has any number of linear filters, and of layers that pool a spectrum into bands.
+# More other layers than this make a network.
 _MOST_FRONT_END_LAYERS = 4
 
 
 def around_small_values(nodes: Sequence[ir.Node], facts: Facts) -> Iterator[ir.Node]:
+    learned = functools.cache(lambda: _after_nonlinear_layers(nodes, facts))
     for node in nodes:
         value = _magnified_input(node, facts)
         if value is None or facts.dtype(value) != FLOAT or value in facts.constants:
@@ -42,7 +46,7 @@ def around_small_values(nodes: Sequence[ir.Node], facts: Facts) -> Iterator[ir.N
             yield node
             yield from walk(_sources([value], facts), lambda each: _earlier(each, facts))
             if kind(node) in ("Log", "Pow"):
-                yield from _front_end(value, facts)
+                yield from _front_end(value, learned(), facts)
 
 
 def _magnified_input(node: ir.Node, facts: Facts) -> ir.Value | None:
@@ -89,9 +93,10 @@ def _earlier(node: ir.Node, facts: Facts) -> list[ir.Node]:
 
 def _pools_magnitudes(node: ir.Node, facts: Facts) -> bool:
     """Whether `node` is a layer on magnitudes alone, as a mel filter bank is."""
-    if kind(node) not in operators.MIXING:
-        return False
+    return kind(node) in operators.MIXING and _reads_magnitudes(node, facts)
 
+
+def _reads_magnitudes(node: ir.Node, facts: Facts) -> bool:
     def combined(value: ir.Value) -> list[ir.Value]:
         source = value.producer()
         is_passed = source and kind(source) in _COMBINING and not _is_magnitude(source, facts)
@@ -101,7 +106,24 @@ def _pools_magnitudes(node: ir.Node, facts: Facts) -> bool:
     return all((source := each.producer()) and _is_magnitude(source, facts) for each in leaves)
 
 
-def _front_end(value: ir.Value, facts: Facts) -> list[ir.Node]:
+def _after_nonlinear_layers(nodes: Sequence[ir.Node], facts: Facts) -> set[ir.Node]:
+    """Return the nodes that read a layer's result through a step that is not linear, or are one."""
+    filtered: set[ir.Node] = set()
+    bent: set[ir.Node] = set()
+    for node in nodes:
+        varying = _varying(operands(node), facts)
+        earlier = producers(varying)
+        is_filtered = not filtered.isdisjoint(earlier)
+        if is_filtered or kind(node) in operators.MIXING:
+            filtered.add(node)
+        is_scaling = kind(node) in ("Mul", "Div", *operators.MIXING) and len(varying) == 1
+        is_linear = kind(node) in _LINEAR or is_scaling
+        if (is_filtered and not is_linear) or not bent.isdisjoint(earlier):
+            bent.add(node)
+    return bent
+
+
+def _front_end(value: ir.Value, bent: Container[ir.Node], facts: Facts) -> list[ir.Node]:
     """Return all the nodes before `value`, if they only filter an input and take its spectrum."""
 
     def earlier(node: ir.Node) -> list[ir.Node]:
@@ -109,10 +131,16 @@ def _front_end(value: ir.Value, facts: Facts) -> list[ir.Node]:
 
     found, layers = [], 0
     for node in walk(producers([value]), earlier):
-        layers += kind(node) in operators.MIXING
+        is_layer = kind(node) in operators.MIXING and node in bent
+        layers += is_layer and not _pools_magnitudes(node, facts)
         is_known = record_of(node) is not UNKNOWN
-        is_filter = kind(node) in _COMBINING | operators.MIXING | {"Abs", "Neg"}
-        if layers > _MOST_FRONT_END_LAYERS or (is_known and not is_filter):
+        is_filter = kind(node) in _COMBINING | operators.MIXING | {"Abs"} or _rectifies(node, facts)
+        if layers > _MOST_FRONT_END_LAYERS or (node in bent and is_known and not is_filter):
             return []
         found.append(node)
     return found if any(_is_magnitude(node, facts) for node in found) else []
+
+
+def _rectifies(node: ir.Node, facts: Facts) -> bool:
+    """Whether `node` only keeps magnitudes from falling below a floor, or changes their sign."""
+    return kind(node) == "Neg" or (kind(node) == "Relu" and _reads_magnitudes(node, facts))

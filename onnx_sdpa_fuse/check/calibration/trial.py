@@ -1,0 +1,70 @@
+"""The trial of a conversion to float16: `verify`'s verdict on the final graph."""
+
+import contextlib
+import functools
+import logging
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.backends.backend import backend_for
+from onnx_sdpa_fuse.check.calibration.ranges import Ranges
+from onnx_sdpa_fuse.check.judging.verify import Verifier
+from onnx_sdpa_fuse.check.running.sessions import RunError, as_file, provider_here, scratch_folder
+from onnx_sdpa_fuse.check.samples.trials import usual_requests
+from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
+from onnx_sdpa_fuse.facts.ranges import TrialResult
+from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+
+logger = logging.getLogger(__name__)
+
+
+class Trials(contextlib.ExitStack):
+    """The conversions of one model. Its ranges and its own outputs are measured only once."""
+
+    def __init__(self, original: ir.Model, options: Options) -> None:
+        super().__init__()
+        self.results: list[TrialResult] = []
+        self._original, self._options = original, options
+        self._ranges: Ranges | None = None
+
+    @functools.cached_property
+    def _verifier(self) -> Verifier:
+        options, scratch = self._options, self.enter_context(scratch_folder())
+        provider = provider_here(backend_for(options).checked_on)
+        path = as_file(self._original, scratch, "original")
+        return Verifier(path, provider, options.dims, options.inputs, options.folder, scratch)
+
+    def ranges(self, prepared: Analyses) -> Ranges:
+        """Measure the model as it is before the conversion, on the inputs of the trial."""
+        if self._ranges is None:
+            reference = self._verifier.reference
+            capacity = self._options.shared_cache if reference.maker.interface.pasts else None
+            try:
+                runs = reference.trials(usual_requests(reference.maker), capacity, steadies=True)
+            except RunError as error:
+                raise UnmeasurableError(str(error)) from error
+            self._ranges = Ranges(prepared, [each.sample for each in runs], reference.provider)
+        return self._ranges
+
+    def judge(self, result: ir.Model) -> TrialResult:
+        """Try a result, and add the verdict to `results`."""
+        logger.info("Trying the conversion")
+        provider = self._verifier.reference.provider
+        try:
+            with scratch_folder() as scratch:
+                path = as_file(result, scratch, "converted")
+                found = self._verifier.verify(path, is_trial=True)
+        except FuseError as error:  # `verify` could not pass it either.
+            trial = TrialResult(provider.name, problem=str(error))
+        else:
+            trial = TrialResult(
+                provider.name,
+                problem=found.problem and found.problem.rstrip("."),
+                error=found.largest_error,
+                limit=found.tolerance,
+                cosine=min((each.cosine for each in found.outputs), default=1.0),
+                pinned_choices=found.pinned_choices,
+            )
+        self.results.append(trial)
+        return trial
