@@ -5,14 +5,15 @@ import itertools
 import pytest
 
 from onnx_sdpa_fuse import FuseError, FuseSdpaPass, fuse_sdpa, verify
+from onnx_sdpa_fuse.backends.devices.registry import DEVICES
 from tests.support import example
 
 OPTIONS = [
-    *((name, True) for name in ("float16", "layers", "skip_padding", "strict_scale")),
+    *((name, True) for name in ("fast", "float16", "layers", "skip_padding", "strict_scale")),
     *(("runtime", each) for each in ("onnxruntime-1.18", "standard")),
     *(("target", each) for each in ("attention", "mha", "gqa")),
     ("shared_cache", 64),
-    ("device", "cpu"),
+    *(("device", each) for each in DEVICES if each != "cuda"),
     ("lengths", "steady"),
     ("guards", False),
 ]

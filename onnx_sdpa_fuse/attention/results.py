@@ -13,6 +13,7 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import kind, operand, readers
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.operators import REARRANGING
+from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.symbolic.views import View
 
 
@@ -31,7 +32,7 @@ def find_results(value: ir.Value, tensor: Tensor, facts: Facts) -> tuple[Result,
             is_cast = kind(node) == "Cast" and result.tensor.dtype in (dtype, ir.DataType.FLOAT)
             if kind(node) in REARRANGING and (moved := rearranged(view, node, facts)):
                 yield Result(output, Tensor(moved, dtype))
-            elif is_cast and dtype.is_floating_point() and dtype.bitwidth in (16, 32):
+            elif is_cast and dtype in PRECISIONS:
                 yield Result(output, Tensor(view, dtype))
 
     return tuple(itertools.islice(walk([Result(value, tensor)], following), MOST_STEPS))

@@ -15,13 +15,14 @@ from onnx_sdpa_fuse import fuse_sdpa
 from tests import support
 from tests.passes.layers.generator import Layers
 from tests.passes.layers.mutations import Mutant
-from tests.rule_book import REWRITTEN, SIZES
+from tests.rule_book import REWRITTEN, SIZES, entries_of
 from tests.support import assert_same_outputs, count, feed_for
 
 FIRST = int(os.environ.get("FIRST_SEED", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("GENERATED_LAYERS", 120)))
 OPTIONS = [{}, {}, {"device": "cpu"}, {"lengths": "steady"}, {"runtime": "standard"}]
 WRITTEN_OUT = ("ReduceMean", "Pow", "Erf", "Tanh", "Softmax")
+(FAST,) = entries_of("fast", "rewritten")
 REJECTIONS = (
     ort_errors.Fail,
     ort_errors.InvalidArgument,
@@ -61,10 +62,11 @@ def accepted_feeds(model):
     return accepted
 
 
-def runnable_mutant(random):
+def runnable_mutant(random, entries=REWRITTEN, share=0.7):
+    """`share` of them are made from `entries`, and the rest from generated layers."""
     while True:
-        entry = REWRITTEN[random.integers(len(REWRITTEN))]
-        model = entry.model if random.random() < 0.7 else Layers(random.integers(2**30)).model()
+        entry = entries[random.integers(len(entries))]
+        model = entry.model if random.random() < share else Layers(random.integers(2**30)).model()
         mutant = Mutant(support.to_float16(model) if random.random() < 0.25 else model, random)
         if feeds := accepted_feeds(mutant.model):
             return mutant, feeds
@@ -81,5 +83,16 @@ def test_a_mutant_keeps_its_outputs(seed):
     try:
         assert_same_outputs(mutant.model, fused, feeds, 3e-2 if is_half else 2e-4)
     except REJECTIONS:  # Excused only where onnxruntime's optimiser spoils the original too.
+        with pytest.raises(REJECTIONS):
+            assert_same_outputs(mutant.model, mutant.model, feeds)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_a_mutant_of_a_form_for_fast_keeps_its_outputs(seed):
+    mutant, feeds = runnable_mutant(np.random.default_rng(seed), FAST, share=1)
+    fused = fuse_sdpa(mutant.model, fast=True)
+    try:
+        assert_same_outputs(mutant.model, support.runnable(fused), feeds, 3e-2)
+    except REJECTIONS:
         with pytest.raises(REJECTIONS):
             assert_same_outputs(mutant.model, mutant.model, feeds)
