@@ -4,10 +4,14 @@ import re
 import shlex
 import shutil
 
+import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse.cli import main
-from tests.support import MODELS, ROOT
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
+from onnx_sdpa_fuse.rewriting.proposal import commit
+from onnx_sdpa_fuse.rewriting.rules import rule_pass
+from tests.support import MODELS, ROOT, parse
 
 PAGES = [ROOT / "README.md", ROOT / "rules" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -41,6 +45,17 @@ def test_command_prints_what_is_shown(transcript, in_a_clone, capsys):
     assert main(shlex.split(command.removeprefix("$ onnx-fuse-sdpa"))) == 0
     pattern = ".*".join(map(re.escape, shown.split("...\n")))
     assert re.fullmatch(pattern, capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_worked_example_of_a_rule_makes_its_rewrite():
+    page = read(ROOT / "docs/architecture.md").partition("## Add a rule")[2]
+    form, code = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[:2]
+    exec(code, module := {})
+    for text, expected in ((form, "Softsign"), (form.replace("{1}>", "{2}>"), "Div")):
+        model = ir.from_proto(parse(text))
+        analyses = analyses_of(model)
+        commit(analyses, rule_pass(module["RULES"])(analyses))
+        assert model.graph[-1].op_type == expected
 
 
 def test_every_flag_is_in_the_manual(capsys):
