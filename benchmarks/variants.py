@@ -13,7 +13,7 @@ from .by_hand import decoder_by_hand
 from .subjects import DECODERS, SUBJECTS
 
 STEPS = 64  # That a shared cache has room for, after the prompt.
-ONE_ROW = "layers shared-cache, batch fixed"
+ONE_ROW = "fast shared-cache, batch fixed"
 _OPTIONS = {
     "default": {},
     "steady": {"lengths": "steady"},

@@ -212,6 +212,12 @@ class Block:
         return is_self and self.bare_mask.padding is not None
 
     @property
+    def takes_chunks(self) -> bool:
+        """Whether several rows may each append several tokens to a cache in one run."""
+        is_causal = self.mask.band != Band()
+        return self.cache is not None and is_causal and 1 not in (self.batch, self.queries)
+
+    @property
     def only_hides_keys(self) -> bool:
         """Whether the bias is, or is likely to be, a mask and nothing else."""
         mask = self.mask

@@ -18,13 +18,17 @@ def operand_values(block: Block) -> list[ir.Value]:
 
 
 def term_values(block: Block) -> list[ir.Value]:
+    return [base_value(each.view) for each in term_tensors(block)]
+
+
+def term_tensors(block: Block) -> list[Tensor]:
     """Return all else that enters the weights: masks, biases, factors and the sink."""
     tensors = [block.sink] if block.sink else []
     for step in (*block.bias, *block.query_scales, block.second_mask):
         match step:
             case Add(Tensor() as tensor) | Select(Tensor() as tensor) | Scale(Tensor() as tensor):
                 tensors.append(tensor)
-    return [base_value(each.view) for each in tensors]
+    return tensors
 
 
 def result_values(blocks: Iterable[Block]) -> set[ir.Value]:

@@ -89,5 +89,7 @@ class Device:
     planned: frozenset[Precision] = frozenset()
     # The precisions in which RotaryEmbedding is faster on fewer, wider heads.
     rotates_by_head: frozenset[Precision] = frozenset()
+    # The precisions in which GroupQueryAttention steps on a slower kernel if it must count tokens.
+    counts_slowly: frozenset[Precision] = frozenset()
     # Whether GroupQueryAttention copies all of a shared cache for each head of a group.
     repeats_whole_cache: bool = False

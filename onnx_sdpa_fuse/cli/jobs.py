@@ -33,6 +33,7 @@ from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.pipeline.positions import run_stages_with_positions
 from onnx_sdpa_fuse.pipeline.run import run_stages
 
 logger = logging.getLogger(__name__)
@@ -215,8 +216,18 @@ class Job:
         if (path := relative.with_name(genai.NAME)) in self._generated:
             return
         provider = backend_for(options).device.provider if options.fast else HOST
+        source = self._source / relative
         try:
-            found = genai.configuration(model, self._source / relative, provider)
+            found = genai.configuration(model, source, provider, source.name)
+            if not found.has_positions:
+                name, model = genai.own_name(relative), loading.load(source)
+                data_files = loading.data_files(model)
+                run_stages_with_positions(model, options)
+                found = genai.configuration(model, source, provider, name)
+                stage.add_model(model, source, data_files, root / relative.with_name(name))
+                self.notices.append(
+                    f"onnxruntime-genai will run {name}, a copy with an input for positions."
+                )
         except UnprovenError as error:
             if len(self._listing.models) == 1:  # Else it is part of an encoder-decoder.
                 self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")

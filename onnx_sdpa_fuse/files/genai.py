@@ -1,7 +1,7 @@
 """The genai_config.json with which onnxruntime-genai runs a decoder that has a shared cache."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +10,12 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.files.settings import read_settings
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES
 from onnx_sdpa_fuse.interface.buffers import SharedCache
 from onnx_sdpa_fuse.interface.hints import LikelyInterface, with_hints
+from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 NAME = "genai_config.json"
@@ -24,26 +26,28 @@ _UNEQUAL_PROMPTS = "In onnxruntime-genai, a batch of prompts of unequal length"
 class Configuration(NamedTuple):
     text: str
     warnings: list[str]  # Each names a way of using onnxruntime-genai that the model cannot serve.
+    has_positions: bool
 
 
-def configuration(model: ir.Model, source: Path, provider: Provider) -> Configuration:
-    """Describe the converted `model`. Raises `UnprovenError` if onnxruntime-genai cannot run it."""
+def configuration(model: ir.Model, source: Path, provider: Provider, name: str) -> Configuration:
+    """Describe the converted `model`, whose file has the `name`.
+
+    Raises `UnprovenError` if onnxruntime-genai cannot run it.
+    """
     analyses = analyses_of(model)
     interface, logits = with_hints(analyses.interface, analyses.main_facts), model.graph.outputs[0]
     shared = interface.shared_cache
     assert shared is not None
     buffers, first = shared.buffers, shared.buffers[0]
     inputs = _token_inputs(interface, shared)
-    vocabulary = (analyses.main_facts.raw(logits).shape or (None,))[-1]
+    vocabulary = _vocabulary(logits, interface.tokens, analyses.main_facts)
     if any((each.heads, each.size) != (first.heads, first.size) for each in buffers):
         raise UnprovenError("its layers differ in shape")
-    if not isinstance(vocabulary, int):
-        raise UnprovenError("its first output is no logits")
     captures = str(int(analyses.capture_blocker(provider) is None))
     settings = dict.fromkeys(provider.capture_options, captures)
     providers = [] if provider == HOST else [{provider.memory: settings}]
     decoder = {
-        "filename": source.name,
+        "filename": name,
         "session_options": {"provider_options": providers},
         "num_hidden_layers": len(buffers) // 2,
         "num_attention_heads": shared.query_heads,
@@ -55,17 +59,33 @@ def configuration(model: ir.Model, source: Path, provider: Provider) -> Configur
     }
     sizes = {"type": "decoder", "context_length": shared.capacity, "vocab_size": vocabulary}
     search = {"max_length": shared.capacity, "past_present_share_buffer": True}
-    whole = {"model": sizes | _token_ids(source.parent) | {"decoder": decoder}, "search": search}
-    return Configuration(json.dumps(whole, indent=2) + "\n", list(_warnings(shared, inputs)))
+    whole = {
+        "model": sizes | _token_ids(source.parent, vocabulary) | {"decoder": decoder},
+        "search": search,
+    }
+    text = json.dumps(whole, indent=2) + "\n"
+    return Configuration(text, list(_warnings(shared)), "position_ids" in inputs)
 
 
-def _warnings(shared: SharedCache, inputs: Mapping[str, str]) -> Iterator[str]:
+def own_name(model: Path) -> str:
+    """The name of the file that stands in for a `model` without an input for positions."""
+    return f"{model.stem}.genai{model.suffix}"
+
+
+def _vocabulary(logits: ir.Value, tokens: ir.Value, facts: Facts) -> int:
+    """It binds logits for each new token, or for the last if that 1 is declared."""
+    length, shape = facts.shape(tokens)[1], facts.raw(logits).shape or ()
+    if isinstance(length, int):
+        raise UnprovenError("it reads a prompt in one run, and this model takes a fixed length")
+    if len(shape) != 3 or not isinstance(shape[2], int) or logits.dtype not in PRECISIONS:
+        raise UnprovenError("its first output is no logits of batch by tokens by vocabulary")
+    if facts.shape(logits)[1] != length and list(logits.shape or ())[1:2] != [1]:
+        raise UnprovenError("its logits are neither for each token, nor declared to be for one")
+    return shape[2]
+
+
+def _warnings(shared: SharedCache) -> Iterator[str]:
     """It pads a batch on the right, so the shorter rows have padding between real tokens."""
-    if "position_ids" not in inputs:
-        yield (
-            f"{_UNEQUAL_PROMPTS} can give wrong logits, as the model has no input for positions."
-            " So can a CUDA graph whose max_length is below both the capacity and twice the prompt."
-        )
     if shared.window is not None:
         yield f"{_UNEQUAL_PROMPTS} gives NaN once it passes the window of {shared.window:,} tokens."
 
@@ -111,7 +131,7 @@ def _patterns(side: str, names: list[str]) -> dict[str, str]:
     return found
 
 
-def _token_ids(folder: Path) -> dict[str, int | list[int]]:
+def _token_ids(folder: Path, vocabulary: int) -> dict[str, int | list[int]]:
     found: dict[str, list[int]] = {}
     for file in ("config.json", "generation_config.json"):
         settings = read_settings(folder / file)
@@ -120,8 +140,11 @@ def _token_ids(folder: Path) -> dict[str, int | list[int]]:
             if not all(type(each) is int for each in ids):
                 raise UnprovenError(f"the {name} in {file} is no whole number, or list of them")
             found[name] = ids
-    ends = found.get("eos_token_id")
-    if ends is None:
+    if "eos_token_id" not in found:
         raise UnprovenError("no config.json beside it gives an eos_token_id")
-    first_of = {name: found.get(name, ends)[0] for name in _TOKEN_IDS}
+    # The model never makes such a token, and would fail to read one.
+    found = {name: [e for e in ids if 0 <= e < vocabulary] for name, ids in found.items()}
+    if not (ends := found["eos_token_id"]):
+        raise UnprovenError(f"its eos_token_id is not among the model's {vocabulary:,} tokens")
+    first_of = {name: (found.get(name) or ends)[0] for name in _TOKEN_IDS}
     return {**first_of, "eos_token_id": ends if len(ends) > 1 else ends[0]}

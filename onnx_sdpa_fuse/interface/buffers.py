@@ -43,7 +43,7 @@ class SharedCache(NamedTuple):
     fill_inputs: list[ir.Value]
     takes_chunks: bool  # Whether a batch may add several tokens at once to a past.
     takes_padded_chunks: bool  # Whether those may hold padding.
-    window: int | None  # The shortest sliding window that the cache can outgrow.
+    window: int | None  # The shortest that the cache can outgrow, and that may then hold no holes.
 
     @property
     def capacity(self) -> int:
@@ -58,12 +58,20 @@ def find_shared_cache(model: ir.Model) -> SharedCache | None:
     buffers = [_buffer(node, part) for node in nodes for part in ("key", "value")]
     (past,) = inputs_with_role(nodes[0], "past_key")
     has_one_row = list(past.shape or ())[:1] == [1]
-    takes_chunks = has_one_row or input_with_role(nodes[0], "query_lengths") is not None
-    windows = (attribute(node, "local_window_size", -1) for node in nodes)
+    is_counted = input_with_role(nodes[0], "query_lengths") is not None
+    takes_chunks = has_one_row or is_counted or replays_its_past(nodes[0])
+    unbiased = (node for node in nodes if input_with_role(node, "attention_bias") is None)
+    windows = (attribute(node, "local_window_size", -1) for node in unbiased)
     window = min((each for each in windows if 0 < each < buffers[0].capacity), default=None)
     heads = attribute(nodes[0], "num_heads")
     takes_padded_chunks = not any(map(_rotates_by_slot, nodes))
     return SharedCache(buffers, heads, fill_inputs, takes_chunks, takes_padded_chunks, window)
+
+
+def replays_its_past(node: ir.Node) -> bool:
+    """Whether `node` is given its cached tokens again, before several new ones of a batch."""
+    picked = produced_by(operand(node), "Gather")
+    return bool(picked and produced_by(operand(picked), "Concat") and _shares_its_cache(node))
 
 
 def _rotates_by_slot(node: ir.Node) -> bool:

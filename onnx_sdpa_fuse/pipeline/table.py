@@ -7,6 +7,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check.calibration.trial import Trials
 from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
+from onnx_sdpa_fuse.passes.cache.position_input import add_position_input
 from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
 from onnx_sdpa_fuse.passes.feeders import stages as feeders
 from onnx_sdpa_fuse.passes.layers import stages as layers
@@ -112,3 +113,12 @@ def stages_after(trials: Trials) -> list[Stage]:
     """Return the stages, with a conversion that knows how the earlier ones have fared."""
     convert = functools.partial(convert_to_float16, calibrate=trials.ranges, trials=trials.results)
     return [dataclasses.replace(e, decide=convert) if e is _CONVERT else e for e in STAGES]
+
+
+# These give a decoder an input for its positions, before the stages run on it.
+GIVING_POSITIONS = (
+    expose.inline_functions,
+    expose.spell_out_sdpa,
+    respell_softmax,
+    add_position_input,
+)

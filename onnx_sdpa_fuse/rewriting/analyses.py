@@ -110,7 +110,14 @@ class Analyses:
     def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:
         if isinstance(match, Refusal) or not self.takes_head_norms:
             return match
-        return [with_head_norms(block, self.facts[graph_of(block.node)]) for block in match]
+        # Cached keys that pass through the operator again must not meet its norms.
+        facts = self.facts[graph_of(match[0].node)]
+        return [each if self.replays(each) else with_head_norms(each, facts) for each in match]
+
+    def replays(self, block: Block) -> bool:
+        """Whether `block` will take several tokens of a batch by reading its shared cache again."""
+        is_fast = self.options.fast and block.precision in self.backend.device.counts_slowly
+        return bool(self.options.shared_cache and is_fast and block.takes_chunks)
 
     @functools.cached_property
     def blocks(self) -> list[Block]:

@@ -68,18 +68,30 @@ class TokenRegion:
 
 
 def find_region(
-    blocks: Sequence[Block], facts: Facts, cross: Sequence[Block] = (), *, experts: bool = False
+    blocks: Sequence[Block],
+    facts: Facts,
+    cross: Sequence[Block] = (),
+    *,
+    experts: bool = False,
+    outside: Iterable[ir.Value] = (),
 ) -> TokenRegion:
     """Return the region around `blocks`, or raise a `Refusal` that names a node in the way.
 
     The blocks in `cross` may stand within it too: only their queries are among its tokens. With
     `experts`, so may those that pick their tokens at run time, whose sizes must then stay the same.
+    The values in `outside` are computed before the tokens move.
     """
-    return _Finder(blocks, facts, cross).find(experts=experts)
+    return _Finder(blocks, facts, cross, outside).find(experts=experts)
 
 
 class _Finder:
-    def __init__(self, blocks: Sequence[Block], facts: Facts, cross: Sequence[Block]) -> None:
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        facts: Facts,
+        cross: Sequence[Block],
+        outside: Iterable[ir.Value],
+    ) -> None:
         self._cross = cross
         self._facts, self._graph = facts, graph_of(blocks[0].node)
         self._tokens = Tokens(blocks[0].batch, blocks[0].queries)
@@ -92,7 +104,7 @@ class _Finder:
         )
         self._wanted: dict[ir.Value, TokenStrides] = {}  # The operands of the blocks.
         # The new order is computed from these, so they must see the old one.
-        self._deciding = set(queries.ancestors(_order_sources(blocks[0])))
+        self._deciding = set(queries.ancestors([*_order_sources(blocks[0]), *outside]))
 
     def find(self, *, experts: bool) -> TokenRegion:
         for block in (*self._region.blocks, *self._cross):

@@ -40,6 +40,7 @@ ANY_NVIDIA = Device(
     minds_operand_order=True,
     chooses_kernels=True,
     planned=frozenset({HALF, BRAIN}),
+    counts_slowly=frozenset({HALF, BRAIN}),
     rotates_by_head=frozenset({HALF, BRAIN}),
 )
 
@@ -53,5 +54,6 @@ TURING = dataclasses.replace(
         **reasons("without flash attention, it copies its pages for each head", [PAGED_ATTENTION]),
     },
     planned=frozenset(),
+    counts_slowly=frozenset(),
     repeats_whole_cache=True,
 )

@@ -22,6 +22,7 @@ from onnx_sdpa_fuse.graph.queries import (
     operands,
     opset_of,
 )
+from onnx_sdpa_fuse.interface.buffers import replays_its_past
 
 Equivalent: TypeAlias = Callable[[Builder, ir.Node], Sequence[ir.Value]]
 
@@ -55,6 +56,10 @@ def _equivalent(node: ir.Node, provider: Provider) -> Equivalent | None:
     if kind(node) == operators.GROUP_QUERY and input_with_role(node, "query_gain"):
         has_epsilons = node.attributes.keys() >= set(operators.HEAD_NORM_EPSILONS)
         return attention.with_feeders_outside if provider == HOST and has_epsilons else None
+    if kind(node) == operators.GROUP_QUERY and input_with_role(node, "positions"):
+        return (
+            attention.with_feeders_outside if provider == HOST and replays_its_past(node) else None
+        )
     if kind(node) not in EQUIVALENTS or provider.runs(kind(node)):
         return None
     form = EQUIVALENTS[kind(node)]

@@ -15,11 +15,13 @@ from onnx_sdpa_fuse.graph.queries import (
     kind,
     operand,
     operands,
+    produced_by,
     record_of,
     role_of,
     settings_of,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
+from onnx_sdpa_fuse.interface.buffers import replays_its_past
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
@@ -32,20 +34,25 @@ def with_feeders_outside(builder: Builder, node: ir.Node) -> Sequence[ir.Value]:
     inputs = {role_of(node, at): value for at, value in enumerate(node.inputs) if value is not None}
     settings = settings_of(node)
     heads = {"query": settings["num_heads"], "key": settings["kv_num_heads"]}
+    has_norms = "query_gain" in inputs
     if "key" not in inputs:
-        size = fresh(inputs["query_gain"], 0)
+        size = fresh(inputs["query_gain"], 0) if has_norms else fresh(inputs["past_key"], 3)
         widths = [each * size for each in (heads["query"], heads["key"], heads["key"])]
         parts = [
             builder.slice(operand(node), 2, end - width, end)
             for width, end in zip(widths, itertools.accumulate(widths), strict=True)
         ]
         inputs["query"], inputs["key"], inputs["value"] = parts
-    for role, epsilon in zip(heads, operators.HEAD_NORM_EPSILONS, strict=True):
+    for role, epsilon in zip(
+        heads, operators.HEAD_NORM_EPSILONS if has_norms else (), strict=False
+    ):
         by_head = builder.op("Reshape", inputs[role], builder.shape((0, 0, heads[role], -1)))
         gain = inputs.pop(f"{role}_gain")
         normed = builder.op(_RMS_NORM, by_head, gain, epsilon=settings.pop(epsilon))
         inputs[role] = builder.op("Reshape", normed, builder.shape((0, 0, -1)))
     if "positions" in inputs:
+        if replays_its_past(node) and (check := produced_by(inputs["positions"], "Add")):
+            inputs["positions"] = operand(check)  # Its other summand stops the CPU's kernel.
         angles = [inputs.pop(role) for role in ("positions", "cos", "sin")]
         del settings["do_rotary"]
         interleaved = settings.pop("rotary_interleaved", None)

@@ -24,6 +24,7 @@ class CacheLayout:
         self.capacity = shared.capacity if shared else None
         self.takes_chunks = shared is None or shared.takes_chunks
         self._takes_padded_chunks = shared is None or shared.takes_padded_chunks
+        self._window = shared.window if shared else None
         self.mask: str | None = None
         self.tokens, self.positions = "", list[str]()
         self._reads_positions = False  # Whether they help to tell where the mask ends.
@@ -62,6 +63,9 @@ class CacheLayout:
         is_batch_chunk = batch > 1 and past > 0 and not self.takes_chunks
         is_padded_chunk = past > 0 and not (self._takes_padded_chunks or real[:, past:].all())
         if total - past > 1 and (is_batch_chunk or is_padded_chunk or declared[1:2] == [1]):
+            return False
+        seen = real.cumsum(1)
+        if total > (self._window or total) and (~real & (seen > 0) & (seen < seen[:, -1:])).any():
             return False
         if self.mask and declared[:1] == [1] and total - past == capacity:
             return False

@@ -4,20 +4,21 @@ The nodes that compute cosines and sines from the positions are copied, and give
 0, 1, 2, ... for the whole capacity. onnxruntime then folds them as it loads the model.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.attention.block import Block, Rotary
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.copies import Copier
 from onnx_sdpa_fuse.graph.queries import (
+    ancestors,
     graph_of,
     inputs_with_role,
     kind,
@@ -53,41 +54,51 @@ def slot_tables(
         return None
     rows = tokens.batch if isinstance(tokens.batch, int) else 1
     assumed: dict[Size, Size] = {tokens.length: capacity, tokens.batch: rows, block.past: 0}
+    tables = [base_value(each) for each in block.rotary.tables]
+    start = {positions: TokenStrides(0 if tokens.batch == 1 else tokens.length, 1)}
+    given = {positions: np.tile(np.arange(capacity), (rows, 1))}
+    try:
+        found, strides = for_each_slot(tables, start, given, tokens, assumed, facts)
+        _check_has_a_row_for_each_token(tables, strides, tokens, facts)
+    except UnprovenError:
+        return None
+    return found
+
+
+def for_each_slot(
+    values: Sequence[ir.Value],
+    start: Mapping[ir.Value, TokenStrides],
+    given: Mapping[ir.Value, Array],
+    tokens: Tokens,
+    assumed: Mapping[Size, Size],
+    facts: Facts,
+) -> tuple[SlotTables, dict[ir.Value, TokenStrides]]:
+    """Prove that `values` follow token by token from those in `start`, and from nothing else.
+
+    Returns what computes them at the `assumed` sizes, and where their tokens lie. Those of `start`
+    that are not `given` are computed at these sizes too.
+    """
 
     def earlier(node: ir.Node) -> list[ir.Node]:
         inputs = (each for each in operands(node) if each not in facts.constants)
         return producers(each for each in inputs if not facts.is_size(each))
 
-    tables = [base_value(each) for each in block.rotary.tables]
-    needed = set(walk(producers(tables), earlier))
-    nodes = [node for node in graph_of(block.node) if node in needed]
-    constants: dict[ir.Value, Array] = {positions: np.tile(np.arange(capacity), (rows, 1))}
-    try:
-        strides = _strides(nodes, positions, tokens, facts)
-        _check_has_a_row_for_each_token(tables, strides, tokens, facts)
-        for node in nodes:
-            _check_ignores_lengths(node, strides, facts)
-            _check_stays_in_its_table(node, positions, capacity, assumed, facts)
-        for value in {each for node in nodes for each in operands(node)} - facts.constants:
-            if value is not positions and value.producer() not in needed:
-                constants[value] = _assumed_elements(value, assumed, facts)
-    except UnprovenError:
-        return None
-    return SlotTables(nodes, constants)
-
-
-def _strides(
-    nodes: list[ir.Node], positions: ir.Value, tokens: Tokens, facts: Facts
-) -> dict[ir.Value, TokenStrides]:
-    """Return where the tokens lie in all that is computed from the positions."""
-    strides = {positions: TokenStrides(0 if tokens.batch == 1 else tokens.length, 1)}
-    for node in nodes:
+    needed = set(walk(producers(values), earlier))
+    nodes = [node for node in graph_of(values[0]) if node in needed]
+    strides, constants = dict(start), dict(given)
+    before = ancestors(start)
+    for node in (each for each in nodes if each not in before):
         for index, value in enumerate(node.inputs):
-            if value is None or value not in strides:
-                continue
-            for result in token_results(node):
-                strides[result] = tokens.after(node, index, strides[value], result, facts)
-    return strides
+            for result in token_results(node) if value and value in strides else ():
+                strides[result] = tokens.after(
+                    node, index, strides[operand(node, index)], result, facts
+                )
+        _check_ignores_lengths(node, strides, facts)
+        _check_stays_in_its_table(node, start, assumed[tokens.length], assumed, facts)
+    for value in {each for node in nodes for each in operands(node)} - facts.constants:
+        if value not in given and value.producer() not in needed:
+            constants[value] = _assumed_elements(value, assumed, facts)
+    return SlotTables(nodes, constants), strides
 
 
 def _check_has_a_row_for_each_token(
@@ -120,13 +131,17 @@ def _are_fixed(numbers: Iterable[object]) -> bool:
 
 
 def _check_stays_in_its_table(
-    node: ir.Node, positions: ir.Value, capacity: int, assumed: Mapping[Size, Size], facts: Facts
+    node: ir.Node,
+    positions: Container[ir.Value],
+    capacity: Size,
+    assumed: Mapping[Size, Size],
+    facts: Facts,
 ) -> None:
     for indices in inputs_with_role(node, "indices"):
         if indices in facts.constants:
             continue
         rows = sizes.assuming(facts.shape(operand(node))[facts.axis(node)], assumed)
-        is_direct = base_value(trace(indices, facts).view) is positions
+        is_direct = base_value(trace(indices, facts).view) in positions
         if not (is_direct and sizes.at_most(capacity, rows)):
             raise UnprovenError("its table may be shorter than the cache")
 
@@ -144,7 +159,7 @@ def _assumed_elements(value: ir.Value, assumed: Mapping[Size, Size], facts: Fact
 
 
 def emit_slot_tables(
-    builder: Builder, found: SlotTables, rotary: Rotary, facts: Facts
+    builder: Builder, found: SlotTables, values: Iterable[ir.Value], facts: Facts
 ) -> tuple[ir.Value, ...]:
     aliases = {
         value: builder.constant(content, facts.dtype(value) or INT64)
@@ -155,4 +170,4 @@ def emit_slot_tables(
     for value in (each for node in copies for each in node.outputs):
         value.shape = None
     builder.nodes += copies
-    return tuple(copier[base_value(each)] for each in rotary.tables)
+    return tuple(copier[each] for each in values)

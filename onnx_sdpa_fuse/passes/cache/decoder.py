@@ -8,29 +8,31 @@ layer, and back after the last.
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.attention.sources import result_values
+from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.facts.bias import Band, TokenMask
-from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import input_with_role, kind, operand, outputs_with_role, readers
-from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, emit_slot_tables
-from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length
+from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length, number, numbers
 from onnx_sdpa_fuse.passes.cache.positions import PastReaders
+from onnx_sdpa_fuse.passes.cache.problems import Problems, mark
+from onnx_sdpa_fuse.passes.cache.replay import Replay
+from onnx_sdpa_fuse.passes.cache.windows import first_visible, hiding_bias
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
 from onnx_sdpa_fuse.routes.plan import Plan
 from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted
-from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import Tokens
@@ -42,7 +44,7 @@ from onnx_sdpa_fuse.tokens.region import TokenRegion
 class Decoder:
     capacity: int
     plans: Sequence[Plan]
-    facts: Facts
+    analyses: Analyses  # With what a shared cache assumes.
     tokens: Tokens
     buffers: Mapping[ir.Value, ir.Value]  # Each past, and its present.
     past_readers: PastReaders
@@ -50,16 +52,23 @@ class Decoder:
     mask: TokenMask | None
     region: TokenRegion | None
     positions: ir.Value | None  # The input that holds them, if there is one.
-    # Whether each row's new tokens are counted. That lets a batch add several tokens to its past,
-    # and rules out the fastest kernels.
-    counts_by_row: bool
+    # How a batch adds several tokens to its past: the operator is told each row's number of them,
+    # or gets the past again. None if the batch, or the run, always has one.
+    chunks: Literal["counted", "replayed"] | None
     slot_tables: Mapping[Block, SlotTables]
 
     @property
-    def window(self) -> int | None:
-        """The shortest that a cache of this capacity can outgrow."""
-        windows = (plan.routes[0].form.window or self.capacity for plan in self.plans)
-        return min((each for each in windows if each < self.capacity), default=None)
+    def windows(self) -> list[int]:
+        """Those that a cache of this capacity can outgrow."""
+        windows = {plan.routes[0].form.window or self.capacity for plan in self.plans}
+        return sorted(each for each in windows if each < self.capacity)
+
+    @property
+    def runs_on_the_host(self) -> bool:
+        return runs_on_the_host(self.plans[0].block, self.plans[0].context.backend)
+
+    def has_bias_for(self, window: int) -> bool:
+        return self.runs_on_the_host and window in self.windows
 
     @property
     def takes_one_token(self) -> bool:
@@ -67,37 +76,88 @@ class Decoder:
         return self.plans[0].block.mask.band == Band() and self.tokens.length != 1
 
 
-def emit_decoder(decoder: Decoder, analyses: Analyses, edit: Edit) -> None:
-    _Emitter(decoder, analyses, edit).emit()
+def runs_on_the_host(block: Block, backend: Backend) -> bool:
+    """There, a bias costs little, and a node can fail on account of its data."""
+    is_left = bool(backend.objection(operators.GROUP_QUERY, block.dtype))
+    return is_left or not backend.device.guard_waits
+
+
+def emit_decoder(decoder: Decoder, edit: Edit) -> None:
+    _Emitter(decoder, edit).emit()
+
+
+def _swallows_nan(node: ir.Node) -> bool:
+    """A kernel may give a number for NaN where it compares, or rounds to integers."""
+    comparing = kind(node) in (
+        "Relu",
+        "Clip",
+        "Min",
+        "Max",
+        "ReduceMin",
+        "ReduceMax",
+        "TopK",
+        "Sign",
+    )
+    return comparing or "Quant" in node.op_type or "NBits" in node.op_type
 
 
 class _Emitter:
-    def __init__(self, decoder: Decoder, analyses: Analyses, edit: Edit) -> None:
-        self._decoder, self._analyses, self._edit = decoder, analyses, edit
-        self._facts, self._tokens = decoder.facts, decoder.tokens
-        self._builder = edit.builder(analyses.model.graph)
-        self._fill = self._read_fill()
+    def __init__(self, decoder: Decoder, edit: Edit) -> None:
+        self._decoder, self._analyses, self._edit = decoder, decoder.analyses, edit
+        self._facts, self._tokens = decoder.analyses.main_facts, decoder.tokens
+        self._builder = edit.builder(decoder.analyses.model.graph)
         self._tables: dict[tuple[View, ...], tuple[ir.Value, ...]] = {}
         self._order: Order | None = None
-        if self._fill.real_new is not None and self._tokens.length != 1:
-            real = self._builder.cast(self._fill.real_new, INT64)
+        self._replay: Replay | None = None
+        self._fill = fill = self._read_fill()
+        if fill.reading is not None and self._tokens.length != 1:
+            real = self._builder.cast(fill.reading.real, INT64)
             self._order = order.real_first(self._builder, real, self._tokens)
+        if decoder.chunks == "replayed":
+            self._replay = Replay(self._builder, fill, self._tokens, decoder.capacity)
+        self._wrong_rows = self._find_problems().wrong_rows(fails=decoder.runs_on_the_host)
 
     def _read_fill(self) -> Fill:
-        decoder, builder, positions = self._decoder, self._builder, self._decoder.positions
-        if decoder.mask is not None:
-            view = self._facts.view(positions).with_rank(2) if positions else None
-            reader = MaskReader(builder, decoder.mask, self._tokens, decoder.capacity)
-            if decoder.slot_tables and view is not None:
-                return reader.quick_fill(view, decoder.window)
-            return reader.fill(view, decoder.window)
-        if positions is None:
-            past = ir.val(PAST_LENGTH, INT64, [1])
-            self._analyses.model.graph.inputs.append(past)
-        else:
-            flat = builder.op("Reshape", builder.cast(positions, INT64), builder.shape((-1,)))
-            past = builder.slice(flat, 0, 0, 1)
-        return from_length(builder, past, self._tokens, decoder.capacity)
+        decoder, builder = self._decoder, self._builder
+        if decoder.mask is None:
+            return from_length(builder, self._given_length, self._tokens, decoder.capacity)
+        reader = MaskReader(builder, decoder.mask, self._tokens, decoder.capacity)
+        return reader.fill(decoder.positions and builder.cast(decoder.positions, FLOAT))
+
+    @functools.cached_property
+    def _given_length(self) -> ir.Value:
+        if (positions := self._decoder.positions) is not None:
+            return self._builder.slice(self._builder.cast(positions, INT64), 0, 0, 1)
+        past = ir.val(PAST_LENGTH, INT64, [1])
+        self._analyses.model.graph.inputs.append(past)
+        return past
+
+    def _find_problems(self) -> Problems:
+        decoder, builder, reading = self._decoder, self._builder, self._fill.reading
+        problems = Problems(builder, self._fill, self._tokens, decoder.capacity)
+        if decoder.mask is None or reading is None:
+            problems.check_length(self._given_length)
+            return problems
+        cache = decoder.plans[-1].block.cache
+        assert cache is not None
+        problems.check_against_the_cache(reading, base_value(cache.past[1]))
+        for window in () if decoder.runs_on_the_host else decoder.windows:
+            problems.check_window(reading, window)
+        if decoder.slot_tables:
+            problems.check_positions(reading, *self._positions)
+        if decoder.mask.tensor.dtype.is_floating_point():
+            for flag in filter(None, [order.holds_other_numbers(builder, decoder.mask)]):
+                problems.add_for_all_rows("the attention mask holds more than 0 and 1", flag)
+        return problems
+
+    @functools.cached_property
+    def _positions(self) -> tuple[ir.Value, ir.Value]:
+        """The positions as they are given, and as they fit into tables with a row for each slot."""
+        builder, positions = self._builder, self._decoder.positions
+        assert positions is not None
+        given = builder.cast(positions, FLOAT)
+        limits = map(builder.constant, (0, self._decoder.capacity - 1))
+        return given, builder.op("Clip", given, *limits)
 
     def emit(self) -> None:
         decoder = self._decoder
@@ -121,118 +181,113 @@ class _Emitter:
             self._edit.replace_input(node, index, builder.reshape(vector, (data.size,), data.shape))
 
     @functools.cached_property
-    def _is_batch_prompt(self) -> Size:
-        """1 if several rows each have several new tokens, and they are not counted; else 0."""
-        if self._decoder.counts_by_row or self._decoder.takes_one_token:
-            return 0
-        return sizes.derive("min", (self._tokens.batch - 1) * (self._tokens.length - 1), 1)
-
-    @functools.cached_property
-    def _is_first_prompt(self) -> Size:
-        """1 if the operator is told that there is no past, which spares it a launch; else 0.
-
-        A mask that is no wider than the new tokens shows that without a look at its numbers.
-        """
-        mask, length, tables = self._decoder.mask, self._tokens.length, self._decoder.slot_tables
-        rotating = (e.block for e in self._decoder.plans if e.routes[0].changes.folds_rotary)
-        # In a first prompt, the CPU's kernel reads only the first of the positions it is given.
-        if mask is None or not tables or any(block not in tables for block in rotating):
-            return self._is_batch_prompt
-        is_whole = sizes.derive("min", length - 1, length + 1 - mask.tensor.view.shape[1])
-        return sizes.derive("max", sizes.derive("min", is_whole, 1), self._is_batch_prompt)
-
-    @functools.cached_property
     def _counts(self) -> Counts:
-        builder, fill, capacity = self._builder, self._fill, self._decoder.capacity
-        length = builder.cast(builder.on_device(self._tokens.length), FLOAT)
-        if self._decoder.counts_by_row:
-            new = builder.op("Expand", length, builder.shape((self._tokens.batch,)))
-            if fill.real_new is not None:
-                new = builder.op("Reshape", builder.sum(fill.real_new, 1), builder.shape((-1,)))
-            return Counts(builder.op("Add", fill.real_past, new), new, capacity)
-        # Padding counts as keys: it stands after the real ones, and the next run overwrites it.
-        # The operator takes a batch's tokens only as a first prompt, whose total is its length.
-        total = capacity - self._is_first_prompt * (capacity - self._tokens.length)
-        past = fill.real_past
-        if self._is_batch_prompt != 0:
-            past = builder.op("Where", self._flag(self._is_batch_prompt), builder.constant(0), past)
-        return Counts(builder.op("Add", past, length), None, total)
+        builder, fill, decoder = self._builder, self._fill, self._decoder
 
-    def _flag(self, size: Size) -> ir.Value:
-        return self._builder.cast(self._builder.on_device(size), BOOL)
+        def by_row(value: ir.Value) -> ir.Value:
+            return builder.op("Reshape", value, builder.shape((-1,)))
+
+        if self._replay is not None:
+            return Counts(by_row(self._replay.keys), None, self._replay.total)
+        if decoder.chunks == "counted":
+            new = builder.op("Expand", fill.new, builder.shape((self._tokens.batch, 1)))
+            return Counts(by_row(builder.op("Add", fill.past, new)), by_row(new), decoder.capacity)
+        # Padding counts as keys: it stands after the real ones, and the next run overwrites it.
+        keys = builder.op("Add", fill.past, number(builder, self._tokens.length))
+        return Counts(by_row(keys), None, decoder.capacity)
 
     def _emit_block(self, plan: Plan) -> None:
         block, builder = plan.block, self._builder
         assert block.cache is not None
-        counts = self._counts._replace(tables=self._slot_tables(block))
+        counts = self._counts._replace(adapt=functools.partial(self._adapted, plan))
         served, region = block, self._decoder.region
-        if region is not None and self._order is not None and not counts.tables:
+        if region and self._order and block not in self._decoder.slot_tables:
             served = order.with_moved_positions(builder, block, region, self._order)
         output, present = RouteEmitter(builder, served, plan.routes[0]).emit(counts, plan.context)
         rows = builder.rows(output)
-        if counts.queries and self._fill.real_new and self._analyses.has_dynamic_scales:
+        if self._replay is not None:
+            rows = self._replay.results(rows, block.heads * block.value_size)
+        if counts.queries and self._fill.reading and self._analyses.has_dynamic_scales:
             # Its rows for padding are undefined, and would enter the next layer's scale.
-            is_real = self._is_among_the_first(counts.queries)
-            rows = builder.op("Where", is_real, rows, builder.constant(0, block.dtype))
-        if plan is self._decoder.plans[-1]:
-            rows = self._spoiled_by_problems(rows, block.dtype)
+            rows = self._blank_at_padding(rows, block.dtype)
         found = replacements(builder, block, Emitted(View.by_head(rows, output.shape), present))
         outputs = (self._decoder.buffers[base_value(each)] for each in block.cache.past)
         for old, new in (dict(zip(outputs, present, strict=True)) | found).items():
             self._edit.replace(old, new)
 
-    def _is_among_the_first(self, counts: ir.Value) -> ir.Value:
-        """Return [batch, length, 1]: true at as many tokens of each row as `counts` says."""
-        builder, length = self._builder, self._tokens.length
-        ends = builder.op("Reshape", builder.cast(counts, INT64), builder.shape((-1, 1, 1)))
-        return builder.op(
-            "Less", builder.reshape(builder.range(length), (length,), (length, 1)), ends
-        )
+    def _adapted(self, plan: Plan, given: dict[str, ir.Value]) -> dict[str, ir.Value]:
+        """Return the inputs of the operator, by role, as a shared cache needs them."""
+        block, builder, inputs = plan.block, self._builder, dict(given)
+        if block in self._decoder.slot_tables:
+            inputs |= self._angles_by_slot(block)
+        if self._replay is not None and "key" in inputs:
+            parts = map(inputs.pop, OPERANDS)
+            inputs["query"] = builder.op("Concat", *parts, axis=2)
+        if plan is self._decoder.plans[-1]:
+            role = "value" if "value" in inputs else "query"
+            inputs[role] = self._marked(inputs[role], block.dtype)
+        if self._replay is not None:
+            pasts = [inputs["past_key"], inputs["past_value"]]
+            inputs["query"] = self._replay.prompt(block, inputs["query"], pasts)
+            if block.rotary and "positions" in inputs:
+                inputs |= self._replay.angles(inputs, block.rotary.tables[0].shape[1], block.dtype)
+        return inputs | self._window_bias(plan)
 
-    def _slot_tables(self, block: Block) -> tuple[ir.Value, ...]:
-        found = self._decoder.slot_tables.get(block)
-        if found is None or block.rotary is None:
-            return ()
-        if block.rotary.tables not in self._tables:
-            tables = emit_slot_tables(self._builder, found, block.rotary, self._facts)
-            self._tables[block.rotary.tables] = tables
-        return self._tables[block.rotary.tables]
+    def _marked(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
+        marked = self._builder.op("Add", rows, mark(self._builder, self._wrong_rows, dtype))
+        writes_padding = self._fill.reading and self._decoder.chunks is None
+        return self._blank_at_padding(marked, dtype) if writes_padding else marked
 
-    @functools.cached_property
-    def _is_wrong(self) -> ir.Value | None:
-        """A boolean that is true for inputs that cannot be served; None if there are none."""
-        builder, fill = self._builder, self._fill
-        problems = list(fill.problems)
-        if self._is_batch_prompt != 0:
-            has_past = builder.cast(builder.sum(fill.real_past), BOOL)
-            problems.append(builder.op("And", has_past, self._flag(self._is_batch_prompt)))
-        if not problems:
-            return None
-        return functools.reduce(functools.partial(builder.op, "Or"), problems)
+    def _blank_at_padding(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """`rows` are [batch, length, width], with the real tokens first."""
+        builder = self._builder
+        is_real = builder.op("Less", numbers(builder, 0, self._tokens.length), self._fill.new)
+        is_real = builder.op("Reshape", is_real, builder.shape((0, 0, 1)))
+        return builder.op("Where", is_real, rows, builder.constant(0, dtype))
 
-    def _spoiled_by_problems(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
-        if self._is_wrong is None:
-            return rows
-        return order.spoiled_if(self._builder, self._is_wrong, rows, dtype)
+    def _angles_by_slot(self, block: Block) -> dict[str, ir.Value]:
+        builder, rotary = self._builder, block.rotary
+        assert rotary is not None
+        if rotary.tables not in self._tables:
+            found = self._decoder.slot_tables[block]
+            self._tables[rotary.tables] = emit_slot_tables(
+                builder, found, map(base_value, rotary.tables), self._facts
+            )
+        positions = builder.cast(self._positions[1], INT64)
+        if self._order is not None:
+            flat = builder.op("Reshape", positions, builder.shape((-1,)))
+            moved = builder.op("Gather", flat, self._order.forth)
+            positions = builder.op("Reshape", moved, builder.shape((-1, self._tokens.length)))
+        cos, sin = self._tables[rotary.tables]
+        return {"cos": cos, "sin": sin, "positions": positions}
+
+    def _window_bias(self, plan: Plan) -> dict[str, ir.Value]:
+        builder, reading, window = self._builder, self._fill.reading, plan.routes[0].form.window
+        if not (reading and window and self._decoder.has_bias_for(window)):
+            return {}
+        first = first_visible(builder, reading, self._fill.columns, window)
+        bias = hiding_bias(builder, first, reading, self._tokens, self._order, plan.block.dtype)
+        return {"attention_bias": bias, "size": builder.cast(builder.scalar(reading.width), INT32)}
 
     def _spoil_other_outputs(self) -> None:
         """Mark those that no NaN reaches: an ArgMax turns it into a token that looks right."""
         builder, region = self._builder, self._decoder.region
-        if self._is_wrong is None:
-            return
 
         def results(value: ir.Value) -> list[ir.Value]:
             return [each for node in readers(value) for each in node.outputs]
 
         def float_results(value: ir.Value) -> list[ir.Value]:
-            types = {each: self._facts.dtype(each) or FLOAT for each in results(value)}
+            passing = (node for node in readers(value) if not _swallows_nan(node))
+            types = {e: self._facts.dtype(e) or FLOAT for node in passing for e in node.outputs}
             return [each for each, dtype in types.items() if dtype.is_floating_point()]
 
-        last = result_values([self._decoder.plans[-1].block])
-        unmarked = set(walk(last, results)) - set(walk(last, float_results))
+        blocks = [plan.block for plan in self._decoder.plans]
+        unmarked = set(walk(result_values(blocks), results))
+        unmarked -= set(walk(result_values(blocks[-1:]), float_results))
+        unmarked -= set(self._decoder.buffers.values())
         for value in self._analyses.model.graph.outputs:
             if value in unmarked and not (region and value in region.exits):
-                is_wrong = builder.op("Reshape", self._is_wrong, builder.shape(()))
+                is_wrong = builder.cast(builder.sum(builder.cast(self._wrong_rows, FLOAT)), BOOL)
                 dtype = self._facts.dtype(value) or FLOAT
                 spoiled = order.spoiled_if(builder, is_wrong, value, dtype)
                 self._edit.insert_after(value, spoiled, [])
@@ -240,15 +295,17 @@ class _Emitter:
     def _without_padding(self, original: ir.Value, rows: ir.Value) -> ir.Value:
         """The operator may leave its rows for padding undefined, so they become zeros.
 
-        On inputs that cannot be served, a real token may have been taken for padding.
+        In a row that cannot be served, a real token may have been taken for padding.
         """
         builder, dtype = self._builder, self._facts.dtype(original) or FLOAT
-        assert self._fill.real_new is not None
-        is_real = builder.cast(self._fill.real_new, BOOL)
-        is_real = builder.op("Reshape", is_real, builder.shape((-1, 1)))
+        assert self._fill.reading is not None
+        by_token = builder.shape((-1, 1))
         if dtype.is_floating_point():
+            is_real = builder.op("Reshape", builder.cast(self._fill.reading.real, BOOL), by_token)
             rows = builder.op("Where", is_real, rows, builder.constant(0, dtype))
-        return self._spoiled_by_problems(rows, dtype)
+        shape = builder.shape((self._tokens.batch, self._tokens.length))
+        is_wrong = builder.op("Reshape", builder.op("Expand", self._wrong_rows, shape), by_token)
+        return order.spoiled_if(builder, is_wrong, rows, dtype)
 
     def _declare_sizes(self) -> None:
         decoder, graph = self._decoder, self._analyses.model.graph

@@ -1,7 +1,10 @@
 """How full a shared cache is in each run, computed on the device.
 
-A decoder tells that through its attention mask. One without a mask tells it through its
-positions, or through an input that this pass adds.
+A decoder tells that through its attention mask. One without a mask tells it through
+`cache_position`, or through an input that this pass adds. Counts are exact in float32.
+
+A step costs what it launches. So work that only some runs need has an axis that is empty in all
+the others.
 """
 
 from typing import NamedTuple
@@ -13,180 +16,164 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
-from onnx_sdpa_fuse.symbolic.views import View
-from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import Tokens
+
+
+class Reading(NamedTuple):
+    """Where a mask puts the new tokens."""
+
+    width: Size
+    counted: ir.Value  # [batch, width]: how many real tokens stand before each column.
+    real: ir.Value  # [batch, length]: 1 at the new tokens that are real.
+    slots: ir.Value  # [batch, length]: where each of those goes in the buffers.
+    last: ir.Value  # How many columns there are up to the last real token of any row.
+    choice: ir.Value | None  # 0 if no positions confirm the reading.
 
 
 class Fill(NamedTuple):
     columns: ir.Value  # [length]: how many tokens, padding included, stand before each new one.
-    real_past: ir.Value  # [batch]: how many slots each row has filled before the run.
-    real_new: ir.Value | None  # [batch, length]: 1 at the new tokens that are real. None: all are.
-    # Booleans of one element. Each is true if the inputs are of a kind that cannot be served.
-    problems: list[ir.Value]
+    past: ir.Value  # [batch, 1]: how many slots each row has filled before the run.
+    new: ir.Value  # [batch, 1] or [1]: how many it fills in the run.
+    reading: Reading | None = None
+
+
+def indicator(size: Size) -> Size:
+    """Return 1 if `size` is positive, and else 0."""
+    return sizes.derive("min", sizes.derive("max", size, 0), 1)
+
+
+def number(builder: Builder, size: Size) -> ir.Value:
+    """`size` as a float32 vector of one element, which the device writes in one launch."""
+    if isinstance(size, int):
+        return builder.constant([size])
+    return numbers(builder, size, size + 1)
+
+
+def numbers(builder: Builder, start: Size, stop: Size, step: int = 1) -> ir.Value:
+    ends = (builder.cast(builder.scalar(each), FLOAT) for each in (start, stop))
+    return builder.op("Range", *ends, builder.constant(step))
 
 
 def from_length(builder: Builder, past: ir.Value, tokens: Tokens, capacity: int) -> Fill:
     """`past` is a vector of one integer. Counts that would leave the buffer are kept within it."""
-    room = builder.on_device(capacity - tokens.length)
     columns = builder.op("Add", builder.range(tokens.length), past)
-    within = builder.op("Min", builder.op("Max", past, builder.constant(0, INT64)), room)
-    is_outside = builder.op("Not", builder.op("Equal", within, past))
-    by_row = builder.op("Expand", builder.cast(within, FLOAT), builder.shape((tokens.batch,)))
-    return Fill(columns, by_row, None, [is_outside])
+    within = builder.op("Relu", builder.cast(past, FLOAT))
+    within = builder.op("Min", within, number(builder, capacity - tokens.length))
+    by_row = builder.op("Expand", within, builder.shape((tokens.batch, 1)))
+    return Fill(columns, by_row, number(builder, tokens.length))
 
 
 class MaskReader:
-    """Reads an attention mask of [batch, width]. Its counts are exact in float32.
+    """The new tokens end with the mask or, if it is filled up with zeros, with its last real one.
 
-    The mask either ends with the new tokens, or is filled up with zeros after them.
+    A mask is filled up if it is as wide as the cache, unless positions show otherwise.
     """
 
     def __init__(self, builder: Builder, mask: TokenMask, tokens: Tokens, capacity: int) -> None:
-        self._builder, self._mask, self._tokens, self._capacity = builder, mask, tokens, capacity
+        self._builder, self._tokens, self._capacity = builder, tokens, capacity
         _, self._width = mask.tensor.view.shape
+        self._is_narrow = indicator(capacity - self._width)
         is_real = builder.converted(mask.tensor.view, mask.tensor.dtype, BOOL)
         self._real = builder.cast(is_real if mask.visible else builder.op("Not", is_real), FLOAT)
+        self._counted = builder.op("CumSum", self._real, builder.scalar(1), exclusive=1)
         self._steps = builder.op("Range", *map(builder.scalar, (-tokens.length, 0, 1)))
+        self._numbered = builder.op("Mul", self._real, self._column_numbers())
+        self._last = builder.op("ReduceMax", self._numbered, keepdims=0)
 
-    def fill(self, positions: View | None, window: int | None) -> Fill:
-        builder = self._builder
-        numbers = builder.op("Range", *map(builder.scalar, (1, self._width + 1, 1)))
-        numbered = builder.op("Mul", self._real, builder.cast(numbers, FLOAT))
-        lasts = builder.reduce("ReduceMax", numbered, 1)  # Where each row's real tokens end.
-        ends = self._likely_ends(lasts)
-        end = ends[0] if positions is None else self._agreeing_end(ends, lasts, positions)
+    def fill(self, positions: ir.Value | None) -> Fill:
+        """`positions` are float32, of [batch or 1, length]."""
+        builder, length = self._builder, self._tokens.length
+        earliest = length + self._is_narrow * (self._width - length)
+        end, choice = builder.op("Max", self._last, number(builder, earliest)), None
+        if positions is not None:
+            end, choice = self._confirmed_end(end, positions)
         columns = builder.op("Add", self._steps, builder.cast(end, INT64))
-        new = builder.op("Gather", self._real, columns, axis=1)
-        before = builder.op("Sub", builder.sum(self._real, 1), builder.sum(new, 1))
-        return Fill(columns, self._flat(before), new, self._problems(end, window))
+        real, slots = self._at(columns)
+        reading = Reading(self._width, self._counted, real, slots, self._last, choice)
+        return Fill(columns, builder.slice(slots, 1, 0, 1), builder.sum(real, 1), reading)
 
-    def quick_fill(self, positions: View, window: int | None) -> Fill:
-        """The same in half the launches, for positions that count each row's real tokens.
+    def _at(self, columns: ir.Value) -> tuple[ir.Value, ...]:
+        sources = self._real, self._counted
+        return tuple(self._builder.op("Gather", each, columns, axis=1) for each in sources)
 
-        The new tokens are taken to end with the mask's last real one. Where that is wrong, either
-        the positions disagree, or a run of several tokens onto a past seems to hold padding.
-        """
-        builder, length, one = self._builder, self._tokens.length, self._builder.scalar(1)
-        numbers = builder.op("Range", one, builder.op("Add", self._width_or_failure(), one), one)
-        numbered = builder.op("Mul", self._real, builder.cast(numbers, FLOAT))
-        last = builder.cast(builder.op("ReduceMax", numbered, keepdims=0), INT64)
-        end = builder.op("Max", last, builder.on_device(length))
-        columns = builder.op("Add", self._steps, end)
-        counted = builder.op("CumSum", self._real, one, exclusive=1)
-        new, expected = (builder.op("Gather", v, columns, axis=1) for v in (self._real, counted))
-        before = builder.slice(expected, 1, 0, 1)
-        errors = builder.op("Sub", expected, builder.cast(builder.view(positions), FLOAT))
-        is_chunk = self._number(sizes.derive("min", length - 1, 1))
-        # At a real token, its position counts. At padding, the past of a run of several tokens.
-        wrong = builder.op(
-            "Where", builder.cast(new, BOOL), errors, builder.op("Mul", before, is_chunk)
-        )
-        is_wrong = builder.cast(builder.sum(builder.op("Abs", wrong)), BOOL)
-        problems = [is_wrong, *self._problems(builder.cast(end, FLOAT), window)]
-        return Fill(columns, self._flat(before), new, problems)
-
-    def _problems(self, end: ir.Value, window: int | None) -> list[ir.Value]:
-        problems = [self._has_holes_in_reach(end, window)] if window else []
-        if self._mask.tensor.dtype.is_floating_point():
-            problems += filter(None, [order.holds_other_numbers(self._builder, self._mask)])
-        return problems
-
-    def _flat(self, value: ir.Value) -> ir.Value:
-        return self._builder.op("Reshape", value, self._builder.shape((-1,)))
-
-    def _number(self, size: Size) -> ir.Value:
-        return self._builder.cast(self._builder.on_device(size), FLOAT)
-
-    def _width_or_failure(self) -> ir.Value:
-        """Return the width, through a node that fails on the host if it exceeds the capacity."""
-        builder = self._builder
+    def _column_numbers(self) -> ir.Value:
+        """Return 1 to the width, through a node that fails on the host if the mask does not fit."""
+        builder, length = self._builder, self._tokens.length
         excess = sizes.derive("max", self._width - self._capacity, 0)
         problem = "the attention mask is wider than the shared cache"
         if self._tokens.batch == 1:
             # The operator would take a prompt of the whole capacity to have no holes.
-            excess += sizes.derive("max", self._tokens.length + 1 - self._capacity, 0)
+            excess += sizes.derive("max", length + 1 - self._capacity, 0)
             problem += ", or the prompt fills it"
-        width = builder.op("Gather", builder.shape((self._width,)), builder.scalar(excess))
-        name_failure(width, problem)
-        return width
+        lack = builder.scalar(sizes.derive("max", length - self._width, 0))
+        stop = builder.scalar(self._width + 1)
+        for amount, message in (
+            (builder.scalar(excess), problem),
+            (lack, "the attention mask is narrower than the new tokens"),
+        ):
+            stop = builder.op("Add", stop, builder.zero_or_failure(amount, message))
+        one = builder.constant(1)
+        return builder.op("Range", one, builder.cast(stop, FLOAT), one)
 
-    def _checked_width(self) -> ir.Value:
-        builder, width, one = self._builder, self._width_or_failure(), self._builder.scalar(1)
-        return builder.cast(builder.op("Range", width, builder.op("Add", width, one), one), FLOAT)
+    def _confirmed_end(self, default: ir.Value, positions: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Return the first likely end that fits the positions, or else `default`; and its index."""
+        builder, length = self._builder, self._tokens.length
+        is_open = indicator(self._width - length)
+        is_chunk = indicator(length - 1)
+        count = is_open * sizes.derive("max", self._is_narrow, is_chunk)
+        by_width = numbers(builder, self._width, self._width + is_open * is_chunk)
+        by_last = builder.op("Max", self._last, numbers(builder, length, length + count))
+        in_padding = self._ends_in_padding(positions, is_open * is_chunk * (1 - self._is_narrow))
+        ends = builder.op("Concat", by_width, by_last, in_padding, axis=0)
+        misfits = builder.op(
+            "Concat", builder.constant([0.5]), self._misfits(ends, positions, count), axis=0
+        )
+        choice = builder.op("ArgMin", misfits)
+        return builder.op("Gather", builder.op("Concat", default, ends, axis=0), choice), choice
 
-    def _likely_ends(self, lasts: ir.Value) -> list[ir.Value]:
-        """Return where the new tokens end if nothing else is known, and if the mask is filled up.
+    def _misfits(self, ends: ir.Value, positions: ir.Value, count: Size) -> ir.Value:
+        """Return 0 for each end at which the positions count the real tokens, or the columns.
 
-        A mask narrower than the cache ends with the new tokens, unless none of those is real.
+        `count` is 0 if there are no `ends`, and else 1.
         """
         builder, length = self._builder, self._tokens.length
-        last = builder.op("ReduceMax", lasts, keepdims=0)
-        if_filled = builder.op("Max", last, self._number(length))
-        is_narrow = sizes.derive("min", sizes.derive("max", self._capacity - self._width, 0), 1)
-        reaches_the_end = builder.op(
-            "Greater", last, self._number(self._width - is_narrow * length)
+        by_end = builder.op("Reshape", builder.cast(ends, INT64), builder.shape((-1, 1)))
+        columns = builder.op("Add", by_end, self._steps)
+        real, slots = self._at(columns)  # These are [batch, end, length].
+        given = builder.op("Reshape", positions, builder.shape((0, 1, -1)))
+
+        def worst(value: ir.Value) -> ir.Value:
+            largest = builder.reduce("ReduceMax", builder.reduce("ReduceMax", value, 2), 0)
+            return builder.op("Reshape", largest, builder.shape((-1,)))
+
+        errors = (
+            worst(builder.op("Mul", real, builder.op("Abs", builder.op("Sub", each, given))))
+            for each in (slots, builder.cast(columns, FLOAT))
         )
-        return [builder.op("Where", reaches_the_end, self._checked_width(), if_filled), if_filled]
+        is_empty = builder.op("Sub", builder.constant(1), worst(real))
+        # Between two that fit, a past of nothing but padding is the less likely.
+        past = builder.op("Sub", ends, numbers(builder, length, length + count))
+        has_real_past = builder.op("Min", worst(builder.slice(slots, 2, 0, 1)), builder.constant(1))
+        is_odd = builder.op("Min", past, builder.op("Sub", builder.constant(1), has_real_past))
+        doubt = builder.op("Add", is_empty, builder.op("Mul", is_odd, builder.constant(0.25)))
+        return builder.op("Add", builder.op("Min", *errors), doubt)
 
-    def _agreeing_end(self, ends: list[ir.Value], lasts: ir.Value, positions: View) -> ir.Value:
-        """Return the first end at which the positions count the real tokens, or else the first.
-
-        Besides `ends`, the new tokens may end in padding, after the last real token.
-        """
-        builder = self._builder
-        counted = builder.op("CumSum", self._real, builder.scalar(1), exclusive=1)
-        given = builder.cast(builder.view(positions), FLOAT)
-        candidates = builder.op("Concat", *ends, self._end_in_padding(lasts, given), axis=0)
-        by_candidate = builder.op(
-            "Reshape", builder.cast(candidates, INT64), builder.shape((-1, 1))
-        )
-        columns = builder.op("Add", by_candidate, self._steps)
-        # These are [batch, candidate, length].
-        real, expected = (builder.op("Gather", v, columns, axis=1) for v in (self._real, counted))
-        given = builder.op("Reshape", given, builder.shape((0, 1, -1)))
-        errors = builder.op("Mul", real, builder.op("Abs", builder.op("Sub", expected, given)))
-        worst = builder.reduce("ReduceMax", builder.reduce("ReduceMax", errors, 2), 0)
-        is_wrong = self._flat(builder.op("Min", worst, builder.constant(1)))
-        is_wrong = builder.op("Max", is_wrong, self._follows_only_padding(candidates, expected))
-        return builder.op("Gather", candidates, builder.op("ArgMin", is_wrong))
-
-    def _follows_only_padding(self, ends: ir.Value, counted: ir.Value) -> ir.Value:
-        """Return 1 for each end that leaves a past without a real token, and else 0 or less."""
-        builder = self._builder
-        past = builder.op("Sub", ends, self._number(self._tokens.length))
-        real_past = self._flat(builder.reduce("ReduceMax", builder.slice(counted, 2, 0, 1), 0))
-        return builder.op("Min", past, builder.op("Sub", builder.constant(1), real_past))
-
-    def _end_in_padding(self, lasts: ir.Value, positions: ir.Value) -> ir.Value:
-        """Return the end, if each row's last real token is the first new one with its position."""
+    def _ends_in_padding(self, positions: ir.Value, count: Size) -> ir.Value:
+        """Return `count` times the two ends after the last real token that positions suggest."""
         builder, length = self._builder, self._tokens.length
-        newest = builder.op("Sub", builder.sum(self._real, 1), builder.constant(1))
-        is_newest = builder.cast(builder.op("Equal", positions, newest), FLOAT)
-        following = builder.op("Range", *map(builder.scalar, (length - 1, -1, -1)))
-        padding = builder.op("Mul", is_newest, builder.cast(following, FLOAT))
-        # A run that starts the sequence ends at its own length, whatever its positions are.
-        firsts = builder.slice(positions, 1, 0, 1)
-        has_past = builder.op(
-            "Min", builder.op("ReduceMax", firsts, keepdims=0), builder.constant(1)
+        some = builder.op("Reshape", numbers(builder, 0, count), builder.shape((-1, 1, 1)))
+        given, real, numbered = (
+            builder.op("Add", some, each) for each in (positions, self._real, self._numbered)
         )
-        padding = builder.op("Mul", builder.reduce("ReduceMax", padding, 1), has_past)
-        end = builder.op("ReduceMax", builder.op("Add", lasts, padding), keepdims=0)
-        return builder.op(
-            "Min", builder.op("Max", end, self._number(length)), self._checked_width()
-        )
-
-    def _has_holes_in_reach(self, end: ir.Value, window: int) -> ir.Value:
-        """The original's window counts padding between real tokens, and the buffer's does not."""
-        builder, one = self._builder, self._builder.scalar(1)
-        before, after = (builder.op("CumSum", self._real, one, reverse=each) for each in (0, 1))
-        is_padding = builder.op("Sub", builder.constant(1), self._real)
-        holes = builder.op("ReduceMax", builder.op("Min", before, after, is_padding), keepdims=0)
-        is_long = builder.op("Greater", end, builder.constant(window))
-        return builder.op("And", is_long, builder.cast(holes, BOOL))
-
-
-def name_failure(value: ir.Value, message: str) -> None:
-    """onnxruntime's error names the node that failed, so the name can say why."""
-    if (node := value.producer()) and message not in str(node.name):
-        node.name = f"{node.name}: {message}"
+        # If they count real tokens, each row's last one is the first with its position.
+        newest = builder.op("Sub", builder.sum(real, 2), builder.constant(1))
+        is_newest = builder.cast(builder.op("Equal", given, newest), FLOAT)
+        following = numbers(builder, length - 1, length - 1 - count * length, -1)
+        following = builder.op("Reshape", following, builder.shape((-1, 1, length)))
+        padding = builder.reduce("ReduceMax", builder.op("Mul", is_newest, following), 2)
+        by_count = builder.op("Add", builder.reduce("ReduceMax", numbered, 2), padding)
+        by_column = builder.op("Add", builder.reduce("ReduceMax", given, 2), builder.constant(1))
+        ends = [builder.reduce("ReduceMax", each, 1) for each in (by_count, by_column)]
+        limits = (numbers(builder, each, each + count) for each in (length, self._width))
+        joined = builder.op("Reshape", builder.op("Concat", *ends, axis=0), builder.shape((-1,)))
+        return builder.op("Min", builder.op("Max", joined, next(limits)), next(limits))

@@ -31,7 +31,7 @@ from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.indices import mentions
-from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Size
+from onnx_sdpa_fuse.symbolic.sizes import Derived, Polynomial, Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.region import Use
@@ -45,6 +45,8 @@ class PastReaders:
     """The values that must be computed in another way."""
 
     positions: dict[ir.Value, Position] = field(default_factory=dict)
+    # Those of them that hold each new token's column, plus a fixed number.
+    by_column: list[ir.Value] = field(default_factory=list)
     # Sizes that do not depend on the past, but are read off it or off the mask.
     sizes: list[Use] = field(default_factory=list)
 
@@ -143,19 +145,46 @@ class _Finder:
         if self._is_stale(node.outputs[0]):
             raise UnprovenError(f"{label(node)} depends on the length of the past")
         if kind(node) == "Gather" and self._is_a_prefix(operand(node), self._facts.axis(node)):
-            self._check_counts_from_the_start(node)
+            if not self._counts_from_the_start(operand(node, 1)):
+                found.positions[node.outputs[0]] = self._gathered(node)
             return [operand(node, 1)]  # Longer than before, it holds the same rows.
         if kind(node) == "Add" and (others := self._summands_beside_the_past(node)):
             found.positions[node.outputs[0]] = self._added(node, *others)
             return others
-        found.positions[node.outputs[0]] = self._sliced(node) or self._counted(node)
+        found.positions[node.outputs[0]] = self._sliced(node) or self._counted(node, found)
         return []
 
-    def _check_counts_from_the_start(self, gather: ir.Node) -> None:
-        facts, indices = self._facts, operand(gather, 1)
-        is_given = indices in facts.constants or facts.is_size(indices)
-        if is_given and not all(sizes.at_most(0, each) for each in facts.sizes(indices)):
-            raise UnprovenError(f"{label(gather)} counts back from the length of the past")
+    def _counts_from_the_start(self, indices: ir.Value) -> bool:
+        facts = self._facts
+        if indices in facts.constants or facts.is_size(indices):
+            return all(sizes.at_most(0, each) for each in facts.sizes(indices))
+        node = produced_by(base_value(trace(indices, facts).view), "Range")
+        return node is not None and all(
+            facts.is_size(each) and sizes.at_most(0, facts.size(each)) for each in operands(node)
+        )
+
+    def _gathered(self, node: ir.Node) -> Position:
+        """A negative index counts back from the length that the table has in the original."""
+        (table, indices), axis = operands(node), self._facts.axis(node)
+        if self._is_stale(indices):
+            raise UnprovenError(f"{label(node)} counts back from the length of the past")
+        length, dtype = self._facts.shape(table)[axis], self._facts.dtype(indices) or INT64
+        atom = sizes.as_atom(length)
+        is_cut = isinstance(atom, Derived) and atom.operation == "min"
+        limits = atom.arguments if isinstance(atom, Derived) and is_cut else (length,)
+        offsets = [self._offset(each) for each in limits if sizes.symbols(each) & self._stale]
+        fixed = [each for each in limits if not sizes.symbols(each) & self._stale]
+
+        def position(builder: Builder, columns: ir.Value) -> ir.Value:
+            first = builder.op("Gather", columns, builder.scalar(0))
+            ends = [_shifted(builder, first, each) for each in offsets]
+            end = builder.op("Min", *ends, *map(builder.on_device, fixed))
+            end = builder.cast(builder.op("Reshape", end, builder.shape(())), dtype)
+            is_negative = builder.op("Less", indices, builder.constant(0, dtype))
+            absolute = builder.op("Where", is_negative, builder.op("Add", indices, end), indices)
+            return builder.op("Gather", table, absolute, axis=axis)
+
+        return position
 
     def _is_read_off_the_past(self, size: ir.Value) -> bool:
         shapes = (operand(node) for node in self._size_nodes(size) if kind(node) == "Shape")
@@ -217,7 +246,7 @@ class _Finder:
             "Gather", operand(node), _shifted(builder, columns, offset), axis=axis
         )
 
-    def _counted(self, node: ir.Node) -> Position:
+    def _counted(self, node: ir.Node, found: PastReaders) -> Position:
         """The new tokens' positions, counted on from the past."""
         value, length = node.outputs[0], self._tokens.length
         shape, dtype = self._facts.shape(value), self._facts.dtype(value)
@@ -235,6 +264,7 @@ class _Finder:
         offset = self._offset(leaf - sum(index))
         if any(mentions((offset,), at) for at in index):
             raise UnprovenError(f"{label(node)} does not count the new tokens one by one")
+        found.by_column += [value] if isinstance(offset, int) else []
         return lambda builder, columns: builder.converted(
             View.of(_shifted(builder, columns, offset), (length,)).reshape(shape), INT64, dtype
         )

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block, NotAttention
+from onnx_sdpa_fuse.attention.sources import term_tensors
 from onnx_sdpa_fuse.backends.kernels import STEP_KERNEL_GROUPS, STEP_KERNEL_HEADS
 from onnx_sdpa_fuse.backends.releases import SHARED_CACHE
 from onnx_sdpa_fuse.errors import ConversionError
@@ -30,9 +32,10 @@ from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.buffers import CACHE_POSITION, PAST_LENGTH, find_first_step_buffers
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
-from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder
+from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder, runs_on_the_host
 from onnx_sdpa_fuse.passes.cache.first_step import check_has_no_position_bias, start_buffers
-from onnx_sdpa_fuse.passes.cache.positions import find_past_readers
+from onnx_sdpa_fuse.passes.cache.positions import PastReaders, find_past_readers
+from onnx_sdpa_fuse.passes.cache.states import check_has_no_state
 from onnx_sdpa_fuse.report.data import Assumption, Detail, Finding, NoEffect, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
@@ -104,24 +107,30 @@ def _proposal(analyses: Analyses) -> Proposal:
     if not cached and _can_share_as_it_is(analyses):
         note = "Its GroupQueryAttention nodes take a shared cache as they are, of any capacity."
         return Proposal([note])
+    decoder, assumed = decoder_of(analyses)
+    return Proposal(
+        [*_findings(decoder), *assumed],
+        functools.partial(emit_decoder, decoder),
+        features=frozenset({SHARED_CACHE}),
+    )
+
+
+def decoder_of(analyses: Analyses) -> tuple[Decoder, list[Assumption]]:
     assumed: list[Assumption] = []
     if equal := _lengths_of_pasts(analyses):
         analyses = analyses.assuming(equal)
         assumed.append(Assumption("All pasts have one length, as each run appends to them all."))
     _check_all_attention_is_open(analyses)
     if not (cached := [block for block in analyses.blocks if block.cache]):
-        raise Refusal(model.graph[-1], "No attention appends its keys and values to a past.")
+        raise Refusal(
+            analyses.model.graph[-1], "No attention appends its keys and values to a past."
+        )
     if equal := _sizes_of_the_mask(analyses, cached[0]):
         analyses = analyses.assuming(equal)
         assumed.append(
             Assumption("The mask has a row for each sequence, and a column for each token.")
         )
-    decoder = _decoder(analyses)
-    return Proposal(
-        [*_findings(decoder), *assumed],
-        functools.partial(emit_decoder, decoder, analyses),
-        features=frozenset({SHARED_CACHE}),
-    )
+    return _decoder(analyses), assumed
 
 
 def _can_share_as_it_is(analyses: Analyses) -> bool:
@@ -199,42 +208,45 @@ def _decoder(analyses: Analyses) -> Decoder:
         raise Refusal(first.node, "Its blocks share their caches.")
     mask = _mask(first, analyses)
     positions = _positions(analyses, cached, has_mask=mask is not None)
-    counts_by_row = tokens.batch != 1 and tokens.length != 1 and not analyses.options.fast
-    counts_by_row = counts_by_row and first.mask.band != Band()
+    chunks: Literal["counted", "replayed"] | None = None
+    if all(map(analyses.replays, cached)):
+        chunks = "replayed"
+    elif first.takes_chunks or (mask and _has_a_window_on_the_host(forms, first, analyses)):
+        chunks = "counted"
+    plans = [_plan(block, form, analyses) for block, form in zip(cached, forms, strict=True)]
     tables = {}
-    if analyses.options.fast and mask and positions:
-        tables = _slot_tables(cached, positions, facts, capacity)
-    plans = [
-        # In a first prompt, the CPU's kernel rotates every row by the positions of the first.
-        _plan(
-            block,
-            form,
-            analyses,
-            may_rotate=counts_by_row or tokens.batch == 1 or tokens.length == 1 or block in tables,
-        )
-        for block, form in zip(cached, forms, strict=True)
-    ]
-    region = _region(cached, analyses) if mask else None
+    if (
+        analyses.options.fast
+        and mask
+        and positions
+        and not runs_on_the_host(first, analyses.backend)
+    ):
+        rotating = [plan.block for plan in plans if plan.routes[0].changes.folds_rotary]
+        tables = _slot_tables(rotating, positions, facts, capacity)
     readers = find_past_readers(
         cached, facts, buffers, base_value(mask.tensor.view) if mask else None
     )
+    region = _region(cached, analyses, readers) if mask else None
+    if mask:
+        check_has_no_state(cached, analyses)
     return Decoder(
         capacity=capacity,
         plans=plans,
-        facts=facts,
+        analyses=analyses,
         tokens=tokens,
         buffers=buffers,
         past_readers=readers,
         mask=mask,
         region=region,
         positions=positions,
-        counts_by_row=counts_by_row,
-        slot_tables={
-            p.block: tables[p.block]
-            for p in plans
-            if p.block in tables and p.routes[0].changes.folds_rotary
-        },
+        chunks=chunks,
+        slot_tables=tables,
     )
+
+
+def _has_a_window_on_the_host(forms: list[MaskForm], first: Block, analyses: Analyses) -> bool:
+    """Its bias needs a count of the new tokens, or a first prompt would be told by its width."""
+    return any(form.window for form in forms) and runs_on_the_host(first, analyses.backend)
 
 
 def _form(block: Block, first: Block) -> MaskForm:
@@ -255,11 +267,9 @@ def _form(block: Block, first: Block) -> MaskForm:
     return MaskForm(offset=offset, window=mask.band.window, takes_feeders=True)
 
 
-def _plan(block: Block, form: MaskForm, analyses: Analyses, *, may_rotate: bool) -> Plan:
+def _plan(block: Block, form: MaskForm, analyses: Analyses) -> Plan:
     if any(isinstance(each.factor, Tensor) for each in block.query_scales):
         raise Refusal(block.node, "A factor on its query differs by token.")
-    if block.rotary and not may_rotate:
-        form = dataclasses.replace(form, takes_feeders=False)
     is_steady = _takes_cudnn(block, analyses.options)
     return dispatch_to(operators.GROUP_QUERY, block, form, analyses, is_steady=is_steady)
 
@@ -291,15 +301,24 @@ def _mask(block: Block, analyses: Analyses) -> TokenMask | None:
 
 
 def _positions(analyses: Analyses, blocks: Sequence[Block], *, has_mask: bool) -> ir.Value | None:
-    """Return `cache_position` if there is no mask, and else the one input that gives the angles."""
+    """Return `cache_position` if there is no mask, and else the input that may hold positions.
+
+    That one only confirms where the mask ends, and only in runs in which it counts the tokens.
+    """
     if not has_mask:
         return _cache_position(analyses)
     facts, first = analyses.main_facts, blocks[0]
-    tables = [base_value(each) for block in blocks if block.rotary for each in block.rotary.tables]
-    inputs = [each for each in walk(tables, element_sources) if each.is_graph_input()]
     shapes = (first.batch, first.queries), (1, first.queries)
-    is_one = len(inputs) == 1 and facts.dtype(inputs[0]) in INDEX_TYPES
-    return inputs[0] if is_one and facts.shape(inputs[0]) in shapes else None
+    tables = [base_value(each) for block in blocks if block.rotary for each in block.rotary.tables]
+    of_angles = set(walk(tables, element_sources))
+    others = (each for each in analyses.interface.inputs if each not in analyses.interface.masks)
+    by_token = [
+        each for each in others if facts.has_shape(each) and facts.shape(each)[:2] in shapes
+    ]
+    # Without angles to go by, the first of them holds the tokens themselves.
+    likely = [each for each in by_token if each in of_angles] or by_token[1:]
+    counts = [e for e in likely if facts.rank(e) == 2 and facts.dtype(e) in INDEX_TYPES]
+    return counts[-1] if counts else None
 
 
 def _slot_tables(
@@ -313,7 +332,7 @@ def _slot_tables(
     return {block: each for block, tables in rotating if (each := found[tables])}
 
 
-def _region(cached: list[Block], analyses: Analyses) -> TokenRegion | None:
+def _region(cached: list[Block], analyses: Analyses, readers: PastReaders) -> TokenRegion | None:
     """Return the layers in which the new tokens move. A single token stays where it is."""
     if cached[0].queries == 1:
         return None
@@ -322,13 +341,28 @@ def _region(cached: list[Block], analyses: Analyses) -> TokenRegion | None:
         for block in analyses.blocks
         if not block.cache and block.mask.band == Band() and block.queries != block.keys
     ]
-    region = find_region(cached, analyses.main_facts, cross, experts=True)
+    for block in filter(_differs_by_query, cross):
+        raise Refusal(block.node, "Its cross attention has a factor or a mask for each query.")
+    # What replaces a reader of the past reads the tokens where they stood.
+    region = find_region(
+        cached, analyses.main_facts, cross, experts=True, outside=readers.positions
+    )
     for block in cached:
         if not region.holds_feeders(block):
             raise Refusal(block.node, "Its query, key and value are not made by its layer.")
     assert cached[0].mask.padding is not None
     check_padding_is_unread(region, cached[0].mask.padding, analyses.blocks)
     return region
+
+
+def _differs_by_query(block: Block) -> bool:
+    """Such a term would not move along with the tokens. A padding mask is one row for all."""
+    bare = (
+        dataclasses.replace(block, bias=())
+        if block.mask.padding or not block.mask.token_masks
+        else block
+    )
+    return any(each.view.varies_along(2) for each in term_tensors(bare))
 
 
 def _buffers(block: Block, facts: Facts) -> Iterator[tuple[ir.Value, ir.Value]]:
@@ -354,19 +388,17 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
     yield _how_full(decoder) if decoder.mask is None else Detail(_how_full(decoder))
     if decoder.takes_one_token:
         yield "It has no causal mask, so it now takes exactly one token in each run."
-    elif decoder.tokens.batch != 1 and decoder.tokens.length != 1 and not decoder.counts_by_row:
-        yield "With a batch above 1, feed one token at a time after the prompt. More give NaN."
-    elif decoder.counts_by_row and backend.device.chooses_kernels:
+    elif decoder.chunks == "replayed":
+        yield Detail("With a batch fixed at 1, prompts and steps take about a tenth less time.")
+    elif decoder.chunks and block.precision in backend.device.counts_slowly:
         yield Detail("With --fast, or with a batch fixed at 1, steps run a faster kernel.")
     if decoder.slot_tables:
-        yield (
-            "Positions must count each row's real tokens from 0, and only the first run of several"
-            " tokens may hold padding. Other inputs give NaN."
-        )
+        yield Detail(f"A position outside 0 to {decoder.capacity - 1:,} makes its row NaN.")
     if decoder.plans[0].context.takes_plans(block):
         yield "On Hopper, each new length of a prompt costs 45 ms. --lengths varying avoids that."
-    if decoder.window and decoder.mask:
-        yield f"Past {decoder.window:,} tokens, padding between real tokens makes the outputs NaN."
+    if decoder.windows and decoder.mask and not decoder.runs_on_the_host:
+        window = f"{decoder.windows[0]:,} tokens"
+        yield f"Past {window}, padding between real tokens makes its row NaN. Pad on the left."
     if backend.device.repeats_whole_cache and block.is_grouped:
         yield f"On {backend.device.title}, each step copies the whole capacity. Keep that small."
     if objection := backend.objection(operators.GROUP_QUERY, block.dtype):
@@ -378,10 +410,4 @@ def _how_full(decoder: Decoder) -> str:
         return f"The first element of '{decoder.positions.name}' says how many are filled."
     if decoder.mask is None:
         return f"The new input '{PAST_LENGTH}', one int64, says how many are filled."
-    taken = "the mask is narrower than the capacity"
-    if decoder.positions:
-        taken = "its positions then count each row's real tokens from 0"
-    return (
-        "The mask ends with the new tokens, or is filled up with zeros to the capacity. A run is"
-        f" taken to hold a real token, and to end in padding in every row only if {taken}."
-    )
+    return "The new tokens end with the mask or, if it is filled up, with its last real token."

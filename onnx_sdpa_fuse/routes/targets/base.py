@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -33,8 +34,8 @@ class Counts(NamedTuple):
     keys: ir.Value
     queries: ir.Value | None = None  # How many of each row's new tokens are real.
     total: Size | None = None  # The length to announce; None unless the cache is shared.
-    # Cosines and sines for each slot of the cache, in place of those of the block's own rotation.
-    tables: tuple[ir.Value, ...] = ()
+    # Changes the operator's inputs, by role.
+    adapt: Callable[[dict[str, ir.Value]], dict[str, ir.Value]] = dict
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.attention.block import Block, Rotary
+from onnx_sdpa_fuse.attention.block import OPERANDS, Block, Rotary
 from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD, LARGEST_GRID, Kernel
 from onnx_sdpa_fuse.backends.releases import WINDOW
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -92,14 +92,14 @@ class GroupQueryAttention(Target):
         is_shared = counts is not None and counts.total is not None
         total = block.keys if counts is None or counts.total is None else counts.total
         inputs = {
-            **dict(zip(("query", "key", "value"), _tokens(builder, block, operands), strict=True)),
+            **dict(zip(OPERANDS, _tokens(builder, block, operands), strict=False)),
             **dict(zip(("past_key", "past_value"), operands.past, strict=False)),
             "lengths": builder.cast(_last_keys(builder, block, counts), INT32),
             "size": builder.cast(builder.scalar(total), INT32),
         }
         rotary = block.rotary if operands.changes.folds_rotary else None
         if rotary:
-            inputs |= _angles(builder, block, rotary, total, counts.tables if counts else ())
+            inputs |= _angles(builder, block, rotary, total)
         epsilons = {}
         if rotary and rotary.norms:
             inputs["query_gain"], inputs["key_gain"] = (each.gain for each in rotary.norms)
@@ -112,6 +112,7 @@ class GroupQueryAttention(Target):
         if counts and counts.queries:
             inputs["query_lengths"] = builder.cast(counts.queries, INT32)
             window = form.window  # These keep it off cuDNN too, and flash is faster without one.
+        inputs = counts.adapt(inputs) if counts else inputs
         output, *present = builder.results(
             self.operator,
             *map(inputs.get, operators.record(self.operator).inputs),
@@ -136,9 +137,9 @@ def _can_rotate(block: Block) -> bool:
     return all(sizes.is_multiple(width, _ROTARY_ALIGNMENT) for width in widths)
 
 
-def _tokens(builder: Builder, block: Block, operands: Operands) -> Iterable[ir.Value | None]:
+def _tokens(builder: Builder, block: Block, operands: Operands) -> Iterable[ir.Value]:
     if operands.changes.joins_operands and block.joined_qkv is not None:
-        return builder.view(block.joined_qkv), None, None
+        return [builder.view(block.joined_qkv)]
     query, key, value = map(builder.rows, (operands.query, operands.key, operands.value))
     if not operands.changes.folds_rotary:
         # On CUDA, onnxruntime would fold a RotaryEmbedding before the query into this node as it
@@ -156,11 +157,7 @@ def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Valu
     return builder.op("Relu", last) if counts.queries else last  # Only then can a row be empty.
 
 
-def _angles(
-    builder: Builder, block: Block, rotary: Rotary, total: Size, by_slot: tuple[ir.Value, ...]
-) -> dict[str, ir.Value]:
-    if by_slot:
-        return dict(zip(("cos", "sin"), by_slot, strict=True))
+def _angles(builder: Builder, block: Block, rotary: Rotary, total: Size) -> dict[str, ir.Value]:
     cos, sin = (builder.long_table(table, total, block.dtype) for table in rotary.tables)
     # Only CUDA gives each token of a prompt its own position. The CPU counts on from the first.
     return {"cos": cos, "sin": sin, "positions": rotary.positions}

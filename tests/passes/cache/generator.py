@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from tests import support
+from tests.passes.cache.models import POSITIONS
 
 VOCABULARY, ENCODER_LENGTH = 32, 5
 _MASK_TYPES = ("int64", "int32", "bool", "float")
@@ -277,6 +278,7 @@ class Call(NamedTuple):
     ids: np.ndarray
     mask: np.ndarray  # Over the past and the new tokens.
     width: int  # To which the mask is filled up with zeros for the shared cache.
+    positions: str
 
     @property
     def past(self):
@@ -288,7 +290,7 @@ class Call(NamedTuple):
 
 
 def random_calls(design, capacity, choose):
-    """Return the calls of two sequences, of which the second finds the buffers used."""
+    """Return the calls of two conversations, of which the second finds the buffers used."""
     numbers = np.random.default_rng(choose.getrandbits(32))
     batch, calls = design.batch or choose.randint(1, 3), []
     for _ in range(2):
@@ -296,20 +298,28 @@ def random_calls(design, capacity, choose):
         end = choose.choice([capacity, choose.randint(1, capacity)])
         padding = choose.choice(["none", "left", "right", "holes"]) if design.mask else "none"
         fills = choose.choice(["never", "to the capacity", "partly"])
-        fills = "never" if fills == "partly" and not design.has_positions else fills
+        is_placed = design.positions == "position_ids" and design.embedding != "none"
+        fills = "never" if fills == "partly" and not is_placed else fills
+        positions, drafts = choose.choice(list(POSITIONS)), choose.choice([0, 0, 2])
         while (room := end - mask.shape[1]) > 0:
             length = 1 if design.is_step else choose.choice([1, 1, min(room, 3), room])
             if not (design.is_step or mask.size):
                 length = choose.randint(1, room)
-            mask = np.hstack([mask, _new_columns((batch, length), padding, mask, numbers)])
+            columns = _new_columns((batch, length), padding, numbers)
+            if fills == "partly" and mask.size:
+                columns[0, -1] = 1
+            mask = np.hstack([mask, columns])
             width = {"never": mask.shape[1], "to the capacity": capacity, "partly": end}[fills]
-            calls.append(Call(numbers.integers(0, VOCABULARY, (batch, length)), mask, width))
+            ids = numbers.integers(0, VOCABULARY, (batch, length))
+            calls.append(Call(ids, mask, width, positions))
+            if drafts and length > 1:  # Some of its tokens are taken back.
+                mask, drafts = mask[:, : -choose.randint(1, length - 1)], drafts - 1
     return calls
 
 
-def _new_columns(shape, padding, earlier, numbers):
-    """Some row has a real token. Only holes go on after the prompt."""
-    if padding == "none" or (earlier.size and padding != "holes"):
+def _new_columns(shape, padding, numbers):
+    """Some row has a real token. A step holds padding only where there are holes."""
+    if padding == "none" or (shape[1] == 1 and padding != "holes"):
         return np.ones(shape, np.int64)
     real = support.visible_keys(shape, padding, numbers)
     real[-1, numbers.integers(shape[1])] |= not real.any()
@@ -333,6 +343,7 @@ _OPTIONS = (
     {"layers": True},
     {"fast": True, "device": "cpu"},
     {"fast": True, "device": "cpu"},
+    {"fast": True},
     {"fast": True},
     {"float16": True},
 )

@@ -30,6 +30,12 @@ SOFT_CAP = (
     "low# = Mul(scaled#, quarter) bent# = Tanh(low#) capped# = Div(bent#, quarter)"
     " scores# = Add(capped#, bias)",
 )
+# The ways in which programs make positions from a mask.
+POSITIONS = {
+    "counted": lambda mask: np.maximum(mask.cumsum(1) - 1, 0),
+    "1 at padding": lambda mask: np.where(mask, mask.cumsum(1) - 1, 1),
+    "columns": lambda mask: np.indices(mask.shape)[1],
+}
 
 
 def decoder(*replacements):
@@ -78,13 +84,13 @@ class Loop:
             if "past" in each.name and len(each.shape) == 4 and each.name not in self._others
         }
 
-    def run(self, ids, mask, *, width=None):
+    def run(self, ids, mask, *, width=None, positions="counted"):
         """The first output. `mask` covers the past and the new tokens; zeros fill it to `width`."""
         past = mask.shape[1] - ids.shape[1]
         feed = self._others | {
             "input_ids": ids,
             "attention_mask": np.pad(mask, ((0, 0), (0, width - mask.shape[1] if width else 0))),
-            "position_ids": np.maximum(mask.cumsum(1) - 1, 0)[:, past:],
+            "position_ids": POSITIONS[positions](mask)[:, past:],
             "cache_position": np.arange(past, mask.shape[1]),
             "past_sequence_length": [past],
         }

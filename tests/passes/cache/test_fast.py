@@ -7,28 +7,47 @@ from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from tests import support
 from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import Loop
-from tests.support import assert_close, count, runnable, session
+from tests.support import assert_close, count, runnable
 
 QWEN = LLAMA._replace(layers=2, head_norm="RMS", has_gate=True)
 OPTIONS = {"fast": True, "shared_cache": 16}
 IDS = np.random.default_rng(0).integers(0, 32, (2, 8))
 
 
-def assert_generates_alike(model, fused):
-    mask = np.array([[1] * 8, [0, 0] + [1] * 6])
-    growing, shared = Loop(model, 2), Loop(runnable(fused), 2, 16, provider=support.PROVIDER)
-    for start, end in ((0, 5), (5, 6), (6, 7)):
-        call, real = (IDS[:, start:end], mask[:, :end]), mask[:, start:end] == 1
+def assert_generates_alike(model, fused, batch=2):
+    mask = np.array([[1] * 8, [0, 0, 1, 1, 1, 1, 0, 1]])[-batch:]
+    growing, shared = (
+        Loop(model, batch),
+        Loop(runnable(fused), batch, 16, provider=support.PROVIDER),
+    )
+    for start, end in ((0, 4), (4, 5), (5, 8)):
+        call, real = (IDS[:batch, start:end], mask[:, :end]), mask[:, start:end] == 1
         assert_close(growing.run(*call)[real], shared.run(*call)[real], 2e-2)
+
+
+def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again():
+    model = decoder_of(QWEN)
+    fused = fuse_sdpa(model, **OPTIONS)
+    assert count(fused, "RMSNormalization") == 4
+    assert not any(node.input[16:] for node in fused.graph.node if "Attention" in node.op_type)
+    assert_generates_alike(model, fused)
+    assert verify(model, fused).passed
+    assert fuse_sdpa(fused, **OPTIONS) == fused
+
+
+def test_the_cpu_refuses_a_batch_whose_rows_it_would_rotate_alike():
+    loop = Loop(fuse_sdpa(decoder_of(LLAMA), **OPTIONS), 2, 16)
+    with pytest.raises(RuntimeError, match="only on CUDA"):
+        loop.run(IDS, np.ones_like(IDS))
 
 
 @pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])
 def test_attention_takes_the_norms_and_the_gate_is_one_product(embedding):
-    model = decoder_of(QWEN._replace(embedding=embedding))
+    model = decoder_of(QWEN._replace(embedding=embedding, batch=1))
     fused = fuse_sdpa(model, **OPTIONS)
     assert [count(fused, each) for each in ("SwiGLU", "SimplifiedLayerNormalization")] == [2, 0]
     assert not any(node.input[1] for node in fused.graph.node if "Attention" in node.op_type)
-    assert_generates_alike(model, fused)
+    assert_generates_alike(model, fused, batch=1)
     assert verify(model, fused).passed
     assert fuse_sdpa(fused, **OPTIONS) == fused
 
@@ -75,14 +94,3 @@ def test_no_sink_is_added_since_the_kernel_of_older_gpus_takes_any_sink_for_zero
 
 def test_a_growing_cache_keeps_two_products():
     assert count(fuse_sdpa(decoder_of(QWEN), fast=True), "SwiGLU") == 0
-
-
-@pytest.mark.parametrize(("length", "width", "total"), [(4, 4, 4), (4, 6, 16), (1, 1, 16)])
-def test_the_operator_is_told_of_a_first_prompt_by_the_width_of_the_mask(length, width, total):
-    fused = fuse_sdpa(decoder_of(LLAMA), fast=True, device="cpu", shared_cache=16)
-    (node,) = (each for each in fused.graph.node if each.op_type == "GroupQueryAttention")
-    fused.graph.output.add(name=node.input[6])
-    feed = {f"past_0_{part}": np.zeros((1, 1, 16, 16), "f") for part in ("key", "value")}
-    feed |= {"input_ids": IDS[:1, :length], "attention_mask": np.ones((1, width), np.int64)}
-    feed["position_ids"] = np.arange(width - length, width)[None]
-    assert session(fused).run(None, feed)[-1] == total

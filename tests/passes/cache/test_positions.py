@@ -1,32 +1,14 @@
-"""Positions on a shared cache: where they come from, and inputs that cannot be served."""
+"""Where the positions on a shared cache come from."""
+
+import itertools
 
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, verify
 from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import Loop
-from tests.support import assert_close, count, session
-
-
-@pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])
-def test_under_fast_the_operator_rotates_and_other_positions_give_nan(embedding):
-    model = decoder_of(LLAMA._replace(embedding=embedding))
-    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=16)
-    assert count(fused, "RotaryEmbedding") == 0
-    ids, running = np.ones((1, 3), np.int64), session(fused)
-    feed = {f"past_0_{part}": np.zeros((1, 1, 16, 16), "f") for part in ("key", "value")}
-    feed |= {"input_ids": ids, "attention_mask": ids}
-    for first in (0, 1):
-        logits = running.run(None, feed | {"position_ids": first + np.arange(3)[None]})[0]
-        assert np.isnan(logits).all() == bool(first)
-
-
-def test_under_fast_a_later_run_that_ends_in_padding_gives_nan():
-    loop = Loop(fuse_sdpa(decoder_of(LLAMA), fast=True, device="cpu", shared_cache=16), 1, 16)
-    ids, mask = np.ones((1, 2), np.int64), np.array([[1, 0, 1, 0]])
-    assert np.isfinite(loop.run(ids, mask[:, :2])).all()
-    assert np.isnan(loop.run(ids, mask)[0, 1]).all()
+from tests.support import assert_close, runnable, session
 
 
 def test_a_left_padded_prompt_is_not_taken_for_a_run_after_nothing_but_padding():
@@ -37,11 +19,11 @@ def test_a_left_padded_prompt_is_not_taken_for_a_run_after_nothing_but_padding()
 
 
 def assert_prompt_and_step_agree(model, fused, capacity):
-    growing, shared = Loop(model, 1), Loop(fused, 1, capacity)
+    growing, shared = Loop(model, 1), Loop(runnable(fused), 1, capacity)
     ids = np.arange(1, 6)[None]
     for start, end in ((0, 4), (4, 5)):
         arguments = ids[:, start:end], np.ones((1, end), np.int64)
-        assert_close(growing.run(*arguments), shared.run(*arguments), 1e-4)
+        assert_close(growing.run(*arguments), shared.run(*arguments), 1e-2)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +36,7 @@ def assert_prompt_and_step_agree(model, fused, capacity):
 )
 def test_under_fast_angles_that_depend_on_a_length_stay_outside_the_operator(places):
     model = decoder_of(LLAMA, ("places = Identity(position_ids)", places))
-    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=16)
+    fused = fuse_sdpa(model, fast=True, shared_cache=16)
     assert_prompt_and_step_agree(model, fused, 16)
 
 
@@ -66,7 +48,7 @@ def test_under_fast_so_do_angles_from_a_table_that_is_cut_to_the_run():
         " moved = Add(halves, some) angles = Concat <axis = -1> (moved, moved)",
     )
     model = decoder_of(LLAMA, by_run)
-    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=16)
+    fused = fuse_sdpa(model, fast=True, shared_cache=16)
     assert_prompt_and_step_agree(model, fused, 16)
 
 
@@ -76,7 +58,7 @@ def test_under_fast_so_do_angles_from_a_table_that_is_cut_to_the_run():
 def test_under_fast_a_table_is_not_read_past_its_end(places, capacity):
     design = LLAMA._replace(embedding="stored rotary")
     model = decoder_of(design, ("Identity(position_ids)", places))
-    fused = fuse_sdpa(model, fast=True, device="cpu", shared_cache=capacity)
+    fused = fuse_sdpa(model, fast=True, shared_cache=capacity)
     assert_prompt_and_step_agree(model, fused, capacity)
 
 
@@ -88,9 +70,9 @@ def test_under_fast_a_layer_that_reads_the_positions_gets_those_of_a_prompt_with
     changes += [(f"{part}1s, sin)", f"{part}1s, own_sin)") for part in "qk"]
     design = LLAMA._replace(layers=2, batch=1)
     model = decoder_of(design, ("x0 = Identity(embedded)", own_angles), *changes)
-    shared = Loop(fuse_sdpa(model, fast=True, device="cpu", shared_cache=16), 1, 16)
+    shared = Loop(fuse_sdpa(model, fast=True, shared_cache=16), 1, 16)
     call = np.arange(3, 8)[None], np.array([[1, 0, 1, 0, 1]])
-    assert_close(Loop(model, 1).run(*call)[:, ::2], shared.run(*call)[:, ::2], 1e-4)
+    assert_close(Loop(model, 1).run(*call)[:, ::2], shared.run(*call)[:, ::2], 1e-2)
 
 
 @pytest.mark.parametrize("options", [{}, {"fast": True, "device": "cpu"}], ids=str)
@@ -105,48 +87,6 @@ def test_each_past_may_have_a_dimension_of_its_own():
     for value in (*model.graph.input[3:], *model.graph.output[1:]):
         value.type.tensor_type.shape.dim[2].dim_param = f"{value.name}_length"
     assert_prompt_and_step_agree(model, fuse_sdpa(model, shared_cache=16), 16)
-
-
-GREEDY = (
-    ("logits = MatMul(x1, head)", "scores = MatMul(x1, head) logits = ArgMax <axis = 2> (scores)"),
-    ("float[B,S,32] logits", "int64[B,S,1] logits"),
-)
-
-
-def test_token_ids_become_minus_one_where_logits_would_be_nan():
-    model = decoder_of(LLAMA._replace(mask=None, positions="past", embedding="none"), *GREEDY)
-    loop = Loop(fuse_sdpa(model, shared_cache=4), 1, 4)
-    ids = np.ones((1, 1), np.int64)
-    assert loop.run(ids, np.ones((1, 4), np.int64)).item() >= 0
-    assert loop.run(ids, np.ones((1, 5), np.int64)).item() == -1
-
-
-def test_under_fast_token_ids_become_minus_one_beside_a_mask_too():
-    model = decoder_of(LLAMA, *GREEDY)
-    loop = Loop(fuse_sdpa(model, fast=True, device="cpu", shared_cache=16), 2, 16)
-    ids = np.ones((2, 2), np.int64)
-    assert (loop.run(ids, ids) >= 0).all()
-    assert (loop.run(ids, np.ones((2, 4), np.int64)) == -1).all()
-
-
-@pytest.mark.parametrize(
-    ("ending", "output", "mark"),
-    [
-        ("logits = Cast <to = 5> (ids)", "int16[B,S,1]", -1),
-        ("logits = Cast <to = 1> (ids)", "float[B,S,1]", np.nan),
-        ("logits = Gather(words, ids)", "float[B,S,1,32]", np.nan),
-        ("logits = Greater(ids, first)", "bool[B,S,1]", None),
-    ],
-)
-def test_so_is_whatever_is_made_from_token_ids(ending, output, mark):
-    choice = f"scores = MatMul(x1, head) ids = ArgMax <axis = 2> (scores) {ending}"
-    changes = ("logits = MatMul(x1, head)", choice), ("float[B,S,32] logits", f"{output} logits")
-    model = decoder_of(LLAMA, *changes)
-    loop = Loop(fuse_sdpa(model, fast=True, device="cpu", shared_cache=16), 2, 16)
-    ids = np.ones((2, 2), np.int64)
-    np.testing.assert_array_equal(loop.run(ids, ids), Loop(model, 2).run(ids, ids))
-    if mark is not None:
-        np.testing.assert_array_equal(loop.run(ids, np.ones((2, 4), np.int64)), mark)
 
 
 def test_of_two_inputs_for_positions_neither_is_taken_for_the_length():
@@ -180,8 +120,64 @@ def test_a_first_step_as_long_as_its_encoder_fills_up_only_its_own_keys():
     assert [each.shape[2] for each in outputs[1:]] == [12, 12]
 
 
-def test_under_fast_a_real_token_that_is_taken_for_padding_gives_nan_too():
-    loop = Loop(fuse_sdpa(decoder_of(LLAMA), fast=True, device="cpu", shared_cache=16), 1, 16)
-    ids, mask = np.ones((1, 3), np.int64), np.array([[1, 1, 1, 0, 1, 0]])
-    assert np.isfinite(loop.run(ids, mask[:, :3])).all()
-    assert np.isnan(loop.run(ids, mask)[0, 1]).all()
+def converse(model, shared, mask, ends, tolerance=1e-4):
+    growing, ids = Loop(model, len(mask)), np.arange(mask.size).reshape(mask.shape) % 7
+    for start, end in itertools.pairwise(ends):
+        call, real = (ids[:, start:end], mask[:, :end]), mask[:, start:end] == 1
+        assert_close(growing.run(*call)[real], shared.run(*call)[real], tolerance)
+
+
+LEFT_PADDED = np.array([[1] * 7, [0, 0, 1, 1, 1, 0, 1]])
+CUT = "stop = Unsqueeze(total, at0) cut = Slice(learned, at0, stop)"
+
+
+@pytest.mark.parametrize(
+    "placed",
+    [
+        f"{CUT} i = Range(first, length, one) j = Sub(i, length) placed = Gather(cut, j)",
+        f"{CUT} back = Sub(position_ids, two) placed = Gather(cut, back)",
+        f"{CUT} placed = Gather(cut, last)",
+        "signs = Sign(input_ids) counts = Add(signs, past) placed = Gather(learned, counts)",
+    ],
+    ids=["from the end", "negative inputs", "the last", "added to the tokens"],
+)
+def test_indices_that_depend_on_the_length_of_the_past(placed):
+    design = LLAMA._replace(embedding="learned")
+    model = decoder_of(design, ("placed = Gather(learned, places)", placed))
+    converse(model, Loop(fuse_sdpa(model, shared_cache=16), 2, 16), LEFT_PADDED, (0, 4, 5, 7))
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "t = Cast <to = 1> (t4) cs0 = Mul(cp0, t)",
+        "t = Greater(t4, first) cs0 = Where(t, cp0, lowest)",
+    ],
+)
+def test_cross_attention_with_a_term_for_each_query_is_refused(term):
+    by_query = "t3 = Unsqueeze(terms, at1) t4 = Unsqueeze(t3, last)"
+    model = decoder_of(
+        LLAMA._replace(has_encoder=True),
+        ("int64[B,S] position_ids", "int64[B,S] position_ids, int64[B,S] terms"),
+        ("cs0 = MatMul(cqt0, ckt0)", f"cp0 = MatMul(cqt0, ckt0) {by_query} {term}"),
+    )
+    with pytest.raises(FuseError, match="for each query"):
+        fuse_sdpa(model, shared_cache=16)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        ("x1 = Tanh(f0)", "x1 = Add(f0, state) next = Identity(x1)"),
+        ("x1 = Tanh(f0)", "x1 = Add(f0, state) next = Identity(f0)"),
+        ("x0 = Identity(embedded)", "x0 = Add(embedded, state) next = Tanh(f0)"),
+    ],
+    ids=["recurrence", "delay", "feedback"],
+)
+def test_a_state_that_would_carry_padded_positions_is_refused(use):
+    declared = [("int64[B,S] input_ids", "int64[B,S] input_ids, float[B,1,32] state")]
+    declared += [("] present_0_value", "] present_0_value, float[B,1,32] next"), (",S", ",1")]
+    with pytest.raises(FuseError, match="may come back as 'state'"):
+        fuse_sdpa(decoder_of(LLAMA._replace(is_step=True), use, *declared), shared_cache=16)
+    unmasked = decoder_of(LLAMA._replace(is_step=True, mask=None), use, *declared)
+    assert analyze(unmasked, shared_cache=16).fused

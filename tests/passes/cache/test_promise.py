@@ -18,29 +18,28 @@ COUNT, QUICK = int(os.environ.get("GENERATED_DECODERS", 150)), 8
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]
 
 
-def may_fail_loudly(case, call):
-    """The cases that the report names: their runs raise an error, or give NaN."""
-    design, (batch, length) = case.design, call.ids.shape
-    is_fast, capacity = case.options.get("fast"), case.options["shared_cache"]
+def may_be_loud(case, call, *, is_half, is_fresh):
+    """The runs that the manual names: they raise an error, or give NaN."""
+    design, length = case.design, call.ids.shape[1]
+    capacity, total = case.options["shared_cache"], call.mask.shape[1]
     seen = call.mask.cumsum(1)
     has_holes = ((call.mask == 0) & (seen > 0) & (seen < seen[:, -1:])).any()
+    is_placed = design.positions == "position_ids"
+    ends_in_padding = not call.mask[:, -1].any()
+    is_in_doubt = call.width == capacity and length > 1 and (ends_in_padding or not is_fresh)
     return any(
         (
-            design.window and has_holes and call.mask.shape[1] > design.window,
-            is_fast and batch > 1 and length > 1 and call.past > 0,
-            is_fast and length > 1 and call.past > 0 and not call.real.all(),
-            design.mask and length == capacity,
+            is_half and design.window and has_holes and total > design.window,
+            design.mask and design.batch == 1 and length == capacity,
+            design.mask and is_in_doubt and not is_placed,
         )
     )
 
 
-def is_ambiguous(case, call):
-    """A filled-up mask cannot tell where a run ends if every row ends in padding."""
-    capacity = case.options["shared_cache"]
-    if call.mask.shape[1] < call.width < capacity and "rotary" not in case.design.embedding:
-        return True
-    is_filled = call.width > call.mask.shape[1] or call.width == capacity
-    return is_filled and not call.mask[:, -1].any()
+def is_out_of_bounds(case, call):
+    """Under a filled mask, a later run may end in padding only where something shows that."""
+    is_filled = call.width > call.mask.shape[1]
+    return is_filled and call.past > 0 and not call.mask[:, -1].any()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -52,17 +51,23 @@ def test_each_call_gives_the_original_logits(seed):
     fused = runnable(fuse_sdpa(model, **case.options))
     is_half = case.options.get("device") != "cpu" and {"fast", "float16"} & set(case.options)
     shared = Loop(fused, batch, case.options["shared_cache"], others, PROVIDER if is_half else HOST)
-    is_broken = False
+    was_loud, written = False, 0
     for call in case.calls:
-        is_broken = (is_broken and call.past > 0) or is_ambiguous(case, call)
-        if is_broken:
-            continue
-        want = growing.run(call.ids, call.mask)
+        if was_loud and call.past == 0:
+            shared.caches = {name: np.zeros_like(each) for name, each in shared.caches.items()}
+            was_loud, written = False, 0
+        is_fresh, written = call.past == written, max(written, call.mask.shape[1])
+        if is_out_of_bounds(case, call) and not (is_fresh and call.mask[:, : call.past].all()):
+            return
+        want = growing.run(call.ids, call.mask, positions=call.positions)
         try:
-            got = shared.run(call.ids, call.mask, width=call.width)
+            got = shared.run(call.ids, call.mask, width=call.width, positions=call.positions)
         except RuntimeError:
-            got = np.full_like(want, np.nan)
-        if is_broken := np.isnan(got[call.real]).all():
-            assert may_fail_loudly(case, call)
-        else:
-            assert_close(want[call.real], got[call.real], 2e-2 if is_half else 1e-4)
+            assert was_loud or may_be_loud(case, call, is_half=is_half, is_fresh=is_fresh)
+            return
+        is_finite = np.isfinite(got).all(-1)
+        if not is_finite[call.real].all():
+            was_loud = was_loud or may_be_loud(case, call, is_half=is_half, is_fresh=is_fresh)
+            assert was_loud
+        served = call.real & is_finite
+        assert_close(want[served], got[served], 2e-2 if is_half else 1e-4)

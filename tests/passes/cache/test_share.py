@@ -45,10 +45,8 @@ def both(model, prompt_mask, *, fills_mask=False, **options):
 
 
 @pytest.mark.parametrize("fills_mask", [False, True])
-@pytest.mark.parametrize(
-    ("name", "padding"),
-    [each for each in itertools.product(DECODERS, PROMPT_MASKS) if each != ("window", "holes")],
-)
+@pytest.mark.parametrize("padding", PROMPT_MASKS)
+@pytest.mark.parametrize("name", DECODERS)
 def test_prompt_and_steps_equal_the_original(name, padding, fills_mask):
     for pair in both(DECODERS[name](), PROMPT_MASKS[padding], fills_mask=fills_mask):
         assert_close(*pair, 1e-4)
@@ -115,12 +113,6 @@ def test_one_row_takes_no_prompt_of_the_whole_capacity():
 def test_it_combines_with_the_other_flags(float16):
     for pair in both(example("decoder"), PROMPT_MASKS["left"], layers=True, float16=float16):
         assert_close(*pair, 2e-2 if float16 else 1e-4)
-
-
-def test_holes_beyond_a_window_give_nan_and_not_wrong_numbers():
-    model = decoder(WINDOW)
-    assert all(np.isnan(got).all() for _, got in both(model, PROMPT_MASKS["holes"]))
-    assert "NaN" in " ".join(analyze(model, shared_cache=CAPACITY).notes)
 
 
 def test_past_the_capacity_the_run_fails_and_writes_nothing():

@@ -1,0 +1,129 @@
+"""The runs that a shared cache cannot serve, which only their numbers give away.
+
+The CPU fails on them, and names the cause. A GPU cannot, so the rows concerned become NaN.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
+from onnx_sdpa_fuse.passes.cache.fill import Fill, Reading, indicator, numbers
+from onnx_sdpa_fuse.passes.cache.windows import first_visible
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.tokens.layout import Tokens
+
+_PROBED_CHANNELS = 4
+
+
+class Problems:
+    """Collects amounts of [batch, any], each of which is 0 in the rows that are served."""
+
+    def __init__(self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int) -> None:
+        self._builder, self._fill, self._tokens, self._capacity = builder, fill, tokens, capacity
+        self._amounts: dict[str, list[ir.Value]] = {}
+
+    def add(self, cause: str, amount: ir.Value) -> None:
+        self._amounts.setdefault(cause, []).append(amount)
+
+    def add_for_all_rows(self, cause: str, flag: ir.Value) -> None:
+        builder = self._builder
+        shape = builder.shape((self._tokens.batch, 1))
+        self.add(cause, builder.op("Expand", builder.cast(flag, FLOAT), shape))
+
+    def wrong_rows(self, *, fails: bool) -> ir.Value:
+        """Return booleans of [batch, 1]. With `fails`, the CPU raises an error in their place."""
+        builder, amounts = self._builder, []
+        for cause, parts in self._amounts.items():
+            for part in parts:
+                amounts.append(self._failing(part, cause) if fails else part)
+        total = (
+            builder.sum(builder.op("Concat", *amounts, axis=1), 1) if amounts[1:] else amounts[0]
+        )
+        return builder.cast(total, BOOL)
+
+    def _failing(self, amount: ir.Value, cause: str) -> ir.Value:
+        builder = self._builder
+        zero = builder.zero_or_failure(builder.cast(builder.cast(amount, BOOL), INT64), cause)
+        return builder.op("Add", amount, builder.cast(zero, FLOAT))
+
+    def check_length(self, given: ir.Value) -> None:
+        builder = self._builder
+        change = builder.op("Sub", self._fill.past, builder.cast(given, FLOAT))
+        self.add("the new tokens would leave the shared cache", builder.op("Abs", change))
+
+    def check_positions(self, reading: Reading, given: ir.Value, kept: ir.Value) -> None:
+        """`kept` are the positions that are `given`, moved into the tables of angles."""
+        builder = self._builder
+        change = builder.op("Abs", builder.op("Sub", given, kept))
+        cause = "a position is negative, or not below the capacity of the shared cache"
+        self.add(cause, builder.op("Mul", change, reading.real))
+
+    def check_window(self, reading: Reading, window: int) -> None:
+        """The original's window counts padding between real tokens, and the operator's does not."""
+        builder = self._builder
+        own = builder.op("Relu", builder.op("Sub", reading.slots, builder.constant(window - 1)))
+        wanted = first_visible(builder, reading, self._fill.columns, window)
+        cause = "a full sliding window holds padding between real tokens"
+        self.add(cause, builder.op("Mul", builder.op("Sub", wanted, own), reading.real))
+
+    def check_against_the_cache(self, reading: Reading, values: ir.Value) -> None:
+        """`values` is the buffer of the layer whose new tokens get the `mark`."""
+        builder, past = self._builder, self._fill.past
+        cut = [builder.shape(each) for each in ((0, 0), (1, _PROBED_CHANNELS), (1, 3))]
+        probed = builder.op("Abs", builder.cast(builder.op("Slice", values, *cut), FLOAT))
+        by_slot = builder.op("Reshape", builder.sum(probed, 3), builder.shape((0, -1)))
+        newest = self._is_written(by_slot, builder.op("Sub", past, builder.constant(1)))
+        cause = "the attention mask counts a token that is not in the shared cache"
+        self.add(cause, builder.op("Where", newest, builder.constant(0), past))
+        if self._tokens.length != 1:
+            self._check_end(reading, by_slot)
+
+    def _is_written(self, by_slot: ir.Value, slots: ir.Value) -> ir.Value:
+        """A slot that holds NaN counts as empty, so that NaN outlasts a sliding window."""
+        builder = self._builder
+        held = builder.op("GatherElements", by_slot, builder.cast(slots, INT64), axis=1)
+        return builder.op("Greater", held, builder.constant(0))
+
+    def _check_end(self, reading: Reading, by_slot: ir.Value) -> None:
+        """A run that ends in padding, under a filled mask, looks like one that starts earlier.
+
+        That one would overwrite the newest tokens. So would a run that takes some back.
+        """
+        builder, length, width = self._builder, self._tokens.length, reading.width
+        is_filled = 1 - indicator(self._capacity - width)
+        count: Size = is_filled * indicator(length - 1) * indicator(width - length)
+        past, new = (builder.slice(each, 1, 0, count) for each in (self._fill.past, self._fill.new))
+        last = builder.op("Add", reading.last, numbers(builder, 0, count))
+        newest = builder.op("Sub", builder.op("Add", past, new), builder.constant(1))
+        may_be_full = builder.op(
+            "Greater", last, numbers(builder, width - length, width - length + count)
+        )
+        goes_on = builder.op("Not", self._is_written(by_slot, newest))
+        flags = [
+            builder.op("Less", last, numbers(builder, width, width + count)),
+            builder.op("Or", may_be_full, goes_on),
+        ]
+        if reading.choice is not None:
+            choice = builder.slice(reading.choice, 0, 0, count)
+            flags.append(builder.op("Not", builder.cast(choice, BOOL)))
+        is_doubtful = self._is_written(by_slot, past)
+        for flag in flags:
+            is_doubtful = builder.op("And", is_doubtful, flag)
+        cause = (
+            "under a mask as wide as the shared cache, the run may end in padding or overwrite"
+            " tokens; pass a narrower mask, or buffers of zeros"
+        )
+        self.add(cause, builder.op("Where", is_doubtful, new, builder.constant(0)))
+
+
+def mark(builder: Builder, wrong_rows: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Return [batch, 1, 1], to be added to a layer's new tokens.
+
+    It puts NaN into the cache of the wrong rows. In the others it is too small to matter, and
+    tells a token of zeros from an empty slot.
+    """
+    trace = builder.constant(max(dtype.tiny * dtype.eps, 1e-30), dtype)
+    flags = builder.op("Reshape", wrong_rows, builder.shape((-1, 1, 1)))
+    return builder.op("Where", flags, builder.constant(math.nan, dtype), trace)

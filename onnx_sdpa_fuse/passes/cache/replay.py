@@ -1,0 +1,107 @@
+"""Several tokens onto the past of a batch, on an operator that keeps its fast kernel for steps.
+
+GroupQueryAttention takes a batch's tokens one at a time, or as a first prompt. So such a run
+becomes a first prompt: each row's cached keys and values, and then its new tokens. In every other
+run the cached part is empty, and the detour costs three small launches for each layer.
+"""
+
+import functools
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.tensors import INT64
+from onnx_sdpa_fuse.passes.cache.fill import Fill, indicator, number, numbers
+from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.tokens.layout import Tokens
+
+# In a first prompt, the CPU's kernel counts on from one position for all rows.
+_NEEDS_CUDA = (
+    "this model takes several tokens in a batch only on CUDA; convert it with --device cpu"
+)
+
+
+class Replay:
+    def __init__(self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int) -> None:
+        self._builder, self._fill, self._tokens = builder, fill, tokens
+        batch, length = tokens.batch, tokens.length
+        # The operator also takes a run of the whole capacity for a first prompt.
+        is_prompt = sizes.derive("max", (batch - 1) * (length - 1), length + 1 - capacity)
+        self._is_prompt = indicator(is_prompt)
+        width = fill.reading.width if fill.reading else capacity
+        self._cached: Size = self._is_prompt * (width - length)
+        self._length = self._cached + length
+        self.total = capacity + self._is_prompt * (self._length - capacity)
+        # How many of each row's cached tokens come again.
+        self._again = builder.op("Mul", fill.past, number(builder, self._is_prompt))
+
+    @property
+    def keys(self) -> ir.Value:
+        builder = self._builder
+        staying = builder.op("Sub", self._fill.past, self._again)
+        return builder.op("Add", staying, number(builder, self._length))
+
+    def _starts(self, first: Size, step: Size) -> ir.Value:
+        """Return [batch, 1] of integers: `first`, and `step` more for each further row."""
+        builder, batch = self._builder, self._tokens.batch
+        starts = builder.op("Range", *map(builder.scalar, (first, first + batch * step, step)))
+        return builder.op("Reshape", starts, builder.shape((-1, 1)))
+
+    @functools.cached_property
+    def _sources(self) -> ir.Value:
+        """[batch, prompt]: indices into the new tokens, one blank token, and the cached ones."""
+        builder, tokens = self._builder, self._tokens
+        own = builder.op("Sub", numbers(builder, 0, self._length), self._again)
+        new = builder.op("Add", builder.cast(own, INT64), self._starts(0, tokens.length))
+        is_real = builder.op("Less", own, self._fill.new)
+        sources = builder.op("Where", is_real, new, builder.on_device(tokens.count))
+        # A step must not be 0, even where nothing is cached.
+        starts = self._starts(tokens.count + 1, sizes.derive("max", self._cached, 1))
+        cached = builder.op("Add", builder.range(self._length), starts)
+        return builder.op("Where", builder.op("Less", own, builder.constant(0)), cached, sources)
+
+    def _spread(self, new: ir.Value, blank: ir.Value, cached: ir.Value) -> ir.Value:
+        builder = self._builder
+        return builder.op("Gather", builder.op("Concat", new, blank, cached, axis=0), self._sources)
+
+    def prompt(self, block: Block, joined: ir.Value, pasts: list[ir.Value]) -> ir.Value:
+        """`joined` holds each new token's query, key and value. Cached ones get queries of 0."""
+        builder, size = self._builder, block.head_size
+        width = (block.heads + 2 * block.kv_heads) * size
+        queries = builder.filled((block.batch, block.heads, self._cached, size), 0, block.dtype)
+        parts = (builder.slice(each, 2, 0, self._cached) for each in pasts)
+        by_head = builder.op("Concat", queries, *parts, axis=1)
+        cached = builder.op("Transpose", by_head, perm=(0, 2, 1, 3))
+        new, cached = (
+            builder.op("Reshape", e, builder.shape((-1, width))) for e in (joined, cached)
+        )
+        return self._spread(new, builder.filled((1, width), 0, block.dtype), cached)
+
+    def angles(
+        self, inputs: dict[str, ir.Value], pairs: Size, dtype: ir.DataType
+    ) -> dict[str, ir.Value]:
+        """Cached keys are rotated already, so they get a new first row with the angle 0."""
+        builder = self._builder
+        tables = {
+            role: builder.op(
+                "Concat", builder.filled((1, pairs), first, dtype), inputs[role], axis=0
+            )
+            for role, first in (("cos", 1), ("sin", 0))
+        }
+        new = builder.op("Reshape", inputs["positions"], builder.shape((-1,)))
+        new = builder.op("Add", new, builder.constant(1, INT64))
+        cached = builder.filled((self._tokens.batch * self._cached,), 0, INT64)
+        positions = self._spread(new, builder.shape((0,)), cached)
+        # Without the Cast, onnxruntime makes a Slice of this Gather, and no Slice fails.
+        is_prompt = builder.cast(number(builder, self._is_prompt), INT64)
+        zero = builder.zero_or_failure(is_prompt, _NEEDS_CUDA)
+        return {**tables, "positions": builder.op("Add", positions, zero)}
+
+    def results(self, output: ir.Value, width: Size) -> ir.Value:
+        """Return the rows of the operator's `output` that belong to the new tokens."""
+        builder = self._builder
+        starts = builder.op("Add", builder.cast(self._again, INT64), self._starts(0, self._length))
+        own = builder.op("Add", starts, builder.range(self._tokens.length))
+        return builder.op("Gather", builder.op("Reshape", output, builder.shape((-1, width))), own)

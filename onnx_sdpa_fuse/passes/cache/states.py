@@ -1,0 +1,53 @@
+"""States that a caller may feed back, such as those of linear attention and short convolutions."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.attention.sources import operand_values, result_values
+from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.graph.queries import element_sources, readers
+from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.symbolic.sizes import Size
+
+
+def check_has_no_state(blocks: Sequence[Block], analyses: Analyses) -> None:
+    """A shared cache changes what padded positions hold, and a state would carry that on.
+
+    Any output that follows attention, and that fits an input other than the tokens, may be one.
+    """
+    facts, interface = analyses.main_facts, analyses.interface
+    known = interface.keys_and_values | interface.masks.keys()
+    inputs = [each for each in interface.inputs if each not in known]
+    leading = set(walk(operand_values(blocks[0])[2:], element_sources)).intersection(inputs)
+    vectors = [each for each in leading if (facts.dtype(each) or FLOAT).is_floating_point()]
+    has_ids = any(each in interface.table_rows for each in leading)
+    tokens = vectors if len(vectors) == 1 and not has_ids else []
+    following = set(
+        walk(result_values(blocks), lambda value: [e for n in readers(value) for e in n.outputs])
+    )
+    outputs = [e for e in analyses.model.graph.outputs if e in following and e not in known]
+    for state in (each for each in inputs if each not in tokens):
+        for output in (e for e in outputs if _fits(e, state, blocks[0].queries, facts)):
+            reason = (
+                f"Its output '{output.name}' may come back as '{state.name}', and would carry"
+                " padded positions, which change, into later runs."
+            )
+            raise Refusal(output.producer() or blocks[0].node, reason)
+
+
+def _fits(output: ir.Value, state: ir.Value, length: Size, facts: Facts) -> bool:
+    dtype = facts.dtype(state) or FLOAT
+    if not dtype.is_floating_point() or facts.dtype(output) not in (dtype, None):
+        return False
+    if not (facts.has_shape(output) and facts.has_shape(state)):
+        return True
+    given, wanted = facts.shape(output), facts.shape(state)
+    if len(given) != len(wanted) or (not isinstance(length, int) and length in given):
+        return False  # With a row for each token, it belongs to its own run.
+    pairs = zip(given, wanted, strict=True)
+    return all(a == b or not (isinstance(a, int) and isinstance(b, int)) for a, b in pairs)

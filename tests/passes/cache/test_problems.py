@@ -1,0 +1,127 @@
+"""A run that a shared cache cannot serve fails on the CPU, and gives NaN that lasts on a GPU."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from onnx_sdpa_fuse import analyze, fuse_sdpa
+from tests.passes.cache.generator import LLAMA, decoder_of
+from tests.passes.cache.models import POSITIONS, Loop
+from tests.support import PROVIDER, assert_close, runnable
+
+BARE = LLAMA._replace(positions="past", embedding="none", layers=2)
+IDS = np.random.default_rng(0).integers(0, 32, (2, 16))
+ONES = np.ones_like(IDS)
+
+
+@functools.cache
+def converted(design, *changes, device):
+    model = decoder_of(design, *changes)
+    return model, runnable(fuse_sdpa(model, fast=True, device=device, shared_cache=16))
+
+
+def loops(design, *changes, device="cuda"):
+    model, fused = converted(design, *changes, device=device)
+    provider = {"provider": PROVIDER} if device == "cuda" else {}
+    batch = design.batch or 2
+    return Loop(model, batch), Loop(fused, batch, 16, **provider)
+
+
+def turn(loop, mask, start, end, **settings):
+    return loop.run(IDS[: len(mask), start:end], mask[:, :end], **settings)
+
+
+@pytest.mark.parametrize("design", [BARE, BARE._replace(batch=1), LLAMA._replace(window=2)])
+def test_a_token_that_is_counted_but_never_fed(design):
+    ones = ONES[: design.batch]
+    _, shared = loops(design, device="cpu")
+    turn(shared, ones, 0, 3)
+    with pytest.raises(RuntimeError, match="counts a token that is not in the shared cache"):
+        turn(shared, ones, 4, 6)
+    _, shared = loops(design)
+    assert np.isfinite(turn(shared, ones, 0, 3)).all()
+    for start, end in ((4, 6), (6, 7), (7, 12), (12, 13)):
+        assert np.isnan(turn(shared, ones, start, end)).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_token_of_zeros_is_no_empty_slot(device):
+    growing, shared = loops(
+        BARE, ("x0 = Identity(embedded)", "x0 = Mul(embedded, zero)"), device=device
+    )
+    for start, end in ((0, 3), (3, 4)):
+        assert_close(turn(growing, ONES, start, end), turn(shared, ONES, start, end), 1e-3)
+
+
+@pytest.mark.parametrize("past", [2, 4, 12])
+def test_a_run_that_ends_in_padding_under_a_mask_of_the_whole_capacity(past):
+    mask = np.arange(16) < np.full((2, 1), past + 2)
+    for design in (BARE, BARE._replace(batch=1)):
+        _, shared = loops(design, device="cpu")
+        turn(shared, mask[: design.batch], 0, past)
+        with pytest.raises(RuntimeError, match="may end in padding or overwrite"):
+            turn(shared, mask[: design.batch], past, past + 4, width=16)
+    for positions in ("counted", "1 at padding", "columns"):
+        pair = loops(LLAMA, device="cpu")
+        for loop in pair:
+            turn(loop, mask, 0, past, positions=positions)
+        want = turn(pair[0], mask, past, past + 4, positions=positions)
+        got = turn(pair[1], mask, past, past + 4, positions=positions, width=16)
+        assert_close(want[:, :2], got[:, :2], 1e-4)
+
+
+@pytest.mark.parametrize("design", [BARE, LLAMA])
+def test_a_run_of_nothing_but_padding(design):
+    mask = np.tile([1, 1, 1, 0, 0, 0, 1], (2, 1))
+    pair = loops(design, device="cpu")
+    for start, end in ((0, 3), (3, 6), (6, 7)):
+        want, got = (turn(loop, mask, start, end) for loop in pair)
+    assert_close(want, got, 1e-4)
+
+
+def test_only_a_row_whose_full_window_holds_padding_is_nan_on_a_gpu():
+    design, mask = LLAMA._replace(window=4), np.array([[1] * 16, [1, 1, 0] + [1] * 13])
+    growing, shared = loops(design)
+    for start, end in ((0, 3), (3, 4), (4, 5), (5, 12), (12, 13)):
+        want, got = (turn(loop, mask, start, end)[:, -1] for loop in (growing, shared))
+        served = 2 if 3 < end <= 4 else 1
+        assert_close(want[:served], got[:served], 2e-2)
+        assert np.isnan(got[1]).all() == (end > 4)
+    assert "NaN" in " ".join(analyze(decoder_of(design), fast=True, shared_cache=16).notes)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_positions_may_start_anywhere_within_the_capacity(device, monkeypatch):
+    monkeypatch.setitem(POSITIONS, "late", lambda mask: 12 + np.indices(mask.shape)[1])
+    pair = loops(LLAMA, device=device)
+    assert_close(*(turn(loop, ONES, 0, 4, positions="late") for loop in pair), 2e-2)
+    want, got = (turn(loop, ONES, 4, 5, positions="late") for loop in pair)
+    if device == "cpu":
+        assert_close(want, got, 1e-4)
+    else:
+        assert np.isnan(got).all()
+
+
+@pytest.mark.parametrize(
+    ("ending", "output", "mark"),
+    [
+        ("logits = Identity(ids)", "int64[B,S,1]", -1),
+        ("logits = Cast <to = 5> (ids)", "int16[B,S,1]", -1),
+        ("logits = Cast <to = 1> (ids)", "float[B,S,1]", np.nan),
+        ("logits = Gather(words, ids)", "float[B,S,1,32]", np.nan),
+        ("logits = Relu(scores)", "float[B,S,32]", np.nan),
+    ],
+)
+@pytest.mark.parametrize("design", [LLAMA, BARE._replace(mask=None)], ids=["mask", "length"])
+def test_outputs_that_no_nan_reaches_are_marked_too(design, ending, output, mark):
+    last = f"x{design.layers}"
+    choice = f"scores = MatMul({last}, head) ids = ArgMax <axis = 2> (scores) {ending}"
+    changes = (
+        (f"logits = MatMul({last}, head)", choice),
+        ("float[B,S,32] logits", f"{output} logits"),
+    )
+    model = fuse_sdpa(decoder_of(design, *changes), float16=True, shared_cache=4)
+    loop = Loop(model, 2, 4, provider=PROVIDER)
+    assert not np.array_equal(turn(loop, ONES, 0, 2).flat[0], mark, equal_nan=True)
+    np.testing.assert_array_equal(turn(loop, ONES, 3, 4 if design.mask else 5), mark)
