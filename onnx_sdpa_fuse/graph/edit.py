@@ -23,6 +23,7 @@ class Edit:
         self._steps: list[Callable[[ir.Model], object]] = []
         self._declared: dict[ir.Value, tuple[ir.DataType, ir.Shape | None]] = {}
         self._inserted: dict[ir.Value, ir.Value] = {}
+        self._casts: dict[ir.Node, ir.DataType] = {}
 
     def builder(self, graph: ir.Graph) -> Builder:
         if graph not in self._builders:
@@ -46,6 +47,10 @@ class Edit:
             self._inputs += [(node, at, new) for at, each in enumerate(node.inputs) if each is old]
         self._inserted[old] = new
 
+    def make_cast(self, node: ir.Node, dtype: ir.DataType) -> None:
+        """Replace a CastLike by a Cast of whichever input this edit leaves it with."""
+        self._casts[node] = dtype
+
     def declare(self, value: ir.Value, dtype: ir.DataType, shape: ir.Shape | None = None) -> None:
         self._declared[value] = dtype, shape
 
@@ -55,6 +60,10 @@ class Edit:
 
     def commit(self) -> None:
         model = self._model
+        sources = {node: new for node, index, new in self._inputs if index == 0}
+        for node, dtype in self._casts.items():
+            cast = self.builder(graph_of(node)).cast(sources.get(node, operand(node)), dtype)
+            self._replacements.setdefault(node.outputs[0], cast)
         for value, (dtype, shape) in self._declared.items():
             value.dtype, value.shape = dtype, shape or value.shape
         opsets.raise_to(model, self._opset)

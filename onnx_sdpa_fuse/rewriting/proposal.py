@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.facts.shape_rules import shape_slice
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, kind, only_describes, operand
+from onnx_sdpa_fuse.graph.queries import graph_of, kind, only_describes
 from onnx_sdpa_fuse.report.data import Finding
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic import sizes
@@ -76,7 +76,7 @@ def fold_shape_readers(edit: Edit, analyses: Analyses, values: Iterable[ir.Value
             if not (only_describes(node, value) and facts.is_live(node)):
                 continue
             if kind(node) == "CastLike" and (dtype := facts.dtype(value)):
-                edit.replace(node.outputs[0], builder.cast(operand(node), dtype))
+                edit.make_cast(node, dtype)
             elif facts.has_shape(value):
                 shape = shape_slice(node, facts)
                 if all(each.source is not value for size in shape for each in sizes.symbols(size)):

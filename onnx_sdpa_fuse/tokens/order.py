@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import attribute, data_sources, kind, operand, produced_by
-from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES, INT64
+from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES, INT64, stored_array
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
@@ -71,6 +71,13 @@ def spoiled_if(
         return rows
     # Where has no kernel for most other integers.
     return builder.cast(spoiled_if(builder, is_wrong, builder.cast(rows, INT64), INT64), dtype)
+
+
+def may_be_spoiled(value: ir.Value) -> bool:
+    """Whether `spoiled_if` gives `value`, which is of floats."""
+    node = produced_by(value, "Where")
+    mark = stored_array(operand(node, 1), 1) if node else None
+    return mark is not None and math.isnan(mark.sum())
 
 
 def real_first(builder: Builder, real: ir.Value, tokens: Tokens) -> Order:

@@ -8,6 +8,7 @@ padding, hide it as the keys of attention, or pick one token from each row for g
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -34,18 +35,25 @@ from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.views import base_value
-from onnx_sdpa_fuse.tokens.layout import TokenStrides
+from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.tokens.layout import TokenLayout, TokenStrides
 from onnx_sdpa_fuse.tokens.region import TokenRegion, token_results
 
 _MOST_FACTORS = 4
 
 
+class Heads(NamedTuple):
+    """The readers that see padding under some masks only."""
+
+    picks: dict[ir.Node, TokenLayout]  # Of one token from each row, which may be padding.
+    blocks: list[Block]  # They hide the padding, unless a row has nothing else.
+
+
 def check_padding_is_unread(
     region: TokenRegion, padding: TokenMask, blocks: Sequence[Block]
-) -> None:
+) -> Heads:
     """Raise a `Refusal` that names a node through which padding would reach other tokens."""
-    _Readers(region, padding, blocks).check()
+    return _Readers(region, padding, blocks).check()
 
 
 class _Readers:
@@ -53,9 +61,9 @@ class _Readers:
         self._region, self._facts, self._tokens = region, region.facts, region.tokens
         self._padding = mask_origin(padding, region.facts)
         self._strides = {value: region.strides_of[value] for value in region.exits}
-        self._picks: list[ir.Node] = []
+        self._heads = Heads({}, [])
         masked = (block for block in blocks if self._is_the_padding(block.bare_mask.padding))
-        self._hidden = {each for block in masked for each in self._hidden_by(block)}
+        self._hidden = {each: block for block in masked for each in self._hidden_by(block)}
 
     def _hidden_by(self, block: Block) -> Iterator[tuple[ir.Value, TokenStrides]]:
         """Yield the keys and values that only `block` reads, with the strides of its keys."""
@@ -67,12 +75,13 @@ class _Readers:
                     if entries_into(block, value):
                         yield value, self._tokens.in_base(view, 0, 2)
 
-    def check(self) -> None:
+    def check(self) -> Heads:
         list(walk(self._region.exits, self._changed_results))
-        for pick in self._picks:
+        for pick in self._heads.picks:
             # The picked token may be padding, and so must not be handed back to the others.
             if any(map(self._is_spread, walk(pick.outputs, self._results_of_readers))):
                 raise _reads_padding(pick)
+        return self._heads
 
     def _results_of_readers(self, value: ir.Value) -> Iterator[ir.Value]:
         for node in filter(self._facts.is_live, queries.readers(value)):
@@ -95,7 +104,9 @@ class _Readers:
 
     def _changed_results(self, value: ir.Value) -> Iterator[ir.Value]:
         """Yield the values that differ at padded positions because `value` does."""
-        if (value, self._strides[value]) in self._hidden:
+        if block := self._hidden.get((value, self._strides[value])):
+            if block not in (*self._heads.blocks, *self._region.blocks):
+                self._heads.blocks.append(block)
             return
         yield from self._leaving_a_branch(value)
         users = self._region.exits.get(value)
@@ -134,7 +145,7 @@ class _Readers:
     def _through(self, node: ir.Node, index: int, value: ir.Value) -> dict[ir.Value, TokenStrides]:
         strides = self._strides[value]
         if role_of(node, index) == "data" and self._picks_single_tokens(node, value, strides):
-            self._picks.append(node)
+            self._heads.picks[node] = TokenLayout(View.of(value, self._facts.shape(value)), strides)
             return {}
         found = {
             result: self._tokens.after(node, index, strides, result, self._facts)

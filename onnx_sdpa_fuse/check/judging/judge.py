@@ -95,6 +95,8 @@ class Judge:
         skips_padding = self._drops_padding or self._layout.capacity is not None
         # Whether the promise covers padding too, and queries that see no key.
         self._is_exact = not coarsest.is_narrow and not skips_padding
+        pooled = filter(order.may_be_spoiled, fused.graph.outputs if order.DROPS in moves else ())
+        self._pooled = {str(value.name) for value in pooled}
         self._missed = coverage.nodes_in_branches(fused)
         self._replaced = missing_operators(fused, self._provider)
         self._path, is_widened = runnable_result(
@@ -195,6 +197,8 @@ class Judge:
 
     def _agreements(self, sample: Sample, expected: Feed, actual: Feed) -> dict[str, Agreement]:
         actual = self._layout.trimmed(actual, expected)
+        if sample.real_tokens is not None and not sample.real_tokens.all():
+            actual = actual | dict(self._without_padded_pools(expected, actual))
         if self._is_exact:
             return {name: compare(want, actual.get(name)) for name, want in expected.items()}
         if self._drops_padding:
@@ -221,6 +225,15 @@ class Judge:
                 self._withheld[name] |= _padded_sides(sample.real_tokens)
                 if len(self._withheld[name]) < 2:
                     yield name, np.where(is_withheld, want, got)
+
+    def _without_padded_pools(self, expected: Feed, actual: Feed) -> Iterator[tuple[str, Array]]:
+        """A result that skips padding gives NaN for what it would pool from a padded position."""
+        for name in sorted(self._pooled & expected.keys() & actual.keys()):
+            is_marked = np.isnan(actual[name])
+            if is_marked.any() and is_marked.shape == expected[name].shape:
+                note = f"the output '{name}' where it is NaN, as it is pooled from padding"
+                self._unchecked += [] if note in self._unchecked else [note]
+                yield name, np.where(is_marked, expected[name], actual[name])
 
     def _record(self, trial: Trial, actual: Feed) -> None:
         found = self._agreements(trial.sample, trial.expected, actual)

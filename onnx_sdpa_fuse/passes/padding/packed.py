@@ -6,13 +6,14 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.backends.kernels import Kernel
+from onnx_sdpa_fuse.backends.kernels import MULTI_HEAD_FLASH, Kernel
 from onnx_sdpa_fuse.facts.bias import Add, Band
 from onnx_sdpa_fuse.facts.store import fresh
 from onnx_sdpa_fuse.graph.tensors import BOOL, INT64
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens, with_every_head
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes import bias as biases
+from onnx_sdpa_fuse.routes.targets.mha import has_tensorrt_kernel
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
@@ -35,7 +36,9 @@ def serves(block: Block, region: TokenRegion, analyses: Analyses) -> bool:
 
 def kernel(block: Block) -> Kernel:
     if block.precision.is_narrow and not block.position_bias:
-        return Kernel.of("flash", "flash")
+        flash = Kernel.of("flash", "flash")
+        has_tensorrt = block.precision in MULTI_HEAD_FLASH and has_tensorrt_kernel(block)
+        return flash._replace(turing="tensorrt") if has_tensorrt else flash
     return Kernel.of("memory-efficient", "memory-efficient")
 
 

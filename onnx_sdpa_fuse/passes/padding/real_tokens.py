@@ -21,16 +21,31 @@ class RealTokens:
         self.builder, self.padded = builder, padded
         shape = (padded.batch, padded.length)
         flags = order.flags(builder, self._for_every_token(padding), padded)
+        self.is_padding = builder.op("Equal", flags, self.number(0))
         self.flags = self._with_first_tokens(flags)
+        is_graded = order.holds_other_numbers(builder, padding)
+        if is_graded is not None:
+            self.flags = builder.op("Where", is_graded, self.number(0), self.flags)
         flat = builder.reshape(self.flags, shape, (padded.count,))
         self.lengths = builder.sum(self.flags, 1)  # [batch, 1]
         back = builder.reshape(self._places(), shape, (padded.count,))
-        forth = builder.op("Reshape", builder.op("NonZero", flat), builder.shape((-1,)))
+        found = builder.op("NonZero", flat)
+        vector = builder.shape((-1,))
+        if is_graded is not None:
+            vector = builder.op("Add", vector, self._zero_unless_empty(found))
+        forth = builder.op("Reshape", found, vector)
         self.order = Order(forth, back)
         self.count: Size = fresh(forth, 0)
 
     def number(self, number: int) -> ir.Value:
         return self.builder.constant(number, INT64)
+
+    def _zero_unless_empty(self, found: ir.Value) -> ir.Value:
+        """A mask of other numbers leaves no token. The host sees that, as it reads their count."""
+        builder = self.builder
+        is_empty = builder.op("Equal", builder.shape((fresh(found, 1),)), builder.shape((0,)))
+        problem = "with --skip-padding, the mask must hold only 0 and 1"
+        return builder.zero_or_failure(builder.cast(is_empty, INT64), problem)
 
     def _for_every_token(self, padding: TokenMask) -> TokenMask:
         """A mask may have dimensions of its own, and any of those may be 1."""

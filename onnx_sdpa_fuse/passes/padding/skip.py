@@ -1,5 +1,6 @@
 """The pass: find the regions whose padding nothing needs, and propose to drop it."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.passes.padding.forms import form_of
+from onnx_sdpa_fuse.passes.padding.heads import find_heads, spoil_outputs
 from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding
 from onnx_sdpa_fuse.report.data import Declined, Finding, NoEffect, Rewrite, RouteReport
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -43,8 +45,11 @@ def skip_padding(analyses: Analyses) -> Proposal:
         findings.append(_nothing_to_skip(analyses))
 
     def emit(edit: Edit) -> None:
+        heads = []
         for unpadding in unpaddings:
-            emit_unpadding(unpadding, analyses, edit)
+            real = emit_unpadding(unpadding, analyses, edit)
+            heads += [(head, real.is_padding) for head in unpadding.heads]
+        spoil_outputs(heads, analyses.main_facts, edit)
 
     opsets = (form.opset for each in unpaddings for form in each.unpadded.values())
     return Proposal(findings, emit if unpaddings else None, max(opsets, default=1))
@@ -79,8 +84,8 @@ def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding])
         if not region.nodes.keys().isdisjoint(other.region.nodes):
             raise Refusal(group[0].node, "Its layers are also those of blocks with another mask.")
     _check_sizes(unpadding)
-    check_padding_is_unread(region, unpadding.padding, analyses.blocks)
-    return unpadding
+    heads = check_padding_is_unread(region, unpadding.padding, analyses.blocks)
+    return dataclasses.replace(unpadding, heads=find_heads(heads, region, analyses.model))
 
 
 def _check_sizes(unpadding: Unpadding) -> None:
@@ -111,7 +116,6 @@ def _findings(unpadding: Unpadding) -> Iterator[Finding]:
                 "always", form.needs, "real tokens only", hopper, ampere, "", turing
             )
             yield fused_block(block, (route,), {})
-    yield (
-        "Outputs at padded positions are finite, and otherwise meaningless. So is whatever is"
-        " pooled from the first token of a left-padded row."
-    )
+    yield "Outputs at padded positions are finite, and otherwise meaningless."
+    for output in (each for head in unpadding.heads for each in head.outputs):
+        yield f"'{output.name}' is NaN where it would be pooled from a padded position."

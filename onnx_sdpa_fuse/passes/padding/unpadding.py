@@ -1,7 +1,7 @@
 """A region of layers on one row that holds all the real tokens of the batch."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -15,10 +15,11 @@ from onnx_sdpa_fuse.graph.queries import kind, name_of, only_describes, operand,
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.padding.forms import Form
+from onnx_sdpa_fuse.passes.padding.heads import Head
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
-from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
 from onnx_sdpa_fuse.tokens.region import TokenRegion
@@ -28,6 +29,7 @@ from onnx_sdpa_fuse.tokens.region import TokenRegion
 class Unpadding:
     region: TokenRegion
     unpadded: Mapping[Block, Form]  # The blocks that take real tokens only.
+    heads: Sequence[Head] = ()
 
     @property
     def padding(self) -> TokenMask:
@@ -72,11 +74,11 @@ def _is_described(value: ir.Value, facts: Facts) -> bool:
     return any(only_describes(node, value) and facts.is_live(node) for node in value.consumers())
 
 
-def emit_unpadding(unpadding: Unpadding, analyses: Analyses, edit: Edit) -> None:
+def emit_unpadding(unpadding: Unpadding, analyses: Analyses, edit: Edit) -> RealTokens:
     bypassed = [value for block in unpadding.unpadded for value in block.bypassed]
     changed = dict.fromkeys((*unpadding.values, *bypassed, *unpadding.measured))
     fold_shape_readers(edit, analyses, changed)
-    _Emitter(unpadding, edit).emit()
+    return _Emitter(unpadding, edit).emit()
 
 
 class _Emitter:
@@ -86,12 +88,8 @@ class _Emitter:
         self._tokens = unpadding.region.tokens
         self._real_tokens = RealTokens(builder, unpadding.padding, self._tokens)
         self._order, self._real = self._real_tokens.order, Tokens(1, self._real_tokens.count)
-        # Unpadded attention has no bias, and so cannot weigh tokens by a mask that holds 0.5.
-        self._is_graded = (
-            order.holds_other_numbers(builder, unpadding.padding) if unpadding.unpadded else None
-        )
 
-    def emit(self) -> None:
+    def emit(self) -> RealTokens:
         region, edit, values = self._region, self._edit, self._unpadding.values
         for (node, index), layout in region.entries.items():
             edit.replace_input(node, index, self._dropped(layout))
@@ -114,6 +112,7 @@ class _Emitter:
             self._attend(block, form)
         for value in values.keys() - exits.keys():
             value.shape = None
+        return self._real_tokens
 
     def _long_table(self, table: ir.Value) -> ir.Value:
         facts = self._region.facts
@@ -130,9 +129,6 @@ class _Emitter:
 
     def _restored(self, layout: TokenLayout) -> ir.Value:
         rows = order.by_token(self._builder, self._unpadded(layout), self._real)
-        if self._is_graded is not None:
-            dtype = self._region.facts.dtype(base_value(layout.view)) or FLOAT
-            rows = order.spoiled_if(self._builder, self._is_graded, rows, dtype)
         rows = order.picked(self._builder, rows, self._order.back, order.RESTORES)
         return order.laid_out(self._builder, rows, layout, self._tokens)
 

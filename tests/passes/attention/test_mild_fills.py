@@ -121,9 +121,9 @@ def test_so_does_a_shared_cache():
 
 
 def test_a_guard_takes_no_mild_value_in_a_fed_mask_for_padding():
-    model = rule("mask_added", ("B,1,S,T] mask", "B,1,1,S] mask"), ("4,T,", "4,S,"), ("0.25", "1"))
-    assert mask_of(model) == "like padding"
-    for style in MASK_STYLES:
-        feed = feed_for(model, {"B": 2, "S": 9}, style, fill=-1e4)
-        feed["q"] = feed["q"] * 30000
-        assert_same_outputs(model, fuse_sdpa(model), [feed], 1e-2)
+    fed = ("scores, bias)", "scores, fed)"), ("PS] mask", "PS] mask, float[B,1,S,PS] fed")
+    model = rule("growing_cache", *fed)
+    assert mask_of(model) == "like causal"
+    feed = feed_for(model, {"B": 1, "S": 9, "P": 0})
+    feed |= {"q": feed["q"] * 30000, "fed": np.triu(np.full((1, 1, 9, 9), -1e4, np.float32), 1)}
+    assert_same_outputs(model, fuse_sdpa(model), [feed], 1e-2)

@@ -40,6 +40,9 @@ _TOKENWISE = (
     "u# = MatMul(h#, wq) r# = Relu(u#) d# = Mul(r#, tenth) z# = Add(d#, h#)",
     "z# = Softmax(h#)",
     "z# = Mul(h#, real)",
+    "typed# = CastLike(column, h#) z# = Mul(h#, typed#)",
+    "typed# = CastLike(x1, q#) z# = Add(h#, typed#)",
+    "typed# = CastLike(a#, k#) z# = Add(h#, typed#)",
     "place# = Cast <to = 1> (rows) wave# = Cos(place#) z# = Add(h#, wave#)",
 )
 _MIXING = (
@@ -58,6 +61,21 @@ _HEADS = (
     ("real tokens", "lead = Slice(h, batch, tokens, tokens) y = Add(h, lead)"),
     ("first token", "y = Gather <axis = 1> (h, none)"),
     ("first token", "y = Slice(h, batch, tokens, tokens)"),
+    (
+        "first token",
+        "lead = Gather <axis = 1> (h, none) up = Greater(lead, zero) y = Where(up, lead, zero)",
+    ),
+    (
+        "first token",
+        "turned = Transpose <perm = [1, 0, 2]> (h) y = Gather <axis = 0> (turned, none)",
+    ),
+    ("last token", "y = Slice(h, end, endless, tokens)"),
+    ("all first tokens", "lead = Slice(h, batch, tokens, tokens) y = ReduceMax(lead, batch)"),
+    (
+        "counted token",
+        "whole_mask = Cast <to = 7> (mask) counts = ReduceSum(whole_mask, tokens)"
+        " places = Sub(counts, first) y = GatherND <batch_dims = 1> (h, places)",
+    ),
     ("everywhere", "kept = Mul(h, real) y = ReduceSum(kept, tokens)"),
     ("everywhere", "kept = Mul(real, h) y = ReduceMean(kept, tokens)"),
     ("everywhere", "kept = Where(is_real, h, mild) y = ReduceMax(kept, tokens)"),
@@ -73,9 +91,20 @@ _OPTIONS = ({}, {"device": "cpu"}, {"layers": True}, {"device": "cpu", "fast": T
 class Case(NamedTuple):
     model: object
     options: dict
-    defined: str  # "real tokens", "first token" or "everywhere".
-
+    defined: str  # One of those in `_HEADS`.
     sizes: list
+
+
+def right_elements(case, real):
+    """Index the outputs that must be right. The others may be NaN, unless they are padding."""
+    return {
+        "real tokens": real,
+        "first token": real[:, 0],
+        "last token": real[:, -1],
+        "all first tokens": slice(int(real[:, 0].all())),
+        "counted token": real[range(len(real)), real.sum(1) - 1],
+        "everywhere": ...,
+    }[case.defined]
 
 
 def case_of(seed):
@@ -95,6 +124,7 @@ def case_of(seed):
          float lowest = {{-3.4028234e38}}, float scale = {{{dice.choice([size**-0.5, 0.1])}}},
          int64 none = {{0}}, int64 first = {{1}}, int64 reach = {{{dice.choice([1, 3, 8])}}},
          int64[1] batch = {{0}}, int64[1] tokens = {{1}}, int64[1] channels = {{2}},
+         int64[1] endless = {{99999}},
          int64[1] end = {{-1}}, int64[1] backwards = {{-1}}, int64[1] before_all = {{-99999}},
          int64[2] middle = {{1, 2}}, int64[4] by_head = {{0, 0, {heads}, {size}}},
          int64[3] flat = {{0, 0, {width}}}, float[{width}] gain, float[{heads},1,1] slopes,
@@ -104,7 +134,7 @@ def case_of(seed):
            rows = Unsqueeze(columns, tokens) column = Unsqueeze(mask, channels)
            is_real = Cast <to = 9> (column) real = Cast <to = 1> (column)
            {body} h = Identity(x{count + 1}) {head} }}"""
-    rank = "?,?" if "Gather <axis" in head else "?,?,?"
+    rank = "?,?" if "Gather" in head else "?,?,?"
     model = support.with_weights(support.parse(text.replace("float[] y", f"float[{rank}] y")))
     sizes = [{"B": dice.randint(1, 5), "S": dice.choice([1, 2, 5, 17, 40, 70])} for _ in range(3)]
     return Case(model, dice.choice(_OPTIONS), defined, sizes)

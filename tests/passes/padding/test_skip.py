@@ -2,6 +2,8 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+import onnx_ir.passes.common
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
@@ -16,6 +18,7 @@ from tests.support import (
     rule,
     runnable,
     session,
+    to_float16,
 )
 
 TOKEN_FLAGS = (
@@ -148,3 +151,66 @@ def test_a_mask_with_a_batch_of_its_own_may_have_one_row(rows):
     assert is_skipped(model)
     feed = feed_for(model, {"B": 3, "M": rows, "S": 7}, "right")
     assert_same_outputs(model, skipping(model), [feed])
+
+
+def test_attention_over_a_row_without_tokens_is_nan():
+    model = rule("attention_pooling")
+    feed = feed_for(model, {"B": 3, "S": 7}, "holes")
+    (want,), (got,) = (session(e, PROVIDER).run(None, feed) for e in (model, skipping(model)))
+    assert np.isnan(got[0]).all()
+    assert_close(want[1:], got[1:], 1e-4)
+
+
+def test_a_pooled_label_could_not_be_nan_and_so_keeps_its_padding():
+    model = rule(
+        "first_token",
+        ("float[B,?,?] pooled", "int64[B,?,?] label"),
+        ("(y, picks)", "(y, picks) label = ArgMax <axis = 2> (pooled)"),
+    )
+    (declined,) = analyze(model, skip_padding=True).declined
+    assert "'label' has no NaN" in declined.reason
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"runtime": "standard"}], ids=str)
+@pytest.mark.parametrize(("kind", "number"), [("float", 0.5), ("int64", 2), ("float", np.nan)])
+def test_a_mask_of_other_numbers_is_an_error(kind, number, options):
+    graded = """one = Constant <value_float = 1.0> () open = Cast <to = 1> (mask)
+        shut = Sub(one, open) wide = Unsqueeze(shut, middle) bias = Mul(wide, lowest)"""
+    changes = ("bias = Where(keep, zero, lowest)", graded), ("int64[B,S] mask", f"{kind}[B,S] mask")
+    model = rule("first_token", *changes)
+    feed = feed_for(model, {"B": 1, "S": 4})
+    feed["mask"][:] = [1, 1, number, 0]
+    with pytest.raises(Exception, match="only 0 and 1"):
+        session(skipping(model, **options), PROVIDER).run(None, feed)
+
+
+@pytest.mark.parametrize(("rows", "page"), [(3, 256), (2**15, 16)])
+def test_many_rows_get_short_pages(rows, page):
+    """Only the sizes are computed, as the scratch caches are large."""
+    model = rule("causal_embedder")
+    fused = fuse_sdpa(model, skip_padding=True, fast=True)
+    makers = {name: node for node in fused.graph.node for name in node.output}
+    (paged,) = (node for node in fused.graph.node if node.op_type == "PagedAttention")
+    wanted = [makers[paged.input[3]].input[1], paged.input[7]]
+    graph = (analysed := ir.from_proto(fused)).graph
+    values = {value.name: value for node in graph for value in node.outputs}
+    graph.outputs[:] = [values[name] for name in wanted]
+    ir.passes.common.RemoveUnusedNodesPass()(analysed)
+    feed = feed_for(model, {"B": rows, "S": 17})
+    shape, table = session(ir.to_proto(analysed)).run(None, feed)
+    assert shape[1] == page and table.max() < shape[0]
+    assert len(np.unique(table)) == table.size == rows * -(-17 // page)
+
+
+def test_the_kernel_of_a_t4_is_named():
+    (block,) = analyze(to_float16(rule("first_token")), skip_padding=True).fused
+    assert block.routes[0].kernel_on_turing == "tensorrt"
+
+
+@pytest.mark.parametrize("options", [{"device": "cpu"}, {"fast": True}], ids=str)
+def test_a_classifier_verifies_but_for_its_left_padded_rows(options):
+    model = rule("first_token")
+    result = verify(model, fuse_sdpa(model, skip_padding=True, **options))
+    assert result.passed
+    assert any("pooled from padding" in each for each in result.unchecked)
+    assert (analyze(model, skip_padding=True, **options).float16 is None) != ("fast" in options)
