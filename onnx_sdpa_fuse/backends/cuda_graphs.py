@@ -80,5 +80,5 @@ def _left_to_the_host(node: ir.Node, provider: Provider, facts: Facts) -> str | 
     operator = "Cast" if kind(node) == "CastLike" else kind(node)
     data = [*inputs_with_role(node, "data"), *operands(node)]
     dtype = facts.dtype(data[0]) if data else None
-    is_there = provider.runs(operator, dtype, facts.opset)
+    is_there = provider.runs(operator, dtype, facts.opset) and not provider.declines(node)
     return None if is_there else f"has no kernel on {provider.title}"

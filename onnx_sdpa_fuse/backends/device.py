@@ -33,6 +33,8 @@ class Provider:
     telltale: str | None = None
     # It computes these in float32, between casts of its own, wherever it has no kernel for them.
     widened: frozenset[ir.DataType] = frozenset()
+    # Whether it leaves a node to the host for its settings, though the table has its kernel.
+    declines: Callable[[ir.Node], bool] = lambda node: False
     # Its options: to compute without shortcuts, to measure memory, and to replay captured runs.
     exact_options: Mapping[str, object] = field(default_factory=dict)
     timing_options: Mapping[str, object] = field(default_factory=dict)

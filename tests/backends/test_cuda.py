@@ -65,7 +65,9 @@ def to_bfloat16(model):
 
 @pytest.mark.parametrize("has_cudnn", [True, False])
 @pytest.mark.parametrize(
-    "options", [{"lengths": "varying"}, {"lengths": "steady"}, {"target": "mha"}], ids=str
+    "options",
+    [{"lengths": "varying"}, {"lengths": "steady"}, {"target": "mha"}, {"device": "cuda-sm75"}],
+    ids=str,
 )
 @pytest.mark.parametrize("convert", [lambda model: model, to_float16], ids=["float32", "float16"])
 @pytest.mark.parametrize("name", FORMS)

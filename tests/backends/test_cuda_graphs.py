@@ -15,6 +15,9 @@ TAILS = {
     "most = ReduceMax <keepdims = 0> (x) steps = Range(scale, most, scale)"
     " total = ReduceSum(steps) y = Add(x, total)": "reads a size that the device computes",
     "y = Hardmax(x)": "has no kernel on CUDA",
+    "place = ArgMax <axis = 3> (x) y = Cast <to = 1> (place)": None,
+    "place = ArgMax <axis = 3, select_last_index = 1> (x) y = Cast <to = 1> (place)": "no kernel",
+    "y = ConvTranspose <pads = [1, 0, 0, 0]> (x, x)": "no kernel",
 }
 
 

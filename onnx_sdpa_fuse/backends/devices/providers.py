@@ -3,8 +3,11 @@
 import ctypes
 import sys
 
+import onnx_ir as ir
+
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.kernel_table import KernelTable
+from onnx_sdpa_fuse.graph.queries import attribute, kind, optional_input
 from onnx_sdpa_fuse.precisions import HALF
 
 
@@ -14,6 +17,19 @@ def _cuda_mib() -> int:
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
     return (total.value - free.value) // 2**20
+
+
+def _cuda_declines(node: ir.Node) -> bool:
+    if kind(node) == "ConvTranspose":
+        pads = list(attribute(node, "pads", ()))
+        is_even = pads[: len(pads) // 2] == pads[len(pads) // 2 :]
+        return not is_even or "SAME" in attribute(node, "auto_pad", "")
+    if kind(node) in ("RNN", "GRU", "LSTM"):
+        has_peepholes = optional_input(node, 7) is not None
+        resets_first = kind(node) == "GRU" and not attribute(node, "linear_before_reset")
+        is_custom = any(attribute(node, each) for each in ("activations", "clip", "input_forget"))
+        return has_peepholes or resets_first or is_custom
+    return bool(attribute(node, "select_last_index"))
 
 
 # Every machine has it, and it runs the nodes for which another provider has no kernel.
@@ -32,6 +48,7 @@ CUDA = Provider(
     extra="gpu",
     memory="cuda",
     telltale="nvidia-smi",
+    declines=_cuda_declines,
     exact_options={"use_tf32": 0},
     # An arena that grows by just what is asked for, so that its size is the peak of the need.
     timing_options={"arena_extend_strategy": "kSameAsRequested"},
