@@ -246,8 +246,12 @@ class Job:
         self, outcome: Outcome, original: Path, other: Path, checks: Checks, result: ir.Model
     ) -> None:
         wanted = device_named(checks.device).provider
-        if (checks.verify or checks.benchmark) and (problem := provider_problem(wanted)):
-            self.notices.append(f"The checks ran on the CPU, as {problem}.")
+        if checks.verify or checks.benchmark:
+            # A folder's table has no room to say where each check ran.
+            is_unsaid = self.is_folder and provider_here(wanted) != wanted
+            absence = f"{wanted.title} is absent" if is_unsaid else None
+            if problem := provider_problem(wanted) or absence:
+                self.notices.append(f"The checks ran on the CPU, as {problem}.")
         if checks.verify:
             outcome.verification = verify(
                 original, other, dims=checks.dims, inputs=checks.inputs, device=checks.device

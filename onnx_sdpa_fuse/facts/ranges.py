@@ -37,14 +37,8 @@ class TrialResult(NamedTuple):
     provider: str
     problem: str | None  # None if it has passed.
     error: float = 0.0  # The largest, as a share of an output's largest value.
-    limit: float = 0.0
     cosine: float = 1.0  # The lowest.
     pinned_choices: tuple[str, ...] = ()
-
-    @property
-    def is_close(self) -> bool:
-        """Whether it has passed with room to spare for other inputs."""
-        return self.problem is None and self.error <= self.limit / 2
 
 
 class Calibration(Protocol):

@@ -53,7 +53,8 @@ def keys_and_values(blocks: Sequence[Block], nodes: Sequence[ir.Node]) -> set[ir
     sources = set(walk(asked, _sources)) - set(walk(asking, _sources))
     # An input that the layers compute with is no cache, even if attention reads it too.
     computed = sources_short_of_attention(asking, result_values(blocks))
-    sources -= {value for value in computed if value.is_graph_input()}
+    pasts = {value for node in nodes for value in inputs_with_role(node, *_PRESENT_ROLES)}
+    sources -= {value for value in computed if value.is_graph_input() and value not in pasts}
     return set(walk(sources, lambda value: _copies(value, leaving)))
 
 

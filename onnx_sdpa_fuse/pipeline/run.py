@@ -87,10 +87,17 @@ def _attempt(model: ir.Model, options: Options, trials: Trials) -> tuple[Report,
     )
     proposals, result = _commit_all(analyses, stages_after(trials))
     report = _report(analyses, result, proposals)
-    if report.float16 and report.float16.provider is None:
-        if not (trial := trials.judge(model)).is_close:
+    if report.float16:
+        if (trial := trials.judge(model)).problem:
             return None
-        report = dataclasses.replace(report, float16=report.float16.after(trial))
+        conversion = dataclasses.replace(
+            report.float16,
+            largest_error=trial.error,
+            lowest_cosine=trial.cosine,
+            pinned_choices=trial.pinned_choices,
+            provider=trial.provider,
+        )
+        report = dataclasses.replace(report, float16=conversion)
     return report, any(each.emit for each in proposals)
 
 

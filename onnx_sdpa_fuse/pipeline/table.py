@@ -110,8 +110,10 @@ STAGES = (
 
 
 def stages_after(trials: Trials) -> list[Stage]:
-    """Return the stages, with a conversion that knows how the earlier ones have fared."""
-    convert = functools.partial(convert_to_float16, calibrate=trials.ranges, trials=trials.results)
+    """Return the stages, with a conversion that knows how the earlier ones have failed."""
+    convert = functools.partial(
+        convert_to_float16, calibrate=trials.ranges, problems=trials.problems
+    )
     return [dataclasses.replace(e, decide=convert) if e is _CONVERT else e for e in STAGES]
 
 

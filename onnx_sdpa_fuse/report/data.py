@@ -1,9 +1,8 @@
 """What the passes did and left, as plain data. docs/usage.md describes each field."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnx_sdpa_fuse.facts.ranges import TrialResult
 from onnx_sdpa_fuse.version import __version__
 
 
@@ -97,16 +96,7 @@ class Conversion:
     lowest_cosine: float = 1.0
     accepted_on_cosine: bool = False  # Never true: a cosine is no pass. Stored reports have it.
     pinned_choices: tuple[str, ...] = ()
-    provider: str | None = None  # None until the trial has run.
-
-    def after(self, trial: TrialResult) -> "Conversion":
-        return replace(
-            self,
-            largest_error=trial.error,
-            lowest_cosine=trial.cosine,
-            pinned_choices=trial.pinned_choices,
-            provider=trial.provider,
-        )
+    provider: str | None = None  # Where it ran.
 
 
 class Detail(str):

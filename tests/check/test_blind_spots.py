@@ -53,3 +53,33 @@ def test_near_ties_in_top_k_are_no_failure_and_are_reported():
     assert verification.pinned_choices == analyze(model, float16=True).float16.pinned_choices != ()
     other = build("float[2000,16] x", "float[100,4] y", body.replace("Max", "Min"), **constants)
     assert not verify(model, other).passed
+
+
+def test_weights_that_are_only_stored_in_float16_do_not_loosen_the_limit():
+    def scaled(gain):
+        body = "wide = Cast <to = 1> (w) h = MatMul(x, wide) y = Mul(h, gain)"
+        return build("float[B,4] x", "float[B,4] y", body, w=np.eye(4, dtype=np.float16), gain=gain)
+
+    assert verify(scaled(1.0), scaled(1.0001)).passed
+    assert not verify(scaled(1.0), scaled(1.01)).passed
+
+
+def test_outputs_that_could_not_be_compared_are_named():
+    body = "y = Relu(x) root = Sqrt(x) none = Slice(x, zero, zero)"
+    outputs = "float[B,4] y, float[B,4] root, float[0,4] none"
+    model = build("float[B,4] x", outputs, body, zero=[0])
+    assert verify(model, model, dims={"B": 9}).unchecked == (
+        "the output 'root' where the original gives NaN",
+        "the output 'none', which was always empty",
+    )
+
+
+def test_blocks_that_agree_do_not_excuse_a_conversion():
+    """The sine amplifies the rounding of float16, and the original has no such noise."""
+
+    def waved(dtype):
+        body = f"""narrow = Cast <to = {dtype}> (x) c = Cast <to = 1> (narrow)
+            {_ATTENTION.replace("y =", "heads =")} angle = Mul(heads, gain) y = Sin(angle)"""
+        return build("float[B,16,S] x", "float[B,S,16] y", body, scale=0.25, gain=500.0)
+
+    assert "the output 'y' differs" in verify(waved(1), waved(10)).problem

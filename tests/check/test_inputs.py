@@ -72,10 +72,13 @@ def test_the_cache_of_a_fused_node_is_found():
         ("a = Mul(h, k) z = Sin(a)", 1e7, 1),  # Nothing helps, so the test stays sharp.
     ],
 )
-def test_noise_is_turned_down_only_where_that_steadies_the_model(body, k, noise_scale):
-    session, maker = prepared(between_layers(body, k=k, w_in=np.eye(WIDTH)))
-    steady_the_noise(session, maker)
-    assert maker.noise_scale == noise_scale
+def test_noise_is_turned_down_only_where_that_steadies_a_decoder(body, k, noise_scale):
+    model = between_layers(body, k=k, w_in=np.eye(WIDTH))
+    for name, expected in (("x", 1), ("encoder_hidden_states", noise_scale)):
+        model.graph.input[0].name = model.graph.node[0].input[0] = name
+        session, maker = prepared(model)
+        steady_the_noise(session, maker)
+        assert maker.noise_scale == expected
 
 
 @pytest.mark.parametrize("marker", [1, 5, 102, 127, 29_913, 29_999])

@@ -24,7 +24,7 @@ class Trials(contextlib.ExitStack):
 
     def __init__(self, original: ir.Model, options: Options) -> None:
         super().__init__()
-        self.results: list[TrialResult] = []
+        self.problems: list[str] = []  # Why each conversion so far has failed.
         self._original, self._options = original, options
         self._ranges: Ranges | None = None
 
@@ -48,7 +48,7 @@ class Trials(contextlib.ExitStack):
         return self._ranges
 
     def judge(self, result: ir.Model) -> TrialResult:
-        """Try a result, and add the verdict to `results`."""
+        """Try a result. If it fails, `problems` grows."""
         logger.info("Trying the conversion")
         provider = self._verifier.reference.provider
         try:
@@ -62,9 +62,8 @@ class Trials(contextlib.ExitStack):
                 provider.name,
                 problem=found.problem and found.problem.rstrip("."),
                 error=found.largest_error,
-                limit=found.tolerance,
                 cosine=min((each.cosine for each in found.outputs), default=1.0),
                 pinned_choices=found.pinned_choices,
             )
-        self.results.append(trial)
+        self.problems += [trial.problem] if trial.problem else []
         return trial

@@ -91,19 +91,16 @@ class Judge:
         if before != self._precision or self._rounds_on_cpu:
             self._tolerance *= 2
         moves = set(map(order.move_of, all_nodes(fused)))
-        self._drops_padding = order.DROPS in moves
-        skips_padding = self._drops_padding or self._layout.capacity is not None
+        skips_padding = order.DROPS in moves or self._layout.capacity is not None
         # Whether the promise covers padding too, and queries that see no key.
         self._is_exact = not coarsest.is_narrow and not skips_padding
         pooled = filter(order.may_be_spoiled, fused.graph.outputs if order.DROPS in moves else ())
         self._pooled = {str(value.name) for value in pooled}
         self._missed = coverage.nodes_in_branches(fused)
         self._replaced = missing_operators(fused, self._provider)
-        self._path, is_widened = runnable_result(
-            path, fused, reference.runnable, self._provider, scratch
-        )
-        widened = f"the rounding of bfloat16, as {self._provider.title} ran both in float32"
-        self._unchecked = [widened] if is_widened else []
+        self._path = runnable_result(path, fused, reference.runnable, self._provider, scratch)
+        widened = f"the rounding of bfloat16, as {self._provider.title} ran the model in float32"
+        self._unchecked = [widened] if reference.runnable.is_widened else []
         self._trials: list[Trial] = []
         self._differing: dict[str, Trial] = {}
         self._outputs: dict[str, Agreement] = defaultdict(lambda: NOTHING_COMPARED)
@@ -174,7 +171,7 @@ class Judge:
             if name not in self._outputs:
                 yield f"the output '{name}', a buffer of the original's shared cache"
             elif name in self._withheld:
-                yield f"the output '{name}' where it is NaN for reading a padded position"
+                yield f"the output '{name}' where it is NaN, as it is pooled from padding"
             elif self._outputs[name].undefined:
                 yield f"the output '{name}' where the original gives NaN"
             elif not self._outputs[name].elements:
@@ -198,42 +195,25 @@ class Judge:
     def _agreements(self, sample: Sample, expected: Feed, actual: Feed) -> dict[str, Agreement]:
         actual = self._layout.trimmed(actual, expected)
         if sample.real_tokens is not None and not sample.real_tokens.all():
-            actual = actual | dict(self._without_padded_pools(expected, actual))
+            actual = actual | dict(self._without_padded_pools(sample.real_tokens, expected, actual))
         if self._is_exact:
             return {name: compare(want, actual.get(name)) for name, want in expected.items()}
-        if self._drops_padding:
-            actual = actual | dict(self._without_withheld(sample, expected, actual))
         readings = functools.partial(self._reference.token_axes.readings, sample)
         return {
             name: compare(want, actual.get(name), functools.partial(readings, value_behind(name)))
             for name, want in expected.items()
         }
 
-    def _without_withheld(
-        self, sample: Sample, expected: Feed, actual: Feed
+    def _without_padded_pools(
+        self, real: Array, expected: Feed, actual: Feed
     ) -> Iterator[tuple[str, Array]]:
         """A head that pools a skipped position gives NaN. That is so on one side of a row only."""
-        for name in (str(value.name) for value in self._reference.model.graph.outputs):
-            want, got = expected.get(name), actual.get(name)
-            if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
-                continue
-            if got.dtype.kind != "f" or got.shape != want.shape or sample.real_tokens is None:
-                continue
-            is_withheld = np.isnan(got) & ~np.isnan(want)
-            axes = self._reference.token_axes
-            if is_withheld.any() and axes.is_pooled_over_padding(sample, name, got.shape):
-                self._withheld[name] |= _padded_sides(sample.real_tokens)
-                if len(self._withheld[name]) < 2:
-                    yield name, np.where(is_withheld, want, got)
-
-    def _without_padded_pools(self, expected: Feed, actual: Feed) -> Iterator[tuple[str, Array]]:
-        """A result that skips padding gives NaN for what it would pool from a padded position."""
         for name in sorted(self._pooled & expected.keys() & actual.keys()):
             is_marked = np.isnan(actual[name])
             if is_marked.any() and is_marked.shape == expected[name].shape:
-                note = f"the output '{name}' where it is NaN, as it is pooled from padding"
-                self._unchecked += [] if note in self._unchecked else [note]
-                yield name, np.where(is_marked, expected[name], actual[name])
+                self._withheld[name] |= _padded_sides(real)
+                if len(self._withheld[name]) < 2:
+                    yield name, np.where(is_marked, expected[name], actual[name])
 
     def _record(self, trial: Trial, actual: Feed) -> None:
         found = self._agreements(trial.sample, trial.expected, actual)
@@ -289,7 +269,7 @@ class Judge:
         except _Chaos:
             pieces = self._compare_pieces(Cuts.AT_ANGLES, trials)
         # A model that amplifies the rounding of a narrower type needs its own type.
-        if self._is_narrowed or not (pieces.blocks or self._noise):
+        if self._is_narrowed or not (pieces.blocks or pieces.angles or self._noise):
             raise self._difference()
         self._is_judged_by_blocks = bool(pieces.fed)
 
@@ -343,8 +323,8 @@ class Judge:
         titles |= {cut.output: f"the angle of '{cut.node}'" for cut in pieces.angles}
         titles |= {e.result.output: f"the choice of '{e.result.node}'" for e in pieces.choices}
         rank = {name: position for position, name in enumerate(titles)}
-        needed = {name for name, error, _ in errors if error > self._tolerance}
-        self._noise = max((noise[e] for e in noise if self._is_quantised or e in needed), default=0)
+        if self._is_quantised:
+            self._noise = max(noise.values(), default=0.0)
         for name, error, sample in sorted(errors, key=lambda each: rank.get(each[0], len(rank))):
             if error <= (limit := self._limit(noise[name])):
                 continue
@@ -356,6 +336,8 @@ class Judge:
                 raise _Chaos(f"{problem} {moves}", blocks.get(name))
             raise _Failure(problem, blocks.get(name))
         self._largest = max(self._largest, *(error for _, error, _ in errors))
+        excused = (noise[name] for name, error, _ in errors if error > self._tolerance)
+        self._noise = max([self._noise, *excused])
 
 
 def _padded_sides(real: Array) -> set[str]:

@@ -56,14 +56,6 @@ class TokenAxes:
         rows = real[:, -1:] if self._is_decoder else np.asarray(real.any(axis=1, keepdims=True))
         return found + [_spread(rows, axes, at, None) for at in self._batch_axes(len(real), axes)]
 
-    def is_pooled_over_padding(self, sample: Sample, name: str, shape: tuple[int, ...]) -> bool:
-        """Whether `sample` has padding, and the value has no axis that is sure to hold tokens."""
-        real = sample.real_tokens
-        if real is None or real.all():
-            return False
-        axes = [_Axis(size, bool(varies)) for size, varies in self._axes(name, shape)]
-        return next(self._by_token(real, axes, {real.shape[1]}), None) is None
-
     def _axes(self, name: str, shape: tuple[int, ...]) -> list[_Axis]:
         proven = self._varying.get(name, [])
         is_known = len(proven) == len(shape)

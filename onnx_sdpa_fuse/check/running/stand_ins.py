@@ -42,11 +42,11 @@ def runnable(
 
 def runnable_result(
     path: Path, model: ir.Model, original: Runnable, provider: Provider, scratch: Path
-) -> Runnable:
+) -> Path:
     """A result must load as it is where its original does, and on the device it was made for."""
     is_at_home = device_named(stamped_device(model)).provider == provider
     may_widen = original.is_widened and not is_at_home
-    return runnable(path, model, provider, scratch, may_widen=may_widen)
+    return runnable(path, model, provider, scratch, may_widen=may_widen).path
 
 
 def _holds(model: ir.Model, dtype: ir.DataType) -> bool:

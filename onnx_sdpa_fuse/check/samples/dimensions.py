@@ -134,7 +134,7 @@ class Dimensions:
             batches, pairs, self._extents(request), gaps
         ):
             wanted: dict[Role, int] = {"batch": batch, "length": length, "other": length + gap}
-            if request.is_real and self._is_decoder_of_an_encoder:
+            if request.is_real and self.is_decoder_of_an_encoder:
                 wanted["other"] = self._real.encoder_length or _ENCODER_LENGTH
             sizing = self._sizing(wanted | {"past": past, "extent": extent}, self._pinned)
             if (key := tuple(sizing.shapes.values())) not in seen:
@@ -144,7 +144,7 @@ class Dimensions:
                 yield sizing
 
     @property
-    def _is_decoder_of_an_encoder(self) -> bool:
+    def is_decoder_of_an_encoder(self) -> bool:
         names = (str(value.name) for value in self._inputs)
         return bool(self._interface.encoder_keys) or "encoder_hidden_states" in names
 

@@ -54,7 +54,10 @@ def steady_the_noise(session: Runner, maker: InputMaker) -> None:
     """Turn the noise down if merely rounding it to float16 upsets the original's outputs.
 
     T5's decoder expects an encoder's states to be small, and is chaotic on noise of size 1.
+    Only a decoder's inputs have a size that nobody knows. Other noise is as large as real data.
     """
+    if not (maker.interface.pasts or maker.dimensions.is_decoder_of_an_encoder):
+        return
     errors = []
     first_request = _STEPS[-1] if maker.interface.encoder_keys else _PROMPTS[0]
     for noise_scale in _NOISE_SCALES:

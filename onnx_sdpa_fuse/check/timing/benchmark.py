@@ -144,7 +144,7 @@ def benchmark(
                 f"{provider.title} lacks {missing[0]}, so it cannot be timed here. Try --device cpu"
             )
         stand_in = runnable(paths[0], first, provider, scratch)
-        paths = stand_in.path, runnable_result(paths[1], model, stand_in, provider, scratch).path
+        paths = stand_in.path, runnable_result(paths[1], model, stand_in, provider, scratch)
         cache = CacheLayout(model)
         request, padding = _request(maker, model, cache, provider)
         maker.most_tokens = cache.capacity

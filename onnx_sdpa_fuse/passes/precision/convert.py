@@ -1,12 +1,13 @@
 """The float16 pass: measure, choose, and after each trial that fails, convert less."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import ConversionError, UnmeasurableError
-from onnx_sdpa_fuse.facts.ranges import LARGEST, SMALLEST, Calibration, Magnitudes, TrialResult
+from onnx_sdpa_fuse.facts.ranges import LARGEST, SMALLEST, Calibration, Magnitudes
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_tensor
@@ -24,9 +25,9 @@ _FAILURE = "no safe conversion to float16 was found"
 def convert_to_float16(
     analyses: Analyses,
     calibrate: Callable[[Analyses], Calibration],
-    trials: Sequence[TrialResult],
+    problems: Sequence[str],
 ) -> Proposal:
-    """Propose the conversion that comes after those which `trials` have judged.
+    """Propose the conversion that comes after those whose trials found `problems`.
 
     Under `--fast` alone, a model that cannot be converted stays as it is.
     """
@@ -36,20 +37,20 @@ def convert_to_float16(
             [f"{reason}, so {'--float16 changes nothing' if is_demanded else 'its types stay'}."]
         )
     try:
-        return _proposal(analyses, calibrate(analyses), trials)
+        return _proposal(analyses, calibrate(analyses), problems)
     except (ConversionError, UnmeasurableError) as error:
         if is_demanded:
             raise
         return Proposal([Declined("float16", "the model", "the model", f"{error}.")])
 
 
-def _proposal(
-    analyses: Analyses, calibration: Calibration, trials: Sequence[TrialResult]
-) -> Proposal:
+def _proposal(analyses: Analyses, calibration: Calibration, problems: Sequence[str]) -> Proposal:
     magnitudes = Magnitudes(calibration.of(analyses.model))
-    choice, trial = _next_choice(analyses, magnitudes, trials)
-    conversion = _conversion(analyses, choice, calibration, magnitudes)
-    findings: list[Finding] = [conversion.after(trial) if trial else conversion]
+    choice = next(itertools.islice(_choices(analyses, magnitudes), len(problems), None), None)
+    if choice is None:
+        advice = "" if analyses.options.inputs else ". Real inputs may do better: pass --inputs"
+        raise ConversionError(f"{_FAILURE}: {problems[-1]}{advice}")
+    findings: list[Finding] = [_conversion(analyses, choice, calibration, magnitudes)]
     if choice.is_cautious:
         findings.append("A full conversion was off by too much. The casts of this one cost time.")
     if analyses.backend.device.fast_precision is None:
@@ -81,22 +82,6 @@ def _emitter(
     return lambda edit: edit.afterwards(
         lambda model: retype(model, edit, choice, facts, magnitudes)
     )
-
-
-def _next_choice(
-    analyses: Analyses, magnitudes: Magnitudes, trials: Sequence[TrialResult]
-) -> tuple[TypeChoice, TrialResult | None]:
-    """Return a choice that is yet to be tried, or else the first that has passed its trial."""
-    tried = []
-    for serial, choice in enumerate(_choices(analyses, magnitudes)):
-        if serial == len(trials):
-            return choice, None
-        tried.append((choice, trials[serial]))
-    for choice, trial in tried:
-        if trial.problem is None:
-            return choice, trial
-    advice = "" if analyses.options.inputs else ". Real inputs may do better: pass --inputs"
-    raise ConversionError(f"{_FAILURE}: {trials[-1].problem}{advice}")
 
 
 def _choices(analyses: Analyses, magnitudes: Magnitudes) -> Iterator[TypeChoice]:

@@ -46,7 +46,7 @@ def test_fills_stay_hiding_and_finite(name):
     half, _ = converted(model, guards=False)
     feed = feed_for(model, {"B": 3, "S": 6, "T": 6}, "holes")
     (expected,) = session(model).run(None, feed)
-    feed |= {each: feed[each].astype(np.float16) for each in ("k", "v")}
+    feed |= {each: feed[each].astype(np.float16) for each in feed.keys() & {"k", "v"}}
     (actual,) = session(half, PROVIDER).run(None, feed)
     assert np.isfinite(actual).all()
     assert_close(expected[1:], actual[1:], 1e-2)  # The first row has no visible key.
