@@ -6,7 +6,7 @@ layer, and back after the last.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,6 +35,7 @@ from onnx_sdpa_fuse.routes.plan import Plan
 from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens import order
+from onnx_sdpa_fuse.tokens.heads import Head, spoil_outputs
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.order import Order
 from onnx_sdpa_fuse.tokens.region import TokenRegion
@@ -51,6 +52,7 @@ class Decoder:
     # The input that masks padding and the layers that it applies to, if there is one.
     mask: TokenMask | None
     region: TokenRegion | None
+    heads: Sequence[Head]  # What reads one of its positions, which may be padding.
     positions: ir.Value | None  # The input that holds them, if there is one.
     # How a batch adds several tokens to its past: the operator is told each row's number of them,
     # or gets the past again. None if the batch, or the run, always has one.
@@ -145,9 +147,9 @@ class _Emitter:
             problems.check_window(reading, window)
         if decoder.slot_tables:
             problems.check_positions(reading, *self._positions)
-        if decoder.mask.tensor.dtype.is_floating_point():
-            for flag in filter(None, [order.holds_other_numbers(builder, decoder.mask)]):
-                problems.add_for_all_rows("the attention mask holds more than 0 and 1", flag)
+        padding = decoder.plans[0].block.mask.padding
+        if padding is not None and padding.tensor.dtype != BOOL:  # Else only its zeros count.
+            problems.check_numbers(decoder.mask)
         return problems
 
     @functools.cached_property
@@ -168,7 +170,7 @@ class _Emitter:
             self._emit_block(plan)
         if decoder.region is not None and self._order is not None:
             order.reorder(self._edit, decoder.region, self._order, finish=self._without_padding)
-        self._spoil_other_outputs()
+        self._spoil_outputs()
         self._edit.afterwards(lambda _: self._declare_sizes())
 
     def _replace_readers_of_the_past(self) -> None:
@@ -269,7 +271,14 @@ class _Emitter:
         bias = hiding_bias(builder, first, reading, self._tokens, self._order, plan.block.dtype)
         return {"attention_bias": bias, "size": builder.cast(builder.scalar(reading.width), INT32)}
 
-    def _spoil_other_outputs(self) -> None:
+    def _spoil_outputs(self) -> None:
+        builder, reading, heads = self._builder, self._fill.reading, []
+        if reading is not None and self._decoder.heads:
+            is_padding = builder.op("Not", builder.cast(reading.real, BOOL))
+            heads = [(each, is_padding) for each in self._decoder.heads]
+        spoil_outputs(heads, self._facts, self._edit, self._marked_outputs())
+
+    def _marked_outputs(self) -> Iterator[tuple[ir.Value, ir.Value]]:
         """Mark those that no NaN reaches: an ArgMax turns it into a token that looks right."""
         builder, region = self._builder, self._decoder.region
 
@@ -289,8 +298,7 @@ class _Emitter:
             if value in unmarked and not (region and value in region.exits):
                 is_wrong = builder.cast(builder.sum(builder.cast(self._wrong_rows, FLOAT)), BOOL)
                 dtype = self._facts.dtype(value) or FLOAT
-                spoiled = order.spoiled_if(builder, is_wrong, value, dtype)
-                self._edit.insert_after(value, spoiled, [])
+                yield value, order.spoiled_if(builder, is_wrong, value, dtype)
 
     def _without_padding(self, original: ir.Value, rows: ir.Value) -> ir.Value:
         """The operator may leave its rows for padding undefined, so they become zeros.

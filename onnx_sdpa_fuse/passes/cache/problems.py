@@ -7,6 +7,7 @@ import math
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.passes.cache.fill import Fill, Reading, indicator, numbers
@@ -22,22 +23,15 @@ class Problems:
 
     def __init__(self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int) -> None:
         self._builder, self._fill, self._tokens, self._capacity = builder, fill, tokens, capacity
-        self._amounts: dict[str, list[ir.Value]] = {}
+        self._amounts: dict[str, ir.Value] = {}
 
     def add(self, cause: str, amount: ir.Value) -> None:
-        self._amounts.setdefault(cause, []).append(amount)
-
-    def add_for_all_rows(self, cause: str, flag: ir.Value) -> None:
-        builder = self._builder
-        shape = builder.shape((self._tokens.batch, 1))
-        self.add(cause, builder.op("Expand", builder.cast(flag, FLOAT), shape))
+        self._amounts[cause] = amount
 
     def wrong_rows(self, *, fails: bool) -> ir.Value:
         """Return booleans of [batch, 1]. With `fails`, the CPU raises an error in their place."""
-        builder, amounts = self._builder, []
-        for cause, parts in self._amounts.items():
-            for part in parts:
-                amounts.append(self._failing(part, cause) if fails else part)
+        builder = self._builder
+        amounts = [self._failing(e, cause) if fails else e for cause, e in self._amounts.items()]
         total = (
             builder.sum(builder.op("Concat", *amounts, axis=1), 1) if amounts[1:] else amounts[0]
         )
@@ -53,6 +47,12 @@ class Problems:
         change = builder.op("Sub", self._fill.past, builder.cast(given, FLOAT))
         self.add("the new tokens would leave the shared cache", builder.op("Abs", change))
 
+    def check_numbers(self, mask: TokenMask) -> None:
+        builder, tensor = self._builder, mask.tensor
+        flags = builder.cast(builder.converted(tensor.view, tensor.dtype, BOOL), FLOAT)
+        change = builder.op("Sub", builder.converted(tensor.view, tensor.dtype, FLOAT), flags)
+        self.add("the attention mask holds other numbers than 0 and 1", builder.op("Abs", change))
+
     def check_positions(self, reading: Reading, given: ir.Value, kept: ir.Value) -> None:
         """`kept` are the positions that are `given`, moved into the tables of angles."""
         builder = self._builder
@@ -65,7 +65,7 @@ class Problems:
         builder = self._builder
         own = builder.op("Relu", builder.op("Sub", reading.slots, builder.constant(window - 1)))
         wanted = first_visible(builder, reading, self._fill.columns, window)
-        cause = "a full sliding window holds padding between real tokens"
+        cause = f"a full sliding window of {window} holds padding between real tokens"
         self.add(cause, builder.op("Mul", builder.op("Sub", wanted, own), reading.real))
 
     def check_against_the_cache(self, reading: Reading, values: ir.Value) -> None:
@@ -100,15 +100,18 @@ class Problems:
         may_be_full = builder.op(
             "Greater", last, numbers(builder, width - length, width - length + count)
         )
+        overwrites = self._is_written(by_slot, past)
         goes_on = builder.op("Not", self._is_written(by_slot, newest))
-        flags = [
-            builder.op("Less", last, numbers(builder, width, width + count)),
-            builder.op("Or", may_be_full, goes_on),
-        ]
+        # If the mask is not filled up at all, the earlier start may only take in padding.
+        firsts = builder.reduce("ReduceMax", builder.slice(reading.real, 1, 0, count), 0)
+        may_differ = builder.op("Or", overwrites, builder.op("Less", firsts, builder.constant(1)))
+        is_doubtful = builder.op(
+            "Or", builder.op("And", overwrites, goes_on), builder.op("And", may_be_full, may_differ)
+        )
+        flags = [builder.op("Less", last, numbers(builder, width, width + count))]
         if reading.choice is not None:
             choice = builder.slice(reading.choice, 0, 0, count)
             flags.append(builder.op("Not", builder.cast(choice, BOOL)))
-        is_doubtful = self._is_written(by_slot, past)
         for flag in flags:
             is_doubtful = builder.op("And", is_doubtful, flag)
         cause = (

@@ -45,6 +45,7 @@ from onnx_sdpa_fuse.routes.plan import MaskForm, Plan
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
 from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.tokens.heads import Head, find_heads
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread, mask_origin
 from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
@@ -227,6 +228,7 @@ def _decoder(analyses: Analyses) -> Decoder:
         cached, facts, buffers, base_value(mask.tensor.view) if mask else None
     )
     region = _region(cached, analyses, readers) if mask else None
+    heads = _heads(region, analyses) if region else []
     if mask:
         check_has_no_state(cached, analyses)
     return Decoder(
@@ -238,6 +240,7 @@ def _decoder(analyses: Analyses) -> Decoder:
         past_readers=readers,
         mask=mask,
         region=region,
+        heads=heads,
         positions=positions,
         chunks=chunks,
         slot_tables=tables,
@@ -350,9 +353,14 @@ def _region(cached: list[Block], analyses: Analyses, readers: PastReaders) -> To
     for block in cached:
         if not region.holds_feeders(block):
             raise Refusal(block.node, "Its query, key and value are not made by its layer.")
-    assert cached[0].mask.padding is not None
-    check_padding_is_unread(region, cached[0].mask.padding, analyses.blocks)
     return region
+
+
+def _heads(region: TokenRegion, analyses: Analyses) -> list[Head]:
+    padding = region.blocks[0].mask.padding
+    assert padding is not None
+    heads = check_padding_is_unread(region, padding, analyses.blocks)
+    return find_heads(heads, region, analyses.model, marks_ids=True)
 
 
 def _differs_by_query(block: Block) -> bool:

@@ -13,13 +13,13 @@ from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.passes.padding.forms import form_of
-from onnx_sdpa_fuse.passes.padding.heads import find_heads, spoil_outputs
 from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding
 from onnx_sdpa_fuse.report.data import Declined, Finding, NoEffect, Rewrite, RouteReport
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes.findings import fused_block, of_fills
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.tokens.heads import find_heads, spoil_outputs
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread
 from onnx_sdpa_fuse.tokens.region import find_region
 

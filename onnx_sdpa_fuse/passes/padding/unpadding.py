@@ -15,12 +15,12 @@ from onnx_sdpa_fuse.graph.queries import kind, name_of, only_describes, operand,
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.padding.forms import Form
-from onnx_sdpa_fuse.passes.padding.heads import Head
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens import order
+from onnx_sdpa_fuse.tokens.heads import Head
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
 from onnx_sdpa_fuse.tokens.region import TokenRegion
 

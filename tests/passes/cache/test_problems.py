@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
+from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa
 from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import POSITIONS, Loop
 from tests.support import PROVIDER, assert_close, runnable
@@ -125,3 +125,38 @@ def test_outputs_that_no_nan_reaches_are_marked_too(design, ending, output, mark
     loop = Loop(model, 2, 4, provider=PROVIDER)
     assert not np.array_equal(turn(loop, ONES, 0, 2).flat[0], mark, equal_nan=True)
     np.testing.assert_array_equal(turn(loop, ONES, 3, 4 if design.mask else 5), mark)
+
+
+def test_a_full_mask_whose_last_real_token_has_padding_on_both_sides():
+    mask = np.tile([1] * 8 + [0] * 5 + [1, 0, 0], (2, 1))
+    _, shared = loops(BARE, device="cpu")
+    turn(shared, mask, 0, 11)
+    with pytest.raises(RuntimeError, match="may end in padding"):
+        turn(shared, mask, 11, 16)
+
+
+@pytest.mark.parametrize(
+    ("ending", "output", "mark"),
+    [("Identity", "float[B,1,32]", np.nan), ("ArgMax <axis = 2>", "int64[B,1,1]", -1)],
+)
+def test_the_last_token_of_a_right_padded_row_is_marked(ending, output, mark):
+    head = f"z = Slice(x1, last, far, at1) scores = MatMul(z, head) logits = {ending}(scores)"
+    changes = ("logits = MatMul(x1, head)", head), ("float[B,S,32] logits", f"{output} logits")
+    mask = np.array([[1, 1, 0], [0, 1, 1]])
+    want, got = (turn(loop, mask, 0, 3) for loop in loops(LLAMA, *changes, device="cpu"))
+    np.testing.assert_array_equal(got[0], mark)
+    np.testing.assert_allclose(got[1], want[1], atol=1e-4)
+
+
+def test_a_mask_of_other_numbers_is_right_or_an_error():
+    mask = np.array([[1, 2, 1], [0, 1, 1]])
+    assert_close(*(turn(loop, mask, 0, 3)[:, 1:] for loop in loops(LLAMA, device="cpu")), 1e-4)
+    weighing = (
+        "keep = And(is_past, is_real) bias = Where(keep, zero, lowest)",
+        "m4 = Unsqueeze(attention_mask, middle) gaps = Sub(one, m4) gap = Cast <to = 1> (gaps)"
+        " hidden = Mul(gap, lowest) bias = Where(is_past, hidden, lowest)",
+    )
+    comparing = ("Cast <to = 9> (attention_mask)", "Equal(attention_mask, one)")
+    for change in (weighing, comparing):
+        with pytest.raises((RuntimeError, FuseError), match=r"other numbers|no input of batch"):
+            turn(loops(LLAMA, change, device="cpu")[1], mask, 0, 3)

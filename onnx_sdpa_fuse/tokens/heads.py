@@ -36,14 +36,18 @@ class Head(NamedTuple):
     outputs: dict[ir.Value, bool]
 
 
-def find_heads(heads: Heads, region: TokenRegion, model: ir.Model) -> list[Head]:
-    """Raises a `Refusal` for a head that could not be loud."""
+def find_heads(
+    heads: Heads, region: TokenRegion, model: ir.Model, *, marks_ids: bool = False
+) -> list[Head]:
+    """Raises a `Refusal` for a head that could not be loud. With `marks_ids`, -1 counts as loud."""
     found = []
     for pick, layout in heads.picks.items():
-        outputs = _outputs_after(pick, {pick.outputs[0]: True}, region.facts, model)
+        outputs = _outputs_after(pick, {pick.outputs[0]: True}, region.facts, model, marks_ids)
         found.append(Head(functools.partial(_padded_picks, pick, layout, region), outputs))
     for block in heads.blocks:
-        outputs = _outputs_after(block.node, _results(block, region), region.facts, model)
+        outputs = _outputs_after(
+            block.node, _results(block, region), region.facts, model, marks_ids
+        )
         found.append(Head(_empty_rows, outputs))
     return found
 
@@ -55,7 +59,7 @@ def _results(block: Block, region: TokenRegion) -> dict[ir.Value, bool]:
 
 
 def _outputs_after(
-    head: ir.Node, results: dict[ir.Value, bool], facts: Facts, model: ir.Model
+    head: ir.Node, results: dict[ir.Value, bool], facts: Facts, model: ir.Model, marks_ids: bool
 ) -> dict[ir.Value, bool]:
     reason = f"{label(head)} may read padded positions, and"
     if head.graph is not model.graph:
@@ -68,7 +72,8 @@ def _outputs_after(
             by_row |= {value: is_apart and _has_rows(value, facts) for value in node.outputs}
     outputs = {value: by_row[value] for value in model.graph.outputs if value in by_row}
     for value in outputs:
-        if not (isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()):
+        dtype = value.type.dtype if isinstance(value.type, ir.TensorType) else BOOL
+        if not (dtype.is_floating_point() or (marks_ids and dtype.is_integer())):
             raise Refusal(head, f"{reason} the output '{value.name}' has no NaN to tell that by.")
     return outputs
 
@@ -107,9 +112,17 @@ def _empty_rows(builder: Builder, is_padding: ir.Value) -> ir.Value:
     return builder.reduce("ReduceMin", builder.cast(is_padding, FLOAT), 1)
 
 
-def spoil_outputs(heads: Iterable[tuple[Head, ir.Value]], facts: Facts, edit: Edit) -> None:
-    """Each head comes with the flags of its region's padding."""
-    spoiled: dict[ir.Value, ir.Value] = {}
+def spoil_outputs(
+    heads: Iterable[tuple[Head, ir.Value]],
+    facts: Facts,
+    edit: Edit,
+    marked: Iterable[tuple[ir.Value, ir.Value]] = (),
+) -> None:
+    """Each head comes with the flags of its region's padding.
+
+    `marked` pairs outputs with what replaces them already, for other reasons.
+    """
+    spoiled = dict(marked)
     for head, is_padding in heads:
         for output, is_by_row in head.outputs.items():
             builder = edit.builder(graph_of(output))
