@@ -63,7 +63,7 @@ def slots(
     for node in queries.all_nodes(model):
         for each in list(node.attributes.values()):
             if each.type == ir.AttributeType.TENSOR and not each.is_ref():
-                yield each.as_tensor(), functools.partial(_set_attribute, node, each.name)
+                yield each.value, functools.partial(_set_attribute, node, each.name)
 
 
 def _set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:

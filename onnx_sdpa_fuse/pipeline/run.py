@@ -109,20 +109,21 @@ def _commit_all(analyses: Analyses, stages: list[Stage]) -> tuple[list[Proposal]
     model, options = analyses.model, analyses.options
     may_fail = options.float16 or options.fast or options.shared_cache or analyses.backend.release
     proposals: list[Proposal] = []
-    backup = None
+    backup, is_changed = None, False
     holds = functools.cache(lambda condition: condition(analyses))
     try:
         for stage in stages:
             proposal = stage.decide(analyses) if holds(stage.when) else Proposal()
             proposals.append(proposal)
-            if proposal.emit and (proposal.only_prepares or may_fail) and backup is None:
+            is_changed = is_changed or bool(proposal.emit and not proposal.only_prepares)
+            if proposal.emit and (may_fail or not is_changed) and backup is None:
                 backup = copy_of(model)
             analyses = commit(analyses, proposal)
     except FuseError:
         if backup is not None:
             restore(model, backup)
         raise
-    if any(each.emit and not each.only_prepares for each in proposals):
+    if is_changed:
         _check_result(model)
         return proposals, analyses
     if backup is not None:
