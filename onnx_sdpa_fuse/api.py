@@ -35,10 +35,10 @@ def fuse_sdpa(model: AnyModel, **options: Unpack[Keywords]) -> AnyModel:
     """
     graph = _as_ir(model)
     original = model if isinstance(model, onnx.ModelProto) else _backup(graph)
-    _, is_changed = _fuse(graph, original, Options(**options))
+    _, _, proto = _fuse(graph, original, Options(**options))
     if not isinstance(model, onnx.ModelProto):
         return model
-    return cast(AnyModel, protos.to_proto(graph) if is_changed else copy.deepcopy(model))
+    return cast(AnyModel, copy.deepcopy(model) if proto is None else proto)
 
 
 def analyze(model: onnx.ModelProto | ir.Model | Program, **options: Unpack[Keywords]) -> Report:
@@ -69,22 +69,26 @@ class FuseSdpaPass(ir.passes.InPlacePass):
         return result
 
     def call(self, model: ir.Model) -> FuseSdpaResult:
-        self.report, is_changed = _fuse(model, _backup(model), self._options)
+        self.report, is_changed, _ = _fuse(model, _backup(model), self._options)
         return FuseSdpaResult(model, is_changed, self.report)
 
 
 def _fuse(
     model: ir.Model, original: onnx.ModelProto | ir.Model, options: Options
-) -> tuple[Report, bool]:
-    """Run the stages, and make sure that the result loads wherever `original` does."""
+) -> tuple[Report, bool, onnx.ModelProto | None]:
+    """Run the stages, and make sure that the result loads wherever `original` does.
+
+    Returns the report, whether `model` changed, and then also its proto if `original` is one.
+    """
     report, is_changed = run_stages(model, options)
+    proto = protos.to_proto(model) if is_changed and isinstance(original, onnx.ModelProto) else None
     wanted = backend_for(options).checked_on
     is_checked = is_changed and not loads.is_too_new(report)
-    if is_checked and (problem := loads.problem_in_memory(original, model, wanted)):
+    if is_checked and (problem := loads.problem_in_memory(original, model, wanted, proto)):
         if isinstance(original, ir.Model):
             restore(model, original)
         raise ConversionError(problem)
-    return report, is_changed
+    return report, is_changed, proto
 
 
 def _backup(model: ir.Model) -> ir.Model:

@@ -175,25 +175,25 @@ class _Inference:
         facts.constants.add(value)
 
     def _plain_node(self, node: ir.Node, facts: Facts, seen: Computations) -> None:
-        key = _computation(node, facts)
+        attributes = tuple(node.attributes.values()) if node.attributes else ()
+        key = _computation(node, attributes, facts)
         if key is not None and key in seen:
             for value, original in zip(node.outputs, seen[key], strict=True):
                 facts.record(value, facts.raw(original), original)
         else:
-            self._infer_or_reuse(node, facts)
+            self._infer_or_reuse(node, (node.op_type, len(node.outputs), *attributes), facts)
             if key is not None:
                 seen[key] = tuple(node.outputs)
         if is_computed_at_load(node, facts.constants.__contains__):
             facts.constants.update(node.outputs)
 
-    def _infer_or_reuse(self, node: ir.Node, facts: Facts) -> None:
-        settings = (node.op_type, len(node.outputs), *node.attributes.values())
+    def _infer_or_reuse(self, node: ir.Node, settings: tuple[object, ...], facts: Facts) -> None:
         inputs = tuple(None if value is None else facts.raw(value) for value in node.inputs)
         earlier = self._earlier.nodes.get(node)
         if earlier and earlier.settings == settings and _are_same(earlier.inputs, inputs, facts):
             for value, fact in zip(node.outputs, earlier.outputs, strict=True):
                 facts.record(value, fact)
-            self.results.nodes[node] = earlier._replace(inputs=inputs)
+            self.results.nodes[node] = _Inferred(settings, inputs, earlier.outputs)
             return
         _record(node, self._guess(node, facts), facts)
         outputs = tuple(map(facts.raw, node.outputs))
@@ -282,7 +282,9 @@ def _symbols_in(fact: Fact) -> Iterator[Symbol]:
 
 
 def _are_same(before: Sequence[Fact | None], now: Sequence[Fact | None], facts: Facts) -> bool:
-    return len(before) == len(now) and all(
+    if before == now or len(before) != len(now):  # Facts compare by identity.
+        return before == now
+    return all(
         one is other or (one is not None and other is not None and facts.is_same(one, other))
         for one, other in zip(before, now, strict=True)
     )
@@ -430,7 +432,7 @@ def _with_elements(value: ir.Value, fact: Fact, node: ir.Node | None) -> Fact:
     return Fact(fact.dtype, shape, store.object_array(elements, shape))
 
 
-def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
+def _computation(node: ir.Node, attributes: Iterable[ir.Attr], facts: Facts) -> Hashable | None:
     """A key that is equal for nodes that are sure to give equal results."""
     op_type = node.op_type
     if node.domain or op_type in operators.RANDOM or op_type == "Dropout":
@@ -448,6 +450,6 @@ def _computation(node: ir.Node, facts: Facts) -> Hashable | None:
             return each.name, each.value.dtype, each.value.tobytes()
         return each.name, repr(each.value)
 
-    settings = frozenset(map(setting, node.attributes.values()))
+    settings = frozenset(map(setting, attributes))
     wanted = tuple(bool(value.name) for value in node.outputs)
     return op_type, tuple(map(identity, node.inputs)), settings, wanted

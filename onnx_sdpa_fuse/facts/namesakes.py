@@ -25,9 +25,10 @@ from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
 
 def assume_equal(first: Size, second: Size, equalities: Equalities) -> bool:
     """Assume namesakes equal if the sizes differ in nothing else. Return whether they are equal."""
-    if first != second and not isinstance(first, int) and not isinstance(second, int):
-        for pair in itertools.product(_broadcast_parts(first), _broadcast_parts(second)):
-            _assume_equal(*pair, equalities)
+    if first == second or isinstance(first, int) or isinstance(second, int):
+        return first == second
+    for pair in itertools.product(_broadcast_parts(first), _broadcast_parts(second)):
+        _assume_equal(*pair, equalities)
     return equalities.resolve(first) == equalities.resolve(second)
 
 

@@ -52,6 +52,8 @@ def same_shape(node: ir.Node, facts: Facts) -> list[Partial]:
 
 
 def _broadcast(facts: Facts, shapes: list[Shape]) -> Shape:
+    if len(distinct := set(shapes) - {()}) == 1:
+        return distinct.pop()
     for one, other in itertools.combinations(shapes, 2):
         for pair in zip(reversed(one), reversed(other), strict=False):
             namesakes.assume_equal(*pair, facts.equalities)

@@ -85,18 +85,22 @@ class Edit:
             step(model)
             validation.sort(model.graph)
         self._unshadow(model.graph, ())
-        if any(node.domain == MICROSOFT for node in queries.all_nodes(model)):
-            model.opset_imports.setdefault(MICROSOFT, 1)
+        domains = (node.domain for node in queries.all_nodes(model))
+        if MICROSOFT not in model.opset_imports and MICROSOFT in domains:
+            model.opset_imports[MICROSOFT] = 1
 
     def _unshadow(self, graph: ir.Graph, outer: tuple[set[str | None], ...]) -> None:
         """Rename inner values that hide outer ones: a new node may need the outer one."""
+        inners = [each for node in graph for each in queries.subgraphs(node)]
+        if not (inners or outer):
+            return
         values = [*graph.inputs, *graph.initializers.values()]
         values += [value for node in graph for value in node.outputs]
         for value in values:
             if value.name and any(value.name in names for names in outer):
                 value.name = self.names("inner")
         scopes = (*outer, {value.name for value in values})
-        for inner in (each for node in graph for each in queries.subgraphs(node)):
+        for inner in inners:
             self._unshadow(inner, scopes)
 
     def _redirect(self, added: set[ir.Node]) -> None:

@@ -24,7 +24,7 @@ def inline_functions(analyses: Analyses) -> Proposal:
 
 def spell_out_sdpa(analyses: Analyses) -> Proposal:
     """No runtime runs these nodes, so they are replaced even where nothing is fused."""
-    nodes = [node for node in queries.all_nodes(analyses.model) if _is_sdpa(node)]
+    nodes = [node for node in analyses.nodes if _is_sdpa(node)]
 
     def emit(edit: Edit) -> None:
         for node in nodes:

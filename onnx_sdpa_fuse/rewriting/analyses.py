@@ -73,6 +73,11 @@ class Analyses:
         for copy in self._copies:
             copy.note_assumptions()
 
+    @functools.cached_property
+    def nodes(self) -> list[ir.Node]:
+        """Of all graphs and functions. Most stages only look these over, and find no work."""
+        return list(all_nodes(self.model))
+
     @property
     def facts(self) -> ModelFacts:
         if self._facts is None:
@@ -93,10 +98,10 @@ class Analyses:
     @functools.cached_property
     def settled(self) -> set[ir.Node]:
         """The attention nodes that this tool has chosen already, in this run or an earlier one."""
-        nodes = [node for node in all_nodes(self.model) if kind(node) in operators.ATTENTIONS]
+        nodes = [node for node in self.nodes if kind(node) in operators.ATTENTIONS]
         if not nodes or is_stamped(self.model):
             return set(nodes)
-        ours = (node for node in all_nodes(self.model) if is_guard(node) or is_loop_over_rows(node))
+        ours = (node for node in self.nodes if is_guard(node) or is_loop_over_rows(node))
         bodies = {body for node in ours for body in subgraphs(node)}
         return {node for node in nodes if node.graph in bodies or is_new(node)}
 
@@ -104,7 +109,7 @@ class Analyses:
     def may_be_a_result(self) -> bool:
         """Whether it came with this tool's stamp, or with nodes that few exporters write."""
         unusual = operators.FUSED - operators.NORMS - {"Gelu"}
-        found = (e for e in all_nodes(self.model) if kind(e) in unusual or checks_sizes(e))
+        found = (node for node in self.nodes if kind(node) in unusual or checks_sizes(node))
         return is_stamped(self.model) or not all(map(is_new, found))
 
     def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:
@@ -144,13 +149,13 @@ class Analyses:
         It does so only within one graph, so such layers must not be copied into branches.
         """
         quantising = ("DequantizeLinear", "DynamicQuantizeLinear")
-        products = (n for n in self.model.graph.all_nodes() if kind(n) in operators.MIXING)
+        products = (node for node in self.nodes if kind(node) in operators.MIXING)
         return any(kind(each) in quantising for node in products for each in node.predecessors())
 
     @functools.cached_property
     def has_dynamic_scales(self) -> bool:
         """Whether the model quantises activations by a scale that it takes over all tokens."""
-        return any("DynamicQuantize" in node.op_type for node in self.model.graph.all_nodes())
+        return any("DynamicQuantize" in node.op_type for node in self.nodes)
 
     def opset_objection(self, wanted: int) -> str:
         """Say why the model cannot have at least the opset `wanted`; empty if it can."""

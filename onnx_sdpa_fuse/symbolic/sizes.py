@@ -375,6 +375,7 @@ def _settle(operation: Operation, first: Size, second: Size) -> Size | None:
     return None
 
 
+@remembered
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.device import Provider
@@ -52,15 +53,23 @@ def able_providers(result: ir.Model, wanted: Provider) -> list[Provider]:
     return [each for each in providers if not missing_operators(result, each)]
 
 
-def problem_in_memory(original: ModelSource, result: ir.Model, wanted: Provider) -> str | None:
-    """As `load_problem`, for models that have no files. They are loaded in another process."""
+def problem_in_memory(
+    original: ModelSource, result: ir.Model, wanted: Provider, proto: onnx.ModelProto | None
+) -> str | None:
+    """As `load_problem`, for models that have no files. They are loaded in another process.
+
+    `proto` is `result`, if the caller has serialised that already.
+    """
     tensors = [tensor for tensor, _ in slots(result)]
     size = sum(each.nbytes for each in tensors if each.dtype != ir.DataType.STRING)
     if not (is_checked(size) and all(map(is_readable, tensors))):
         return None
     logger.info("Loading the result in onnxruntime")
     with scratch_folder() as scratch:
-        path = as_file(result, scratch, "result")
+        if proto is None:
+            path = as_file(result, scratch, "result")
+        else:
+            onnx.save(proto, path := scratch / "result.onnx")
         for provider in able_providers(result, wanted):
             problem = rehearsals.load_error(path, provider)
             if problem and not rehearsals.load_error(as_file(original, scratch, "own"), provider):

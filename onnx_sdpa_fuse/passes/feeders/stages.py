@@ -101,7 +101,7 @@ def _nodes_on_tokens(analyses: Analyses) -> set[ir.Node]:
 
 
 def respell_repeats(analyses: Analyses) -> Proposal:
-    if not any(kind(node) == "NonZero" for node in analyses.model.graph.all_nodes()):
+    if not any(kind(node) == "NonZero" for node in analyses.nodes):
         return Proposal()  # Most models are spared a search for blocks.
     if analyses.options.fuses_layers:
         return rule_pass([repeats.RULE])(analyses)

@@ -14,7 +14,7 @@ from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
 def declare_types(analyses: Analyses) -> Proposal:
     types: dict[ir.Value, ir.DataType] = {}
-    for node in filter(_hides_its_types, analyses.model.graph.all_nodes()):
+    for node in filter(_hides_its_types, analyses.nodes):
         for value in (each for each in node.outputs if each.type is None and is_used(each)):
             facts = analyses.facts.get(graph_of(node))
             if facts and (dtype := facts.dtype(value)):

@@ -30,9 +30,9 @@ def check_opset(analyses: Analyses) -> Proposal:
 
 def fit_runtime(analyses: Analyses) -> Proposal:
     model, backend = analyses.model, analyses.backend
-    domains = {node.domain for node in queries.all_nodes(model)} | {"", "ai.onnx"}
     if backend.is_onnxruntime and backend.release is None:
         return Proposal()
+    domains = {node.domain for node in analyses.nodes} | {"", "ai.onnx"}
     version = model.ir_version
     if backend.release is not None:
         _check_needs(model, backend.release)

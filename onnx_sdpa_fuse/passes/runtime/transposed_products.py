@@ -30,8 +30,7 @@ _ARITHMETIC = ("Mul", "Div", "Add", "Sub")
 
 
 def part_transposed_products(analyses: Analyses) -> Proposal:
-    nodes = analyses.model.graph.all_nodes()
-    moved = [node.outputs[0] for node in nodes if _moves_the_first_axis(node)]
+    moved = [node.outputs[0] for node in analyses.nodes if _moves_the_first_axis(node)]
     if not moved:  # Most models are spared an inference.
         return Proposal()
     facts = analyses.main_facts
