@@ -68,6 +68,8 @@ class Device:
     # What the kernel table cannot tell: kernels that fail or are wrong, and slow ones.
     faults: Reasons = field(default_factory=dict)
     slow: Reasons = field(default_factory=dict)
+    # Operators that only its newer models run, and which those are. Only `--fast` uses them.
+    needs_newer: Mapping[str, str] = field(default_factory=dict)
     # The features of `releases.py` that it lacks in every release.
     lacks: frozenset[str] = frozenset()
     fast_precision: Precision | None = None  # What `--fast` converts to.

@@ -141,6 +141,7 @@ RULES: dict[str, Rule] = {
     operators.SKIP_GROUP_NORM: lambda node, facts: [facts.shape(operand(node))] * 2,
     operators.NHWC_CONV: _nhwc_conv,
     operators.BIAS_ADD: same_shape,
+    operators.MOE: same_shape,
     operators.BIAS_SPLIT_GELU: _halved,
     operators.SWIGLU: _swiglu,
     operators.STANDARD_ATTENTION: _attend("q_num_heads", "kv_num_heads"),

@@ -17,6 +17,7 @@ GROUP_NORM = "com.microsoft.GroupNorm"
 SKIP_GROUP_NORM = "com.microsoft.SkipGroupNorm"
 BIAS_ADD = "com.microsoft.BiasAdd"
 BIAS_SPLIT_GELU = "com.microsoft.BiasSplitGelu"
+MOE = "com.microsoft.MoE"
 SWIGLU = "com.microsoft.SwiGLU"
 # The attributes of GroupQueryAttention for its norms of query and key.
 HEAD_NORM_EPSILONS = ("q_norm_epsilon", "k_norm_epsilon")

@@ -107,6 +107,13 @@ _add("Clip", Family.POINTWISE, "data setting...", axes=Axes.ALL)
 _add("ms.FastGelu ms.BiasGelu", Family.POINTWISE, "data bias", axes=Axes.BROADCAST)
 _add("ms.BiasAdd", Family.OTHER, "data bias data", axes=Axes.BROADCAST, **_FOR_FAST)
 _add("ms.BiasSplitGelu", Family.OTHER, "data bias", axes=Axes.ALL_BUT_LAST, **_FOR_FAST)
+_add(
+    "ms.MoE",
+    Family.OTHER,
+    "data data weights bias weights bias",
+    axes=Axes.ALL_BUT_LAST,
+    first_release=Release(1, 32),
+)
 _add("ms.SwiGLU", Family.OTHER, "data data", axes=Axes.ALL_BUT_LAST, **_FOR_FAST)
 
 # Sums and choices along an axis.

@@ -152,6 +152,9 @@ def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Rep
     features = [feature for proposal in proposals for feature in proposal.features]
     is_rewritten = any((entries(FusedBlock), entries(Rewrite)))
     names = {block.name for block in entries(FusedBlock)}  # Later passes see their nodes.
+    used = {queries.kind(node) for node in queries.all_nodes(model)}
+    needs = before.backend.device.needs_newer
+    newer = (f"{name} needs {needs[name]}. An older GPU fails." for name in needs if name in used)
     return Report(
         fused=entries(FusedBlock),
         unfused=entries(Unfused),
@@ -161,7 +164,7 @@ def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Rep
         oldest_onnxruntime=str(max(releases.needs(model, features).values()))
         if is_rewritten
         else None,
-        notes=tuple(dict.fromkeys((*entries(str), *entries(NoEffect), *entries(Detail)))),
+        notes=tuple(dict.fromkeys((*entries(str), *newer, *entries(NoEffect), *entries(Detail)))),
         assumptions=tuple(dict.fromkeys(entries(Assumption))),
         next_step=next(iter(entries(NextStep)), None),
         cuda_operators=tuple(missing_operators(model, HOST)),

@@ -75,6 +75,7 @@ STAGES = (
     Stage("prepare conversion", layers.before_float16, _layers_will_convert),
     Stage("store wide weights", store_weights, _converts, after=("biases in weights",)),
     _CONVERT,
+    Stage("experts", layers.fuse_experts, _layers, after=("idioms", "convert")),
     Stage("channels last", images.convolutions_and_norms, _puts_channels_last, after=("convert",)),
     Stage("sink transposes", sink_transposes, _puts_channels_last, ("channels last",)),
     Stage("cancel transposes", images.cancel_transposes, _puts_channels_last, ("sink transposes",)),

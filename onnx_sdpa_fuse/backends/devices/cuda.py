@@ -11,6 +11,7 @@ from onnx_sdpa_fuse.operators import (
     BIAS_SPLIT_GELU,
     GROUP_NORM,
     GROUP_QUERY,
+    MOE,
     MULTI_HEAD,
     NHWC_CONV,
     PAGED_ATTENTION,
@@ -34,6 +35,7 @@ ANY_NVIDIA = Device(
         ),
         **reasons("it is measured to pay only in float16", _FOR_FLOAT16, SINGLE, BRAIN),
     },
+    needs_newer={MOE: "Ampere or later"},
     fast_precision=HALF,
     guard_waits=True,
     bias_costs_a_pass=True,
@@ -48,7 +50,11 @@ TURING = dataclasses.replace(
     ANY_NVIDIA,
     name="cuda-sm75",
     title="a T4",
-    faults=reasons("a T4 has no bfloat16 arithmetic", ATTENTIONS | {"MatMul"}, BRAIN),
+    faults={
+        **reasons("a T4 has no bfloat16 arithmetic", ATTENTIONS | {"MatMul"}, BRAIN),
+        **reasons("its kernels need Ampere or later", [MOE]),
+    },
+    needs_newer={},
     slow={
         **ANY_NVIDIA.slow,
         **reasons("without flash attention, it copies its pages for each head", [PAGED_ATTENTION]),

@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
 from onnx_sdpa_fuse.check.judging.choices import by_their_scores, cuts_of_original, find_choices
 from onnx_sdpa_fuse.check.judging.cuts import Cut, apply_cuts, fed_from, value_names
 from onnx_sdpa_fuse.check.judging.noise import add_dither, inexact_values
+from onnx_sdpa_fuse.check.judging.routers import find_routers
 from onnx_sdpa_fuse.check.running.sessions import Feed, Runner, Session, as_file, seed_random_nodes
 from onnx_sdpa_fuse.check.running.shared_cache import Run
 from onnx_sdpa_fuse.files import loading
@@ -40,13 +41,15 @@ class Pieces:
     ) -> None:
         self._provider, self._scratch = provider, scratch
         self._original, self._result = original, result
-        before, names = self._load(original), value_names(self._load(result))
+        before, after = self._load(original), self._load(result)
+        names, self.routers = value_names(after), find_routers(after, value_names(before))
         analyses = analyses_of(before)
         choices = find_choices(before, analyses.main_facts)
         self.choices = [each for each in choices if each.result.value in names]
         self.blocks = _block_cuts(analyses, names) if cuts >= Cuts.AT_BLOCKS else []
         self.angles = _angle_cuts(analyses, names) if cuts >= Cuts.AT_ANGLES else []
         self.fed = [*self.blocks, *self.angles, *(each.result for each in self.choices)]
+        self.fed += [each.logits for each in self.routers]
         self._compared = {each.name for each in before.graph.outputs}
         self._compared |= {each.output for each in self.fed}
         apply_cuts(before, [*self.fed, *cuts_of_original(self.choices)], is_fed=False)
@@ -80,7 +83,9 @@ class Pieces:
         """Return the outputs of the original and of `others`, with those of the cuts."""
         exposed = self._reference.run(feed)
         expected = {name: each for name, each in exposed.items() if name in self._compared}
-        found = [expected, *(run(feed | fed_from(exposed, self.fed)) for run in others)]
+        fed = feed | fed_from(exposed, self.fed)
+        fed |= {e.logits.input: e.decisive(fed[e.logits.input]) for e in self.routers}
+        found = [expected, *(run(fed) for run in others)]
         return [by_their_scores(self.choices, each, exposed) for each in found]
 
 

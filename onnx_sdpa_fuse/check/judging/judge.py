@@ -307,7 +307,8 @@ class Judge:
                     noise[name] = max(noise[name], min(agreement.error, 1))
             errors += [(name, a.error, sample) for each in found for name, a in each.items()]
         self._judge_pieces(pieces, errors, noise)
-        self._pinned = tuple(each.result.node for each in pieces.choices)
+        pinned = (*(e.result for e in pieces.choices), *(e.logits for e in pieces.routers))
+        self._pinned = tuple(each.node for each in pinned)
         return pieces
 
     def _limit(self, noise: float) -> float:
@@ -322,6 +323,7 @@ class Judge:
         titles = {name: f"the block '{node}' is the first that" for name, node in blocks.items()}
         titles |= {cut.output: f"the angle of '{cut.node}'" for cut in pieces.angles}
         titles |= {e.result.output: f"the choice of '{e.result.node}'" for e in pieces.choices}
+        titles |= {e.logits.output: f"the router of '{e.logits.node}'" for e in pieces.routers}
         rank = {name: position for position, name in enumerate(titles)}
         if self._is_quantised:
             self._noise = max(noise.values(), default=0.0)
