@@ -1,5 +1,6 @@
 """What a block is computed from."""
 
+import itertools
 from collections.abc import Container, Iterable, Iterator
 
 import onnx_ir as ir
@@ -11,6 +12,8 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import element_sources, kind, subgraphs
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic.views import base_value
+
+_NEAREST = 32
 
 
 def operand_values(block: Block) -> list[ir.Value]:
@@ -55,19 +58,23 @@ def attends_to_own_tokens(block: Block, results: Container[ir.Value], facts: Fac
         sources = [] if _is_opaque(each, results) else element_sources(each)
         return [v for v in sources if facts.has_shape(v) and lengths & set(facts.shape(v))]
 
-    def other_sources(each: ir.Value) -> list[ir.Value]:
-        return [] if each in own or _is_opaque(each, results) else element_sources(each)
-
-    own = set(walk([query], token_sources)) - facts.constants
     masks = [base_value(each.tensor.view) for each in block.bare_mask.token_masks]
     of_mask = set(sources_short_of_attention(masks, results))
-    of_value = set(walk([value], other_sources))
-    foreign = [
-        each
-        for each in of_value - own - of_mask - facts.constants
-        if each.is_graph_input() or _is_opaque(each, results)
-    ]
-    return not foreign and not own.isdisjoint(of_value)
+
+    def is_made_from(tokens: Iterable[ir.Value]) -> bool:
+        own = {each for each in tokens if each not in facts.constants}
+
+        def other_sources(each: ir.Value) -> list[ir.Value]:
+            return [] if each in own or _is_opaque(each, results) else element_sources(each)
+
+        of_value = set(walk([value], other_sources))
+        others = (each for each in of_value - own - of_mask if each not in facts.constants)
+        is_foreign = any(each.is_graph_input() or _is_opaque(each, results) for each in others)
+        return not is_foreign and not own.isdisjoint(of_value)
+
+    # The nearest sources mostly suffice, and spare each layer a walk down the residual stream.
+    nearest = itertools.islice(walk([query], token_sources), _NEAREST)
+    return is_made_from(nearest) or is_made_from(walk([query], token_sources))
 
 
 def _is_opaque(value: ir.Value, results: Container[ir.Value]) -> bool:

@@ -23,6 +23,8 @@ from onnx_sdpa_fuse.graph.tensors import Array, stored_array
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import Part, View
 
+_MOST_STEPS = 16  # Of gains and shifts after a norm.
+
 
 class _Normed(NamedTuple):
     """Each row is `gain * n + shift`, where the mean square of `n` is at most 1."""
@@ -47,7 +49,7 @@ def longest_heads(layer: Linear, heads: Size, facts: Facts) -> Array:
     return np.array(np.sqrt(len(gain) * abs(stretch)) + offsets)
 
 
-def _normed(value: ir.Value, facts: Facts) -> _Normed:
+def _normed(value: ir.Value, facts: Facts, steps: int = 0) -> _Normed:
     traced = trace(value, facts).view
     is_same = traced.is_plain and traced.base_shape[-1:] == traced.shape[-1:]
     value = traced.base if is_same and isinstance(traced.base, ir.Value) else value
@@ -68,13 +70,13 @@ def _normed(value: ir.Value, facts: Facts) -> _Normed:
         return _Normed(vector(gain), vector(shift) if shift else np.zeros(width))
     if kind(node) == "Div" and _is_root_of_mean_square(operand(node), operand(node, 1), facts):
         return _Normed(np.ones(width), np.zeros(width))
-    if kind(node) not in ("Add", "Mul"):
+    if kind(node) not in ("Add", "Mul") or steps > _MOST_STEPS:
         raise UnprovenError("no norm comes before the layer")
     earlier, stored = sorted(operands(node), key=facts.constants.__contains__)
     numbers = vector(stored)
     if facts.shape(earlier) != facts.shape(value):
         raise UnprovenError("the norm is broadcast")
-    before = _normed(earlier, facts)
+    before = _normed(earlier, facts, steps + 1)
     if kind(node) == "Add":
         return _Normed(before.gain, before.shift + numbers)
     return _Normed(before.gain * numbers, before.shift * numbers)

@@ -302,7 +302,7 @@ def _resize(node: ir.Node, facts: Facts) -> list[Partial]:
             raise UnprovenError(f"{label(node)} lacks a size for each axis")
         return [facts.sizes(wanted)]
     shape, scales = facts.shape(operand(node)), facts.data(operand(node, 2))
-    if scales.shape != (len(shape),):
+    if scales.shape != (len(shape),) or not (scales < 2**31).all():
         raise UnprovenError(f"{label(node)} lacks a scale for each axis")
 
     def scaled(size: Size, scale: float) -> Size | None:

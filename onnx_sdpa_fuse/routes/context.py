@@ -4,7 +4,6 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import LARGEST_GRID, exceeds_the_grid, is_aligned
 from onnx_sdpa_fuse.graph.queries import ancestors, record_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
-from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes.plan import Context
@@ -23,7 +22,7 @@ def context_of(
     is_static = is_static and not _depends_on_data(block.batch)
     is_steady = options.lengths == "steady" or (options.lengths == "auto" and is_static)
     # Cross attention beside a shared cache: each step of a sequence has the same lengths.
-    is_decoding = bool(options.shared_cache) and find_shared_cache(analyses.model) is not None
+    is_decoding = bool(options.shared_cache) and analyses.interface.shared_cache is not None
     is_steady = is_steady or (is_decoding and options.lengths == "auto")
     may_guard = options.guards and backend.is_onnxruntime and not is_decoding
     may_guard = may_guard and not analyses.has_joined_layers

@@ -352,7 +352,7 @@ def is_unwieldy(size: Size) -> bool:
     """Whether to put a new symbol in its place, so that sizes built on it stay in bounds."""
     if isinstance(size, int):
         return not -_LARGEST <= size < _LARGEST
-    is_huge = any(abs(count) > _LARGEST for count in size.terms.values())
+    is_huge = any(abs(count) >= _LARGEST for count in size.terms.values())
     return is_huge or len(size.terms) > _MOST_TERMS // 4 or _depth(size) > _MOST_NESTING
 
 

@@ -60,14 +60,17 @@ def find_past_readers(
 
 def _source(value: ir.Value, batch: Size, facts: Facts) -> ir.Value:
     """Return the tensor that `value` is an elementwise function of, or a running sum."""
-    if node := produced_by(value, "Reshape"):
-        return _source(operand(node), batch, facts) if _is_idle(node, batch, facts) else value
-    if node := produced_by(value, *operators.POINTWISE, *operators.BROADCASTING, "CumSum"):
-        inputs = (each for each in operands(node) if facts.number(each) is None)
-        varying = {_source(each, batch, facts) for each in inputs}
-        if len(varying) == 1 and not attribute(node, "reverse"):
-            return varying.pop()
-    return value
+
+    def earlier(each: ir.Value) -> list[ir.Value]:
+        if node := produced_by(each, "Reshape"):
+            return [operand(node)] if _is_idle(node, batch, facts) else []
+        node = produced_by(each, *operators.POINTWISE, *operators.BROADCASTING, "CumSum")
+        if node is None or attribute(node, "reverse"):
+            return []
+        return [source for source in operands(node) if facts.number(source) is None]
+
+    sources = [each for each in walk([value], earlier) if not earlier(each)]
+    return sources[0] if len(sources) == 1 else value
 
 
 def _is_a_range(value: ir.Value, facts: Facts) -> bool:
