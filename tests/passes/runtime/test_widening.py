@@ -29,7 +29,8 @@ def to_bfloat16(proto):
             finite = ir.tensor(np.maximum(tensor.numpy(), np.float32(-3e38)))
             put(ConvertedTensor(finite, BFLOAT16))
     for graph in model.graphs():
-        for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()):
+        results = (value for node in graph for value in node.outputs if value.type)
+        for value in (*graph.inputs, *graph.initializers.values(), *results):
             value.dtype = BFLOAT16 if value.dtype == FLOAT else value.dtype
     return ir.to_proto(model)
 
