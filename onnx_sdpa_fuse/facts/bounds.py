@@ -58,6 +58,8 @@ def _normed(value: ir.Value, facts: Facts, steps: int = 0) -> _Normed:
         raise UnprovenError("no norm comes before the layer")
 
     def vector(stored: ir.Value) -> Array:
+        if (number := facts.number(stored)) is not None:
+            return np.full(width, float(number))
         return _elements(vector_of(stored, width, facts))
 
     if kind(node) in operators.NORMS | operators.SKIP_NORMS:

@@ -127,3 +127,21 @@ def test_a_guard_takes_no_mild_value_in_a_fed_mask_for_padding():
     feed = feed_for(model, {"B": 1, "S": 9, "P": 0})
     feed |= {"q": feed["q"] * 30000, "fed": np.triu(np.full((1, 1, 9, 9), -1e4, np.float32), 1)}
     assert_same_outputs(model, fuse_sdpa(model), [feed], 1e-2)
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cuda-sm75"}, {"fast": True}], ids=str)
+@pytest.mark.parametrize("name", ["first_token", "causal_embedder"])
+def test_no_route_reads_lengths_from_a_mask_of_other_numbers(name, options):
+    graded = """unit = Constant <value_float = 1.0> () shut = Sub(unit, mask)
+        wide = Unsqueeze(shut, middle) padding = Mul(wide, lowest)"""
+    changes = [("bias = Where(keep, zero, lowest)", f"{graded} bias = Identity(padding)")]
+    if name == "causal_embedder":
+        causal = "future = Where(is_past, zero, lowest) bias = Add(future, padding)"
+        changes = [("bias = Where(visible, zero, lowest)", f"{graded} {causal}")]
+    model = rule(name, MILD, ("int64[B,S] mask", "float[B,S] mask"), *changes)
+    assert len(analyze(model, **options).fused[0].routes) > 1
+    feed = feed_for(model, {"B": 1, "S": 4})
+    masks = [[1, 0.9995, 1, 0], [1, 1, 1, 0.9995], [1, 2, 0, 0], [0.5, 0.5, 0.5, 0.5]]
+    masks = masks[2:3] if options.get("fast") else masks  # Float16 cannot tell the others apart.
+    feeds = [feed | {"mask": np.array([each], np.float32)} for each in masks]
+    assert_same_outputs(model, support.runnable(fuse_sdpa(model, **options)), feeds, 1e-2)

@@ -35,6 +35,8 @@ class Network(Graph):
         side, inputs = self.pick([1, 3]), inputs or self.channels
         filters = self.numbers(self.pick([1, self.channels, self.channels]), inputs, side, side) / 4
         filters = np.broadcast_to(filters, (self.channels, inputs, side, side))
+        if self.chance(0.2):  # It only copies channels.
+            side, filters = 1, np.eye(self.channels, inputs)[..., None, None]
         return self.op("Conv", x, filters, self.by_channel(), pads=[side // 2] * 4)
 
     def residual(self, x):

@@ -76,7 +76,14 @@ def test_a_flattened_image_is_no_prime_length():
 
 @pytest.mark.parametrize(
     ("name", "content", "norms"),
-    [("bias", 0.01, 1), ("bias", 5, 2), ("other_weights", 0.25, 2), ("other_weights", 0, 1)],
+    [
+        ("bias", 0.01, 1),
+        ("bias", 5, 2),
+        ("other_weights", 0.25, 2),
+        ("other_weights", 0, 1),
+        ("other_weights", np.eye(12)[..., None, None], 2),
+        ("other_weights", np.resize([1, -1], (12, 1, 1)), 2),
+    ],
 )
 def test_only_layers_that_tell_the_channels_apart_spare_the_centring(name, content, norms):
     model = rule("group_norm")

@@ -5,21 +5,23 @@ flat image gives one, unless layers with different filters have made the group's
 """
 
 import functools
+import itertools
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands, producers
 from onnx_sdpa_fuse.graph.tensors import Array, ConvertedTensor, stored_tensor, tensor_array
 from onnx_sdpa_fuse.graph.walk import walk
 
-# Two channels are often alike by chance.
-_FEWEST_CHANNELS = 4
+# Few channels are alike by chance. A convolution's padding helps, as it makes the border differ.
+_FEWEST_CHANNELS, _FEWEST_WITH_A_BORDER = 8, 4
+_NEAREST = 16  # Values, among which such a convolution is looked for.
 # Up to this ratio of mean and deviation, the kernel loses no more than float16 has lost already.
 _FLATTEST = 32
-_COMPARED_INPUTS = 16  # Filters that differ in so many of their inputs are different.
+_COLOURS = 16  # Images, each of which lights one input channel.
 _LAYERS = ("Conv", "MatMul", "Gemm")
 _KEEPING = operators.COPYING | operators.CASTS | {"Resize", "AveragePool", "MaxPool"}
 
@@ -29,11 +31,11 @@ class Flatness:
 
     def __init__(self) -> None:
         self._is_flat: dict[tuple[ir.Value, int, float], bool] = {}
-        self._filters = functools.cache(_filters)
+        self._responses = functools.cache(_responses)
 
     def may_be_flat(self, image: ir.Value, size: int, epsilon: float, facts: Facts) -> bool:
         """`size` is the number of channels in a group."""
-        if size < _FEWEST_CHANNELS:
+        if size < (_FEWEST_WITH_A_BORDER if _has_a_border(image, facts) else _FEWEST_CHANNELS):
             return True
 
         def step(value: ir.Value) -> list[ir.Value]:
@@ -53,12 +55,18 @@ class Flatness:
         """Whether `value` itself, apart from its summands, may add the same to a whole group."""
         node = value.producer()
         if node is not None and kind(node) in _LAYERS:
-            filters = self._filters(node)
-            return filters is None or _are_alike(filters, size, 0)
+            responses = self._responses(node)
+            return not responses or any(_are_alike(each, size, 0) for each in responses)
         if (bias := _elements(value)) is not None:
             channels = np.resize(bias, max(bias.size, size))
             return _are_alike(channels[:, None], size, epsilon)
         return not _summands(value, facts)
+
+
+def _has_a_border(image: ir.Value, facts: Facts) -> bool:
+    nearest = itertools.islice(walk([image], lambda each: _summands(each, facts)), _NEAREST)
+    layers = (node for node in producers(nearest) if kind(node) == "Conv")
+    return any(any(attribute(each, "pads", ())) for each in layers)
 
 
 def _summands(value: ir.Value, facts: Facts) -> list[ir.Value]:
@@ -76,16 +84,16 @@ def _summands(value: ir.Value, facts: Facts) -> list[ir.Value]:
     return []
 
 
-def _filters(layer: ir.Node) -> Array | None:
-    """Return [outputs, some inputs]: what a layer makes of an image without any detail."""
+def _responses(layer: ir.Node) -> list[Array]:
+    """Return what a layer makes of flat images, as [outputs, images]: coloured, and grey."""
     weights = _elements(operand(layer, 1))
     if weights is None or weights.ndim < 2:
-        return None
+        return []
     if kind(layer) != "Conv" and not attribute(layer, "transB"):
         weights = weights.T
-    some = weights[:, :_COMPARED_INPUTS]
-    summed: Array = some.reshape(*some.shape[:2], -1).sum(2, np.float64)
-    return summed
+    some = weights[:, :_COLOURS]
+    coloured = some.reshape(*some.shape[:2], -1).sum(2, np.float32)
+    return [coloured, weights.reshape(len(weights), -1).sum(1, np.float32)[:, None]]
 
 
 def _elements(value: ir.Value) -> Array | None:
