@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import role_of
+from onnx_sdpa_fuse.graph.queries import kind, operand, role_of
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.interface.description import Interface, uses_through_layout
@@ -56,10 +56,19 @@ def _as_mask(value: ir.Value, facts: Facts) -> MaskValues | None:
     name, dtype = str(value.name).lower(), facts.dtype(value)
     if "mask" not in name or dtype is None or not facts.raw(value).shape:
         return None
-    if dtype.is_floating_point() and facts.rank(value) > 2 and "pixel" not in name:
+    may_be_added = dtype.is_floating_point() and facts.rank(value) > 2 and "pixel" not in name
+    if may_be_added and not _is_a_factor(value, facts):
         return MaskValues(0, float(dtype.min))
     marks_padding = "pad" in name and dtype == ir.DataType.BOOL
     return MaskValues(0, 1) if marks_padding else MaskValues(1, 0)
+
+
+def _is_a_factor(mask: ir.Value, facts: Facts) -> bool:
+    """Whether `mask` multiplies what the model computes, and so holds 1 and 0."""
+    return any(
+        kind(node) == "Mul" and operand(node, 1 - index) not in facts.constants
+        for node, index in uses_through_layout(mask)
+    )
 
 
 def _is_positions(value: ir.Value, facts: Facts) -> bool:

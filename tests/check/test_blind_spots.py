@@ -83,3 +83,20 @@ def test_blocks_that_agree_do_not_excuse_a_conversion():
         return build("float[B,16,S] x", "float[B,S,16] y", body, scale=0.25, gain=500.0)
 
     assert "the output 'y' differs" in verify(waved(1), waved(10)).problem
+
+
+def masked(step):
+    inputs = "float[B,16,S] c, float[B,S,S] mask"
+    body = _ATTENTION.replace("y = MatMul(weights,", f"{step} y = MatMul(kept,")
+    return build(inputs, "float[B,S,16] y", body, scale=0.25, zero=[0], one=[1])
+
+
+def test_a_mask_that_multiplies_holds_ones_and_zeros():
+    """With the 0 and the lowest number of an added mask, unpadded rows would all be 0."""
+    squared = "twice = Mul(weights, mask) kept = Mul(twice, mask)"
+    assert verify(masked("kept = Mul(weights, mask)"), masked(squared)).passed
+
+
+def test_a_mask_with_a_row_for_each_query_has_rows_that_differ():
+    first_row = "row = Slice(mask, zero, one, one) kept = Mul(weights, row)"
+    assert not verify(masked("kept = Mul(weights, mask)"), masked(first_row)).passed

@@ -1,6 +1,5 @@
 """Compare one result with its original: first the outputs, and if they differ, piece by piece."""
 
-import contextlib
 import functools
 import logging
 import math
@@ -258,8 +257,12 @@ class Judge:
         trials, analyses = list(self._differing.values()), self._reference.analyses
         is_random = any(kind(node) in operators.RANDOM for node in all_nodes(analyses.model))
         if is_random or find_choices(analyses.model, analyses.main_facts):
-            with contextlib.suppress(_Failure):
+            try:
                 self._compare_pieces(Cuts.AT_CHOICES, trials)
+            except _Failure:
+                if self._is_trial:
+                    raise
+            else:
                 self._is_judged_by_blocks = is_random
                 return
         if self._is_trial:

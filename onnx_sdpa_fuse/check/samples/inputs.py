@@ -260,6 +260,9 @@ def _visible(shape: tuple[int, ...], padding: Padding) -> Array:
     if padding == "ending in padding":
         visible[..., max(1, shape[-1] - 1) :] = False
         return visible
+    if padding == "with a gap" and len(shape) > 2:  # For some queries only, if each has its row.
+        visible[-1, ..., shape[-2] // 2 :, third : 2 * third] = False
+        return visible
     hidden = {
         "unpadded": slice(0),
         "right-padded": slice(shape[-1] - third, None),
