@@ -45,7 +45,8 @@ class Backend:
         if record is UNKNOWN or not (self.is_onnxruntime or onnx.defs.has(operator)):
             return f"{self.name} does not run it"
         if not self.is_onnxruntime:
-            return ""
+            is_defined = opset is None or onnx.defs.has(operator, opset)
+            return "" if is_defined else f"the model's opset {opset} does not define it"
         if self.release is not None and record.first_release > self.release:
             return f"{self.name} does not run it, or not correctly"
         if not provider.runs(operator):

@@ -112,8 +112,9 @@ def _token_inputs(interface: LikelyInterface, shared: SharedCache) -> dict[str, 
     filled = {each.name for each in found.values()} | {each.past for each in shared.buffers}
     if others := [str(each.name) for each in interface.inputs if each.name not in filled]:
         raise UnprovenError(f"it does not know how to fill the inputs {', '.join(others)}")
-    if any(each.dtype not in INDEX_TYPES or len(each.shape or ()) != 2 for each in found.values()):
-        raise UnprovenError("it gives ids, masks and positions only as int32 or int64, by row")
+    for role, each in found.items():
+        if each.dtype not in INDEX_TYPES or len(each.shape or ()) != 2:
+            raise UnprovenError(f"it gives {role} as rows of int32 or int64, unlike '{each.name}'")
     if found.get("position_ids", mask).dtype != mask.dtype:
         raise UnprovenError("it needs the mask and the positions in one type")
     return {role: str(value.name) for role, value in found.items()}

@@ -7,6 +7,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check.calibration.trial import Trials
 from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
+from onnx_sdpa_fuse.passes.cache.empty_rows import drop_zeroing_of_empty_rows
 from onnx_sdpa_fuse.passes.cache.position_input import add_position_input
 from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
 from onnx_sdpa_fuse.passes.feeders import stages as feeders
@@ -69,6 +70,7 @@ STAGES = (
     Stage("widen the model", widen_model, after=("spell out SDPA",)),
     Stage("respell Softmax", respell_softmax, after=("inline",)),
     Stage("respell repeats", feeders.respell_repeats, after=("respell Softmax",)),
+    Stage("empty rows", drop_zeroing_of_empty_rows, _shares, after=("respell repeats",)),
     Stage("idle nodes", layers.drop_idle_nodes, _layers),
     Stage("idioms", layers.fuse_idioms, _layers, after=("idle nodes",)),
     Stage("biases in weights", layers.rearrange_weights, _moves_biases, after=("idioms",)),
@@ -123,5 +125,6 @@ GIVING_POSITIONS = (
     expose.inline_functions,
     expose.spell_out_sdpa,
     respell_softmax,
+    drop_zeroing_of_empty_rows,
     add_position_input,
 )

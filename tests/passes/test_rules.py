@@ -16,7 +16,7 @@ RUNTIMES = [{}, {"runtime": "standard"}, {"runtime": "onnxruntime-1.18"}]
 
 def distinct_fusions(model, option_sets=OPTION_SETS, **more):
     """The result of each set of options, once."""
-    results = (fuse_sdpa(model, **options, **more) for options in option_sets)
+    results = (fuse_sdpa(model, **more | options) for options in option_sets)
     return {each.SerializeToString(): each for each in results if each != model}.values()
 
 

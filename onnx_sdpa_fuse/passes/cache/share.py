@@ -160,6 +160,10 @@ def _lengths_of_pasts(analyses: Analyses) -> list[tuple[Size, Size]]:
     # The operator itself rejects a run with more or fewer new keys than queries.
     new = [(each.key.view.shape[2], each.queries) for each in analyses.blocks if each.cache]
     pairs += [(keys, queries) for keys, queries in new if repr(keys) == repr(queries) != "?"]
+    # A buffer has the heads and the size of the new keys, whatever a past calls them.
+    for block in analyses.blocks:
+        for past in block.cache.past if block.cache else ():
+            pairs += [(past.shape[at], block.key.view.shape[at]) for at in (1, 3)]
     return [(one, other) for one, other in pairs if one != other]
 
 

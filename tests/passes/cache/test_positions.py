@@ -181,3 +181,32 @@ def test_a_state_that_would_carry_padded_positions_is_refused(use):
         fuse_sdpa(decoder_of(LLAMA._replace(is_step=True), use, *declared), shared_cache=16)
     unmasked = decoder_of(LLAMA._replace(is_step=True, mask=None), use, *declared)
     assert analyze(unmasked, shared_cache=16).fused
+
+
+def zeroing(counted="keep", limit="unit"):
+    return (
+        "merged0 = Transpose <perm = [0, 2, 1, 3]> (heads0)",
+        f"unit = Cast <to = 1> (one) visible = Cast <to = 1> ({counted})"
+        f" seen = ReduceSum(visible, last) is_empty = Less(seen, {limit})"
+        " kept = Where(is_empty, zero, heads0) merged0 = Transpose <perm = [0, 2, 1, 3]> (kept)",
+    )
+
+
+def test_the_forms_of_the_exporter_of_transformers():
+    """It zeroes the rows without a key, and gives fixed sizes as names."""
+    model = decoder_of(LLAMA, zeroing())
+    for value in model.graph.input[3:]:
+        for dim in value.type.tensor_type.shape.dim[1::2]:
+            dim.dim_param = str(dim.dim_value)
+    growing = decoder_of(LLAMA, zeroing())
+    converse(growing, Loop(fuse_sdpa(model, shared_cache=16), 2, 16), LEFT_PADDED, (0, 4, 5, 7))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [[zeroing(limit="cap")], [zeroing("hidden"), ("unit = ", "hidden = Not(keep) unit = ")]],
+    ids=["fewer than two", "other keys"],
+)
+def test_other_rows_than_the_empty_ones_stay_zeroed(changes):
+    with pytest.raises(FuseError, match=r"length of the past|mixes tokens"):
+        fuse_sdpa(decoder_of(LLAMA, *changes), shared_cache=16)
