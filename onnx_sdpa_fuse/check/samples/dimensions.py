@@ -200,6 +200,8 @@ class Dimensions:
 
     def _sizing(self, wanted: dict[Role, int], pinned: dict[str, int]) -> Sizing:
         chosen = {s: pinned.get(s.name, wanted.get(role, 0)) for s, role in self._roles.items()}
+        # The exporter of transformers writes some fixed sizes as names.
+        chosen |= {s: int(s.name) for s in chosen if s.name.isdecimal() and s.name not in pinned}
         by_role = {self._roles[symbol]: size for symbol, size in reversed(chosen.items())}
         own = self._facts.shape(self._tokens)[1:2] if self._tokens else ()
         length = by_role.get("length", _number(own[0]) if own else 1)

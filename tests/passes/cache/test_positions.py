@@ -198,6 +198,7 @@ def test_the_forms_of_the_exporter_of_transformers():
     for value in model.graph.input[3:]:
         for dim in value.type.tensor_type.shape.dim[1::2]:
             dim.dim_param = str(dim.dim_value)
+    assert verify(model, fuse_sdpa(model, shared_cache=64)).passed
     growing = decoder_of(LLAMA, zeroing())
     converse(growing, Loop(fuse_sdpa(model, shared_cache=16), 2, 16), LEFT_PADDED, (0, 4, 5, 7))
 
