@@ -9,8 +9,8 @@ from onnx_sdpa_fuse.facts.infer import infer
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import functions, queries
 from onnx_sdpa_fuse.graph.copies import copy_of
-from onnx_sdpa_fuse.graph.queries import attribute, element_inputs, kind
-from onnx_sdpa_fuse.graph.tensors import slots
+from onnx_sdpa_fuse.graph.float_types import holds_any
+from onnx_sdpa_fuse.graph.queries import element_inputs, kind
 from onnx_sdpa_fuse.precisions import NARROW_TYPES
 
 SCARCE_TYPES = NARROW_TYPES - HOST.widened
@@ -24,16 +24,9 @@ def lacks_type(provider: Provider, node: ir.Node, facts: Facts) -> bool:
     return not all(provider.runs(kind(node), each, facts.opset) for each in types)
 
 
-def holds_scarce_types(model: ir.Model) -> bool:
-    types: set[object] = {value.dtype for value in model.graph.inputs}
-    types |= {tensor.dtype for tensor, _ in slots(model)}
-    types |= {attribute(node, "to") for node in queries.all_nodes(model) if kind(node) == "Cast"}
-    return not SCARCE_TYPES.isdisjoint(types)
-
-
 def only_stores_scarce_types(model: ir.Model) -> bool:
     """Whether it holds such a type, and widens every value before the host would need to."""
-    if not holds_scarce_types(model):
+    if not holds_any(model, SCARCE_TYPES):
         return False
     functions.inline(inlined := copy_of(model))
     facts = infer(inlined)[inlined.graph]

@@ -77,7 +77,7 @@ class Masks:
         levels = frozenset(map(float, leaves)) if len(leaves) == len(plain) else None
         detailed = self.cases(steps, shape, reads_inputs=True)
         plain, detailed = (_without_mild_fills(each, level) for each in (plain, detailed))
-        resembles = self._resemblance(steps, detailed, shape, has_cache)
+        resembles = self._resemblance(detailed, shape, has_cache)
         for found in (plain, detailed):
             if proof := self._prove(found, shape):
                 band, visible = proof
@@ -143,7 +143,7 @@ class Masks:
         return dataclasses.replace(mask, padding=padding, padding_sizes=tuple(differing.items()))
 
     def _resemblance(
-        self, steps: Sequence[BiasStep], found: Cases, shape: Shape, has_cache: bool
+        self, found: Cases, shape: Shape, has_cache: bool
     ) -> Literal["padding", "causal"] | None:
         inputs = [read.value for read in reads_of(found) if read.value.is_graph_input()]
         samples = (given(found, dict.fromkeys(inputs, outcome)) for outcome in (0, 1))

@@ -4,30 +4,27 @@ A device without any arithmetic in that type gets the whole model in float32, be
 look at it. After those, each node that still has no kernel gets Casts around it.
 """
 
-import functools
-
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.devices.providers import HOST
-from onnx_sdpa_fuse.backends.host import SCARCE_TYPES, holds_scarce_types, lacks_type
+from onnx_sdpa_fuse.backends.host import SCARCE_TYPES, lacks_type
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.computed import is_readable
 from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.float_types import holds_any, widen
 from onnx_sdpa_fuse.graph.queries import graph_of, is_used, kind, record_of, settings_of
-from onnx_sdpa_fuse.graph.tensors import FLOAT, ConvertedTensor, slots
+from onnx_sdpa_fuse.graph.tensors import FLOAT, slots
 from onnx_sdpa_fuse.operators.records import UNKNOWN
 from onnx_sdpa_fuse.precisions import NARROW_TYPES, PRECISIONS
 from onnx_sdpa_fuse.report.data import Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision", "stash_type")
-
 
 def widen_model(analyses: Analyses) -> Proposal:
     model, types = analyses.model, _without_arithmetic(analyses)
-    if analyses.must_stay_on_the_host or not (types and holds_scarce_types(model)):
+    if analyses.must_stay_on_the_host or not (types and holds_any(model, types)):
         return Proposal()
     if not _can_be_retyped(model, types):
         return Proposal()
@@ -40,7 +37,7 @@ def widen_model(analyses: Analyses) -> Proposal:
         for value in dict.fromkeys(model.graph.outputs):
             if value.dtype in types and not value.is_graph_input():
                 edit.insert_after(value, builder.cast(value, value.dtype), users=())
-        edit.afterwards(functools.partial(_retype, types=types, spared=set(builder.nodes)))
+        edit.afterwards(lambda _: widen(model, types, model.graph.inputs, set(builder.nodes)))
 
     names = " or ".join(PRECISIONS[each].name for each in types)
     note = (
@@ -64,33 +61,9 @@ def _can_be_retyped(model: ir.Model, types: set[ir.DataType]) -> bool:
     return all(isinstance(e.type, ir.TensorType) for e in ends) and all(map(is_readable, stored))
 
 
-def _retype(model: ir.Model, types: set[ir.DataType], spared: set[ir.Node]) -> None:
-    """Put float32 for `types`, but in the model's inputs and in the nodes that are `spared`."""
-    nodes = [node for node in queries.all_nodes(model) if node not in spared]
-    defaults = {id(value.const_value) for value in model.graph.inputs}
-    for tensor, put in slots(model):
-        if tensor.dtype in types and id(tensor) not in defaults:
-            put(ConvertedTensor(tensor, FLOAT))
-    for node in nodes:
-        for name in (each for each in _TYPE_ATTRIBUTES if queries.attribute(node, each) in types):
-            node.attributes.add(ir.AttrInt64(name, FLOAT))
-    values = {value for node in nodes for value in node.outputs}
-    for graph, _ in queries.all_graphs(model.graph):
-        values.update(graph.inputs, graph.initializers.values())
-    for value in values.difference(model.graph.inputs):
-        if value.type is not None and value.dtype in types:
-            value.type = _of_floats(value.type)
-
-
-def _of_floats(given: ir.TypeProtocol) -> ir.TypeProtocol:
-    if isinstance(given, ir.SequenceType | ir.OptionalType):
-        return type(given)(_of_floats(given.elem_type))
-    return ir.TensorType(FLOAT)
-
-
 def widen_nodes(analyses: Analyses) -> Proposal:
     model, backend = analyses.model, analyses.backend
-    if not (backend.is_onnxruntime and holds_scarce_types(model)):
+    if not (backend.is_onnxruntime and holds_any(model, SCARCE_TYPES)):
         return Proposal()
     # A model that ran on the host still does. Any other may need its device.
     is_like_the_host = analyses.must_stay_on_the_host or _without_arithmetic(analyses)
