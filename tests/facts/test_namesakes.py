@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
+from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from onnx_sdpa_fuse.rewriting import assumptions
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from tests.support import assert_same_outputs, parse, session
@@ -135,7 +135,9 @@ def test_a_past_is_never_taken_for_the_new_tokens():
         {SCORES} masked = Where(keep, scores, low) {OUTPUT}"""
     model = model_of(DECODER, body, PRESENTS)
     assert analyze(model).fused
-    assert_same_outputs(model, fuse_sdpa(model), [step_of(*each) for each in STEPS])
+    fused = fuse_sdpa(model)
+    assert_same_outputs(model, fused, [step_of(*each) for each in STEPS])
+    assert any("n=1/" in each for each in verify(model, fused).inputs)  # One token onto a past.
 
 
 def test_a_mask_over_past_and_new_tokens_is_never_taken_for_the_new_ones():

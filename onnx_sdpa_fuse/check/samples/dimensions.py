@@ -52,7 +52,7 @@ class WantedSizes:
 @dataclass(frozen=True)
 class Sizing:
     shapes: dict[ir.Value, tuple[int, ...]]
-    named: dict[str, int]
+    named: dict[str, list[int]]  # Dimensions of one name may differ.
     length: int
     past: int
     extent: int | None
@@ -220,7 +220,10 @@ class Dimensions:
             )
             for value in self._inputs
         }
-        named = {s.name: shapes[v][axis] for v in self._inputs for axis, s in self._symbols(v)}
+        named: dict[str, list[int]] = {}
+        for value in self._inputs:
+            for axis, symbol in self._symbols(value):
+                named.setdefault(symbol.name, []).append(shapes[value][axis])
         named.pop("?", None)
         return Sizing(shapes, named, length, past, by_role.get("extent"))
 

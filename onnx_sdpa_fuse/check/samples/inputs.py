@@ -147,7 +147,8 @@ class InputMaker:
         feed = {
             str(value.name): self._content(value, sizing, padding, random) for value in self._inputs
         }
-        words = [f"{name}={size}" for name, size in sizing.named.items() if "+" not in name]
+        named = {name: dict.fromkeys(map(str, each)) for name, each in sizing.named.items()}
+        words = [f"{name}={'/'.join(each)}" for name, each in named.items() if "+" not in name]
         words += [f"{value.name}={feed[str(value.name)].all()}" for value in self._switches]
         if sizing.first_position:
             words.append(f"positions from {sizing.first_position:,}")
