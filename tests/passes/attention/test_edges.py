@@ -79,7 +79,7 @@ def test_a_factor_on_a_float16_query_does_not_overflow(change, dtype):
     del model.graph.initializer[: dtype == "float32"]
     model = to_float16(model)
     feed = feed_for(model, SIZES)
-    feed |= {"q": feed["q"] * 1000, "k": feed["k"] / 10000}
+    feed |= {"q": feed["q"] * 1e3, "k": feed["k"] / 1e4}
     feed |= {"scale": np.full((4, 1, 1), 100, np.float16)} if "scale" in feed else {}
     assert analyze(model).fused[0].dtype == dtype
     assert_same_outputs(model, fuse_sdpa(model), [feed], 5e-2)
