@@ -89,3 +89,10 @@ def test_a_value_that_only_one_marker_makes_large_stays_in_float32(marker):
     weights = {"table": table, "w": (8, 8), "large": np.eye(8) * 100}
     _, report = converted(build("int64[B,S] input_ids", "float[B,S,8] y", body, **weights))
     assert "y" in kept(report)
+
+
+def test_a_label_names_each_size_once_if_there_are_many():
+    names = [f"x{at}" for at in range(20)]
+    inputs = ", ".join(f"float[B,S{at},4] {name}" for at, name in enumerate(names))
+    model = build(inputs, "float[B,?,4] y", f"y = Add({names[0]}, {names[0]})")
+    assert verify(model, model).inputs[0] == "B=2, S0=11, S1=13"

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
@@ -20,6 +19,7 @@ from onnx_sdpa_fuse.check.judging.comparison import NOTHING_COMPARED, Agreement,
 from onnx_sdpa_fuse.check.judging.cuts import value_behind
 from onnx_sdpa_fuse.check.judging.noise import rounding_nodes
 from onnx_sdpa_fuse.check.judging.reference import Reference
+from onnx_sdpa_fuse.check.judging.rounding import coarsest, precisions_of
 from onnx_sdpa_fuse.check.judging.verification import OutputAgreement, Verification
 from onnx_sdpa_fuse.check.running.sessions import Feed, RunError, Session
 from onnx_sdpa_fuse.check.running.shared_cache import layout_between
@@ -28,9 +28,8 @@ from onnx_sdpa_fuse.check.samples.inputs import Sample
 from onnx_sdpa_fuse.check.samples.trials import RARE, Request, Trial, usual_requests
 from onnx_sdpa_fuse.errors import UnmeasurableError
 from onnx_sdpa_fuse.files import loading
-from onnx_sdpa_fuse.graph.queries import all_nodes, attribute, kind, label, operands
-from onnx_sdpa_fuse.graph.tensors import Array, slots, stored_tensor
-from onnx_sdpa_fuse.precisions import PRECISIONS, SINGLE, Precision
+from onnx_sdpa_fuse.graph.queries import all_nodes, kind, label
+from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.report import wrapping
 from onnx_sdpa_fuse.tokens import order
 
@@ -39,29 +38,6 @@ logger = logging.getLogger(__name__)
 _NOISE_MARGIN = 3
 # A looser limit would pass an output that has nothing to do with the original's.
 _LOOSEST_LIMIT = 0.3
-
-
-def _precisions(original: ir.Model, result: ir.Model) -> tuple[Precision, Precision]:
-    """Return the coarsest type of each. Weights that both store alike, and widen, round nothing."""
-    stored = [{tensor.dtype for tensor, _ in slots(each)} for each in (original, result)]
-    return (
-        _coarsest(_computed_types(original) | (stored[0] - stored[1])),
-        _coarsest(_computed_types(result) | (stored[1] - stored[0])),
-    )
-
-
-def _computed_types(model: ir.Model) -> set[ir.DataType | None]:
-    types = {value.dtype for value in model.graph.inputs}
-    for node in all_nodes(model):
-        if kind(node) == "Cast":
-            types.add(attribute(node, "to"))
-        else:
-            types.update(each.dtype for each in map(stored_tensor, operands(node)) if each)
-    return types
-
-
-def _coarsest(types: set[ir.DataType | None]) -> Precision:
-    return next((each for each in reversed(PRECISIONS.values()) if each.dtype in types), SINGLE)
 
 
 class _Failure(Exception):
@@ -80,19 +56,19 @@ class Judge:
         self._reference, self._provider = reference, reference.provider
         self._scratch, self._is_trial = scratch, is_trial
         self._layout = layout_between(original, fused)
-        before, self._precision = _precisions(original, fused)
-        coarsest = _coarsest({before.dtype, self._precision.dtype})
-        self._is_narrowed = before != coarsest
+        before, self._precision = precisions_of(original, fused)
+        narrowest = coarsest({before.dtype, self._precision.dtype})
+        self._is_narrowed = before != narrowest
         self._is_quantised = bool(rounding_nodes(original) or rounding_nodes(fused))
         self._rounds_on_cpu = self._precision.dtype in self._provider.widened
-        self._tolerance = coarsest.check_tolerance
+        self._tolerance = narrowest.check_tolerance
         # Against a reference in float32, every layer rounds, and fusing rounds attention anew.
         if before != self._precision or self._rounds_on_cpu:
             self._tolerance *= 2
         moves = set(map(order.move_of, all_nodes(fused)))
         skips_padding = order.DROPS in moves or self._layout.capacity is not None
         # Whether the promise covers padding too, and queries that see no key.
-        self._is_exact = not coarsest.is_narrow and not skips_padding
+        self._is_exact = not narrowest.is_narrow and not skips_padding
         pooled = filter(order.may_be_spoiled, fused.graph.outputs if order.DROPS in moves else ())
         self._pooled = {str(value.name) for value in pooled}
         self._missed = coverage.nodes_in_branches(fused)
@@ -114,6 +90,8 @@ class Judge:
         usual = self._reference_runs(usual_requests(self._reference.maker))
         try:
             self._compare(usual)
+            if self._is_trial and self._differing and not (self._is_quantised or self._may_branch):
+                raise self._difference()
             if self._missed:
                 self._compare(self._reference_runs(self._rare_requests()))
             if self._precision.has_short_range:
@@ -129,6 +107,16 @@ class Judge:
         except _Failure as raised:
             failure = raised
         return self._verdict(failure, usual)
+
+    @property
+    def _is_random(self) -> bool:
+        return any(kind(node) in operators.RANDOM for node in all_nodes(self._reference.model))
+
+    @property
+    def _may_branch(self) -> bool:
+        """Whether chance or a near tie can send two right models different ways."""
+        analyses = self._reference.analyses
+        return self._is_random or bool(find_choices(analyses.model, analyses.main_facts))
 
     def _rare_requests(self) -> list[Request]:
         """An empty row of an encoder's mask spoils real tokens, which are always compared."""
@@ -254,16 +242,15 @@ class Judge:
     def _find_an_excuse(self) -> None:
         """Outputs may differ by a near tie, or as the model is random or amplifies rounding."""
         logger.info("Outputs differ; comparing piece by piece")
-        trials, analyses = list(self._differing.values()), self._reference.analyses
-        is_random = any(kind(node) in operators.RANDOM for node in all_nodes(analyses.model))
-        if is_random or find_choices(analyses.model, analyses.main_facts):
+        trials = list(self._differing.values())
+        if self._may_branch:
             try:
                 self._compare_pieces(Cuts.AT_CHOICES, trials)
             except _Failure:
                 if self._is_trial:
                     raise
             else:
-                self._is_judged_by_blocks = is_random
+                self._is_judged_by_blocks = self._is_random
                 return
         if self._is_trial:
             raise self._difference()

@@ -25,6 +25,7 @@ from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.interface.hints import with_hints
 from onnx_sdpa_fuse.precisions import BRAIN
+from onnx_sdpa_fuse.report import wrapping
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
 Padding: TypeAlias = Literal[
@@ -39,6 +40,7 @@ Padding: TypeAlias = Literal[
 _MOST_ATTEMPTS = 60
 _MOST_ELEMENTS = 2**32
 _FEW_IDS = 8
+_MOST_NAMED = 12
 _PITCH, _HISS, _FEWEST_SAMPLES = 0.9, 1e-4, 1000  # Of a tone, in radians for each sample.
 
 
@@ -147,8 +149,7 @@ class InputMaker:
         feed = {
             str(value.name): self._content(value, sizing, padding, random) for value in self._inputs
         }
-        named = {name: dict.fromkeys(map(str, each)) for name, each in sizing.named.items()}
-        words = [f"{name}={'/'.join(each)}" for name, each in named.items() if "+" not in name]
+        words = _sizes_in_words(sizing)
         words += [f"{value.name}={feed[str(value.name)].all()}" for value in self._switches]
         if sizing.first_position:
             words.append(f"positions from {sizing.first_position:,}")
@@ -228,6 +229,18 @@ class InputMaker:
     def _id_limit(self, value: ir.Value) -> int:
         default = 1 if "type" in str(value.name) else _FEW_IDS
         return self.interface.table_rows.get(value, default)
+
+
+def _sizes_in_words(sizing: Sizing) -> list[str]:
+    """Some exporters give each past a dimension of its own. Then each size is named only once."""
+    named = [
+        (name, "/".join(dict.fromkeys(map(str, sizes))))
+        for name, sizes in sizing.named.items()
+        if "+" not in name
+    ]
+    if len(named) > _MOST_NAMED:
+        named = [first for first, *_ in wrapping.grouped(named, lambda each: each[1])]
+    return [f"{name}={size}" for name, size in named]
 
 
 def _fan_in(value: ir.Value, shape: tuple[int, ...]) -> int:
