@@ -78,13 +78,15 @@ def _contract(node: ir.Node, facts: Facts) -> list[Partial]:
     known: dict[str, Size] = {}
     for value, labels in zip(product.operands, product.labels, strict=True):
         for axis, size in zip(labels, facts.shape(value), strict=True):
+            if known.setdefault(axis, size) == size:
+                continue
             # Einsum alone broadcasts the axes that it sums over.
-            if axis in known and axis not in product.result and node.op_type != "Einsum":
+            if axis not in product.result and node.op_type != "Einsum":
                 # Equal sums and broadcasts leave their parts open.
                 if len(sizes.symbols(known[axis] - size)) > 2:
                     namesakes.assume_equal(known[axis], size, facts.equalities)
                 facts.equalities.equate(known[axis], size)
-            (known[axis],) = _broadcast(facts, [(known.get(axis, 1),), (size,)])
+            (known[axis],) = _broadcast(facts, [(known[axis],), (size,)])
     return [[known[axis] for axis in product.result]]
 
 
