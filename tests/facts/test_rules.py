@@ -84,6 +84,12 @@ class Case:
         return onnx.helper.make_model(graph, opset_imports=imports, ir_version=11)
 
 
+def mixture(case, kind):
+    rows = case.int(1, 4)
+    tokens, logits, first, second = map(case.input, ([rows, 4], [rows, 2], [2, 16, 4], [2, 4, 8]))
+    case.op(kind, tokens, logits, first, "", second, k=1, activation_type="swiglu", swiglu_fusion=1)
+
+
 def unary(dtype=np.float32, **attributes):
     return lambda c, kind: c.op(kind, c.tensor(c.shape(), dtype), **attributes)
 
@@ -306,6 +312,7 @@ MAKERS = {
         (f"com.microsoft.{name}" for name in ("Attention", "MatMulNBits", "DynamicQuantizeMatMul")),
         projection,
     ),
+    operators.MOE: mixture,
     "com.microsoft.MatMulIntegerToFloat": integer_product,
     "com.microsoft.EmbedLayerNormalization": embedding_with_norm,
     operators.QUANTISED_GATHER: quantised_lookup,
