@@ -219,15 +219,18 @@ class Job:
         source = self._source / relative
         try:
             found = genai.configuration(model, source, provider, source.name)
-            if not found.has_positions:
-                name, model = genai.own_name(relative), loading.load(source)
-                data_files = loading.data_files(model)
-                run_stages_with_positions(model, options)
-                found = genai.configuration(model, source, provider, name)
-                stage.add_model(model, source, data_files, root / relative.with_name(name))
-                self.notices.append(
-                    f"onnxruntime-genai will run {name}, a copy with an input for positions."
+            if not found.has_positions or found.counts_padding:
+                name, original = genai.own_name(relative), loading.load(source)
+                data_files = loading.data_files(original)
+                if not found.has_positions:
+                    run_stages_with_positions(model := original, options)
+                model = genai.with_windows_of_real_tokens(model)
+                warnings = found.warnings
+                found = genai.configuration(model, source, provider, name)._replace(
+                    warnings=warnings
                 )
+                stage.add_model(model, source, data_files, root / relative.with_name(name))
+                self.notices.append(f"onnxruntime-genai will run {name}, a copy for its padding.")
         except UnprovenError as error:
             if len(self._listing.models) == 1:  # Else it is part of an encoder-decoder.
                 self.notices.append(f"Wrote no {genai.NAME} for {relative}: {error.reason}.")

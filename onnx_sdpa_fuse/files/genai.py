@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.files.settings import read_settings
+from onnx_sdpa_fuse.graph.copies import copy_of
+from onnx_sdpa_fuse.graph.edit import remove_unused
+from onnx_sdpa_fuse.graph.queries import input_with_role, kind
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES
 from onnx_sdpa_fuse.interface.buffers import SharedCache
 from onnx_sdpa_fuse.interface.hints import LikelyInterface, with_hints
@@ -27,6 +31,7 @@ class Configuration(NamedTuple):
     text: str
     warnings: list[str]  # Each names a way of using onnxruntime-genai that the model cannot serve.
     has_positions: bool
+    counts_padding: bool  # In its windows. genai's padding would then change a row's result.
 
 
 def configuration(model: ir.Model, source: Path, provider: Provider, name: str) -> Configuration:
@@ -63,13 +68,24 @@ def configuration(model: ir.Model, source: Path, provider: Provider, name: str) 
         "model": sizes | _token_ids(source.parent, vocabulary) | {"decoder": decoder},
         "search": search,
     }
+    counts_padding = shared.counts_padding and analyses.main_facts.shape(interface.tokens)[0] != 1
     text = json.dumps(whole, indent=2) + "\n"
-    return Configuration(text, list(_warnings(shared)), "position_ids" in inputs)
+    return Configuration(text, list(_warnings(shared)), "position_ids" in inputs, counts_padding)
 
 
 def own_name(model: Path) -> str:
-    """The name of the file that stands in for a `model` without an input for positions."""
+    """The name of the file that stands in for a `model` that genai's padding would mislead."""
     return f"{model.stem}.genai{model.suffix}"
+
+
+def with_windows_of_real_tokens(model: ir.Model) -> ir.Model:
+    """Return a copy without the biases that make its windows count padding."""
+    copy = copy_of(model)
+    for node in (each for each in copy.graph if kind(each) == operators.GROUP_QUERY):
+        if (bias := input_with_role(node, "attention_bias")) is not None:
+            node.replace_input_with(node.inputs.index(bias), None)
+            remove_unused([bias])
+    return copy
 
 
 def _vocabulary(logits: ir.Value, tokens: ir.Value, facts: Facts) -> int:

@@ -21,6 +21,8 @@ from onnx_sdpa_fuse.graph.walk import walk
 
 # transformers defines this input as the slots of the cache at which the new tokens go.
 CACHE_POSITION = "cache_position"
+# transformers and onnxruntime-genai define this one. A run must still show that it counts tokens.
+POSITION_IDS = "position_ids"
 # The input that a decoder gets if neither that nor a mask tells how full its cache is.
 PAST_LENGTH = "past_sequence_length"
 
@@ -43,6 +45,7 @@ class SharedCache(NamedTuple):
     fill_inputs: list[ir.Value]
     takes_chunks: bool  # Whether a batch may add several tokens at once to a past.
     takes_padded_chunks: bool  # Whether those may hold padding.
+    counts_padding: bool  # Whether a window holds fewer tokens for the padding within it.
     window: int | None  # The shortest that the cache can outgrow, and that may then hold no holes.
 
     @property
@@ -65,7 +68,10 @@ def find_shared_cache(model: ir.Model) -> SharedCache | None:
     window = min((each for each in windows if 0 < each < buffers[0].capacity), default=None)
     heads = attribute(nodes[0], "num_heads")
     takes_padded_chunks = not any(map(_rotates_by_slot, nodes))
-    return SharedCache(buffers, heads, fill_inputs, takes_chunks, takes_padded_chunks, window)
+    counts_padding = any(input_with_role(node, "attention_bias") for node in nodes)
+    return SharedCache(
+        buffers, heads, fill_inputs, takes_chunks, takes_padded_chunks, counts_padding, window
+    )
 
 
 def replays_its_past(node: ir.Node) -> bool:

@@ -41,7 +41,7 @@ class LikelyInterface(Interface):
         """The mask that tells how full a shared cache is; None if something else does."""
         inputs = self.shared_cache.fill_inputs if self.shared_cache else []
         masks = (each for each in inputs if each not in self.positions and each.name != PAST_LENGTH)
-        return next(masks, None)
+        return min(masks, key=lambda each: each not in self.masks, default=None)
 
 
 def with_hints(proven: Interface, facts: Facts) -> LikelyInterface:

@@ -19,6 +19,15 @@ from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.tokens.layout import Tokens
 
 
+class Evidence(NamedTuple):
+    """What the positions say of a mask that ends in zeros."""
+
+    choice: ir.Value  # 0 if they confirm no reading.
+    conflict: (
+        ir.Value
+    )  # Not all 0 if they count tokens under one reading, and columns under another.
+
+
 class Reading(NamedTuple):
     """Where a mask puts the new tokens."""
 
@@ -27,7 +36,7 @@ class Reading(NamedTuple):
     real: ir.Value  # [batch, length]: 1 at the new tokens that are real.
     slots: ir.Value  # [batch, length]: where each of those goes in the buffers.
     last: ir.Value  # How many columns there are up to the last real token of any row.
-    choice: ir.Value | None  # 0 if no positions confirm the reading.
+    evidence: Evidence | None
 
 
 class Fill(NamedTuple):
@@ -84,12 +93,12 @@ class MaskReader:
         """`positions` are float32, of [batch or 1, length]."""
         builder, length = self._builder, self._tokens.length
         earliest = length + self._is_narrow * (self._width - length)
-        end, choice = builder.op("Max", self._last, number(builder, earliest)), None
+        end, evidence = builder.op("Max", self._last, number(builder, earliest)), None
         if positions is not None:
-            end, choice = self._confirmed_end(end, positions)
+            end, evidence = self._confirmed_end(end, positions)
         columns = builder.op("Add", self._steps, builder.cast(end, INT64))
         real, slots = self._at(columns)
-        reading = Reading(self._width, self._counted, real, slots, self._last, choice)
+        reading = Reading(self._width, self._counted, real, slots, self._last, evidence)
         return Fill(columns, builder.slice(slots, 1, 0, 1), builder.sum(real, 1), reading)
 
     def _at(self, columns: ir.Value) -> tuple[ir.Value, ...]:
@@ -115,28 +124,43 @@ class MaskReader:
         one = builder.constant(1)
         return builder.op("Range", one, builder.cast(stop, FLOAT), one)
 
-    def _confirmed_end(self, default: ir.Value, positions: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """Return the first likely end that fits the positions, or else `default`; and its index."""
+    def _confirmed_end(self, default: ir.Value, positions: ir.Value) -> tuple[ir.Value, Evidence]:
+        """Return the first likely end that fits the positions, or else `default`."""
         builder, length = self._builder, self._tokens.length
         is_open = indicator(self._width - length)
-        is_chunk = indicator(length - 1)
-        count = is_open * sizes.derive("max", self._is_narrow, is_chunk)
-        by_width = numbers(builder, self._width, self._width + is_open * is_chunk)
+        is_chunk = is_open * indicator(length - 1)
+        count = sizes.derive("max", is_open * self._is_narrow, is_chunk)
+        by_width = numbers(builder, self._width, self._width + is_chunk)
         by_last = builder.op("Max", self._last, numbers(builder, length, length + count))
-        in_padding = self._ends_in_padding(positions, is_open * is_chunk * (1 - self._is_narrow))
+        in_padding = self._ends_in_padding(positions, is_chunk)
         ends = builder.op("Concat", by_width, by_last, in_padding, axis=0)
-        misfits = builder.op(
-            "Concat", builder.constant([0.5]), self._misfits(ends, positions, count), axis=0
+        errors, doubt = self._misfits(ends, positions, count)
+        misfits = builder.op("Add", builder.op("Min", *errors), doubt)
+        choice = builder.op(
+            "ArgMin", builder.op("Concat", builder.constant([0.5]), misfits, axis=0)
         )
-        choice = builder.op("ArgMin", misfits)
-        return builder.op("Gather", builder.op("Concat", default, ends, axis=0), choice), choice
+        end = builder.op("Gather", builder.op("Concat", default, ends, axis=0), choice)
+        fits = [
+            builder.op("Less", builder.op("Add", e, doubt), builder.constant(0.2)) for e in errors
+        ]
+        return end, Evidence(choice, self._conflict(ends, *fits))
 
-    def _misfits(self, ends: ir.Value, positions: ir.Value, count: Size) -> ir.Value:
-        """Return 0 for each end at which the positions count the real tokens, or the columns.
+    def _conflict(self, ends: ir.Value, by_count: ir.Value, by_column: ir.Value) -> ir.Value:
+        """Return [1, pairs of ends]: how far apart those are that fit in the two ways."""
+        builder, upright = self._builder, self._builder.shape((-1, 1))
+        gaps = builder.op("Abs", builder.op("Sub", builder.op("Reshape", ends, upright), ends))
+        both = builder.op("And", builder.op("Reshape", by_count, upright), by_column)
+        conflict = builder.op("Where", both, gaps, builder.constant(0))
+        return builder.op("Reshape", conflict, builder.shape((1, -1)))
 
-        `count` is 0 if there are no `ends`, and else 1.
+    def _misfits(
+        self, ends: ir.Value, positions: ir.Value, count: Size
+    ) -> tuple[list[ir.Value], ir.Value]:
+        """For each end: how far the positions are from counting real tokens, and the columns.
+
+        Also how unlikely it is otherwise. `count` is 0 if there are no `ends`, and else 1.
         """
-        builder, length = self._builder, self._tokens.length
+        builder, length, one = self._builder, self._tokens.length, self._builder.constant(1)
         by_end = builder.op("Reshape", builder.cast(ends, INT64), builder.shape((-1, 1)))
         columns = builder.op("Add", by_end, self._steps)
         real, slots = self._at(columns)  # These are [batch, end, length].
@@ -146,17 +170,17 @@ class MaskReader:
             largest = builder.reduce("ReduceMax", builder.reduce("ReduceMax", value, 2), 0)
             return builder.op("Reshape", largest, builder.shape((-1,)))
 
-        errors = (
-            worst(builder.op("Mul", real, builder.op("Abs", builder.op("Sub", each, given))))
+        by_count, by_column = (
+            builder.op("Abs", builder.op("Sub", each, given))
             for each in (slots, builder.cast(columns, FLOAT))
         )
-        is_empty = builder.op("Sub", builder.constant(1), worst(real))
-        # Between two that fit, a past of nothing but padding is the less likely.
+        # A run holds a real token. Between two ends that fit, so does the past.
         past = builder.op("Sub", ends, numbers(builder, length, length + count))
-        has_real_past = builder.op("Min", worst(builder.slice(slots, 2, 0, 1)), builder.constant(1))
-        is_odd = builder.op("Min", past, builder.op("Sub", builder.constant(1), has_real_past))
+        has_real_past = builder.op("Min", worst(builder.slice(slots, 2, 0, 1)), one)
+        is_odd = builder.op("Min", past, builder.op("Sub", one, has_real_past))
+        is_empty = builder.op("Sub", one, worst(real))
         doubt = builder.op("Add", is_empty, builder.op("Mul", is_odd, builder.constant(0.25)))
-        return builder.op("Add", builder.op("Min", *errors), doubt)
+        return [worst(builder.op("Mul", real, by_count)), worst(by_column)], doubt
 
     def _ends_in_padding(self, positions: ir.Value, count: Size) -> ir.Value:
         """Return `count` times the two ends after the last real token that positions suggest."""
@@ -171,9 +195,18 @@ class MaskReader:
         following = numbers(builder, length - 1, length - 1 - count * length, -1)
         following = builder.op("Reshape", following, builder.shape((-1, 1, length)))
         padding = builder.reduce("ReduceMax", builder.op("Mul", is_newest, following), 2)
+        # A narrow mask may as well be unfilled, and its run nothing but padding.
+        most = builder.op(
+            "Add",
+            some,
+            numbers(builder, length - self._is_narrow, length - self._is_narrow + count),
+        )
+        padding = builder.op(
+            "Where", builder.op("Less", padding, most), padding, builder.constant(0)
+        )
         by_count = builder.op("Add", builder.reduce("ReduceMax", numbered, 2), padding)
         by_column = builder.op("Add", builder.reduce("ReduceMax", given, 2), builder.constant(1))
         ends = [builder.reduce("ReduceMax", each, 1) for each in (by_count, by_column)]
         limits = (numbers(builder, each, each + count) for each in (length, self._width))
         joined = builder.op("Reshape", builder.op("Concat", *ends, axis=0), builder.shape((-1,)))
-        return builder.op("Min", builder.op("Max", joined, next(limits)), next(limits))
+        return builder.op("Min", builder.op("Max", joined, next(limits), self._last), next(limits))

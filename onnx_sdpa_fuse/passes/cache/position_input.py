@@ -17,6 +17,7 @@ from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import element_inputs, element_sources, kind, label, operand
 from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.interface.buffers import POSITION_IDS
 from onnx_sdpa_fuse.passes.cache.angles import emit_slot_tables, for_each_slot
 from onnx_sdpa_fuse.passes.cache.share import decoder_of
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -26,8 +27,6 @@ from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens, TokenStrides
 from onnx_sdpa_fuse.tokens.region import Use
-
-POSITIONS = "position_ids"
 
 
 def add_position_input(analyses: Analyses) -> Proposal:
@@ -51,7 +50,7 @@ def add_position_input(analyses: Analyses) -> Proposal:
     def emit(edit: Edit) -> None:
         graph = analyses.model.graph
         positions = ir.val(
-            POSITIONS, mask.dtype or INT64, ir.Shape([(mask.shape or [None])[0], None])
+            POSITION_IDS, mask.dtype or INT64, ir.Shape([(mask.shape or [None])[0], None])
         )
         graph.inputs.append(positions)
         builder = edit.builder(graph)

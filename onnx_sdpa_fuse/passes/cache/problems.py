@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
-from onnx_sdpa_fuse.passes.cache.fill import Fill, Reading, indicator, numbers
+from onnx_sdpa_fuse.passes.cache.fill import Evidence, Fill, Reading, indicator, numbers
 from onnx_sdpa_fuse.passes.cache.windows import first_visible
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.tokens.layout import Tokens
@@ -79,12 +79,15 @@ class Problems:
         self.add(cause, builder.op("Where", newest, builder.constant(0), past))
         if self._tokens.length != 1:
             self._check_end(reading, by_slot)
+        if reading.evidence is not None:
+            self._check_evidence(reading, reading.evidence, by_slot)
 
     def _is_written(self, by_slot: ir.Value, slots: ir.Value) -> ir.Value:
         """A slot that holds NaN counts as empty, so that NaN outlasts a sliding window."""
-        builder = self._builder
-        held = builder.op("GatherElements", by_slot, builder.cast(slots, INT64), axis=1)
-        return builder.op("Greater", held, builder.constant(0))
+        return self._builder.op("Greater", self._held(by_slot, slots), self._builder.constant(0))
+
+    def _held(self, by_slot: ir.Value, slots: ir.Value) -> ir.Value:
+        return self._builder.op("GatherElements", by_slot, self._builder.cast(slots, INT64), axis=1)
 
     def _check_end(self, reading: Reading, by_slot: ir.Value) -> None:
         """A run that ends in padding, under a filled mask, looks like one that starts earlier.
@@ -109,8 +112,8 @@ class Problems:
             "Or", builder.op("And", overwrites, goes_on), builder.op("And", may_be_full, may_differ)
         )
         flags = [builder.op("Less", last, numbers(builder, width, width + count))]
-        if reading.choice is not None:
-            choice = builder.slice(reading.choice, 0, 0, count)
+        if reading.evidence is not None:
+            choice = builder.slice(reading.evidence.choice, 0, 0, count)
             flags.append(builder.op("Not", builder.cast(choice, BOOL)))
         for flag in flags:
             is_doubtful = builder.op("And", is_doubtful, flag)
@@ -118,7 +121,32 @@ class Problems:
             "under a mask as wide as the shared cache, the run may end in padding or overwrite"
             " tokens; pass a narrower mask, or buffers of zeros"
         )
-        self.add(cause, builder.op("Where", is_doubtful, new, builder.constant(0)))
+        amount = builder.op("Where", is_doubtful, new, builder.constant(0))
+        self._add_for_all_rows(cause, builder.reduce("ReduceMax", amount, 0))
+
+    def _add_for_all_rows(self, cause: str, amount: ir.Value) -> None:
+        """All rows share one reading of the mask."""
+        builder = self._builder
+        self.add(cause, builder.op("Expand", amount, builder.shape((self._tokens.batch, 1))))
+
+    def _check_evidence(self, reading: Reading, evidence: Evidence, by_slot: ir.Value) -> None:
+        builder, width = self._builder, reading.width
+        cause = "the positions fit two readings of the attention mask; do not fill it up"
+        self._add_for_all_rows(cause, evidence.conflict)
+        # A step of nothing but padding looks like the last real token again, under a filled mask.
+        count = indicator(self._capacity - width) * (1 - indicator(self._tokens.length - 1))
+        past, new = (builder.slice(each, 1, 0, count) for each in (self._fill.past, self._fill.new))
+        zero, one = builder.constant(0), builder.constant(1)
+        held, following = (self._held(by_slot, e) for e in (past, builder.op("Add", past, one)))
+        gap = builder.op("Sub", numbers(builder, width, width + count), reading.last)
+        is_newest = builder.op(
+            "And", builder.op("Greater", held, zero), builder.op("Equal", following, zero)
+        )
+        is_first = builder.op("And", is_newest, builder.op("Equal", gap, one))
+        is_nan = builder.op("Not", builder.op("Equal", held, held))
+        is_later = builder.op("And", is_nan, builder.op("Greater", gap, one))
+        cause = "the step may be nothing but padding, or may take back one token; leave it out"
+        self.add(cause, builder.op("Where", builder.op("Or", is_first, is_later), new, zero))
 
 
 def mark(builder: Builder, wrong_rows: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -29,7 +29,12 @@ from onnx_sdpa_fuse.graph.queries import (
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, INT64
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.interface.buffers import CACHE_POSITION, PAST_LENGTH, find_first_step_buffers
+from onnx_sdpa_fuse.interface.buffers import (
+    CACHE_POSITION,
+    PAST_LENGTH,
+    POSITION_IDS,
+    find_first_step_buffers,
+)
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder, runs_on_the_host
@@ -160,10 +165,10 @@ def _lengths_of_pasts(analyses: Analyses) -> list[tuple[Size, Size]]:
     # The operator itself rejects a run with more or fewer new keys than queries.
     new = [(each.key.view.shape[2], each.queries) for each in analyses.blocks if each.cache]
     pairs += [(keys, queries) for keys, queries in new if repr(keys) == repr(queries) != "?"]
-    # A buffer has the heads and the size of the new keys, whatever a past calls them.
+    # A buffer has the rows, the heads and the size of the new keys, whatever a past calls them.
     for block in analyses.blocks:
         for past in block.cache.past if block.cache else ():
-            pairs += [(past.shape[at], block.key.view.shape[at]) for at in (1, 3)]
+            pairs += [(past.shape[at], block.key.view.shape[at]) for at in (0, 1, 3)]
     return [(one, other) for one, other in pairs if one != other]
 
 
@@ -315,15 +320,13 @@ def _positions(analyses: Analyses, blocks: Sequence[Block], *, has_mask: bool) -
     if not has_mask:
         return _cache_position(analyses)
     facts, first = analyses.main_facts, blocks[0]
-    shapes = (first.batch, first.queries), (1, first.queries)
     tables = [base_value(each) for block in blocks if block.rotary for each in block.rotary.tables]
     of_angles = set(walk(tables, element_sources))
     others = (each for each in analyses.interface.inputs if each not in analyses.interface.masks)
-    by_token = [
-        each for each in others if facts.has_shape(each) and facts.shape(each)[:2] in shapes
-    ]
-    # Without angles to go by, the first of them holds the tokens themselves.
-    likely = [each for each in by_token if each in of_angles] or by_token[1:]
+    by_token = [e for e in others if facts.has_shape(e) and facts.shape(e)[1:2] == (first.queries,)]
+    named = [each for each in by_token if each.name == POSITION_IDS]
+    # With nothing else to go by, the first of them holds the tokens themselves.
+    likely = [each for each in by_token if each in of_angles] or named or by_token[1:]
     counts = [e for e in likely if facts.rank(e) == 2 and facts.dtype(e) in INDEX_TYPES]
     return counts[-1] if counts else None
 

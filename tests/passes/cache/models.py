@@ -73,7 +73,7 @@ class Loop:
     def __init__(self, model, batch, capacity=None, others=(), provider=HOST):
         """`others` are inputs that stay the same, such as an encoder's keys."""
         self._session, self._device = support.session(model, provider), DEVICES[provider]
-        self._capacity, self._others = capacity, dict(others)
+        self._capacity, self.others = capacity, dict(others)
         inputs = self._session.get_inputs()
         self._types = {each.name: _TYPES[each.type] for each in inputs}
         self.caches = {
@@ -81,13 +81,13 @@ class Loop:
                 (batch, each.shape[1], capacity or 0, each.shape[3]), _TYPES[each.type]
             )
             for each in inputs
-            if "past" in each.name and len(each.shape) == 4 and each.name not in self._others
+            if "past" in each.name and len(each.shape) == 4 and each.name not in self.others
         }
 
     def run(self, ids, mask, *, width=None, positions="counted"):
         """The first output. `mask` covers the past and the new tokens; zeros fill it to `width`."""
         past = mask.shape[1] - ids.shape[1]
-        feed = self._others | {
+        feed = self.others | {
             "input_ids": ids,
             "attention_mask": np.pad(mask, ((0, 0), (0, width - mask.shape[1] if width else 0))),
             "position_ids": POSITIONS[positions](mask)[:, past:],

@@ -19,6 +19,8 @@ UNPLACED = {
         each: lambda each=each: decoder_of(LLAMA._replace(positions="past", embedding=each))
         for each in ("learned", "rotary", "stored rotary", "partial rotary", "none")
     },
+    "window": lambda: decoder_of(LLAMA._replace(positions="past", window=3)),
+    "placed, with a window": lambda: decoder_of(LLAMA._replace(window=3)),
     "summed": lambda: decoder_of(LLAMA._replace(positions="running sum", embedding="learned")),
 }
 
@@ -34,7 +36,7 @@ def convert(model, folder, **settings):
 
 
 @pytest.mark.parametrize("name", UNPLACED)
-def test_a_model_without_positions_gets_a_copy_that_has_them(name, tmp_path):
+def test_a_model_that_its_padding_would_mislead_gets_a_copy(name, tmp_path):
     decoder = convert(model := UNPLACED[name](), tmp_path)["decoder"]
     assert decoder["inputs"]["position_ids"] == "position_ids"
     assert len(onnx.load(tmp_path / "out" / "model.onnx").graph.input) == len(model.graph.input)

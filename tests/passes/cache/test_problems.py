@@ -1,11 +1,12 @@
 """A run that a shared cache cannot serve fails on the CPU, and gives NaN that lasts on a GPU."""
 
 import functools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa
+from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, verify
 from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import POSITIONS, Loop
 from tests.support import PROVIDER, assert_close, runnable
@@ -160,3 +161,53 @@ def test_a_mask_of_other_numbers_is_right_or_an_error():
     for change in (weighing, comparing):
         with pytest.raises((RuntimeError, FuseError), match=r"other numbers|no input of batch"):
             turn(loops(LLAMA, change, device="cpu")[1], mask, 0, 3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_steps_of_nothing_but_padding_do_not_pass_for_the_last_token(device):
+    mask = np.tile([1, 1, 1, 0, 0, 1], (2, 1))
+    _, shared = loops(LLAMA, device=device)
+    turn(shared, mask, 0, 3)
+    with (
+        pytest.raises(RuntimeError, match="nothing but padding")
+        if device == "cpu"
+        else nullcontext()
+    ):
+        assert all(np.isnan(turn(shared, mask, at, at + 1)).all() for at in (3, 4, 5))
+
+
+def test_positions_that_fit_two_readings():
+    mask = np.tile([0] + [1] * 6, (2, 1))
+    _, shared = loops(LLAMA, device="cpu")
+    turn(shared, mask, 0, 6, positions="columns")
+    with pytest.raises(RuntimeError, match="two readings"):
+        turn(shared, mask, 4, 7, positions="columns", width=8)
+
+
+def test_a_doubtful_mask_spoils_every_row():
+    mask = np.array([[1] * 14 + [0] * 2, [1] * 10 + [0] * 3 + [1, 0, 0]])
+    _, shared = loops(BARE)
+    turn(shared, mask, 0, 12)
+    assert np.isnan(turn(shared, mask, 12, 16)).all()
+
+
+@pytest.mark.parametrize("positions", POSITIONS)
+def test_learned_positions_confirm_a_narrow_filled_mask_on_used_buffers(positions):
+    types = [
+        ("int64[B,S] position_ids", "int64[B,S] position_ids, int64[B,S] types"),
+        (
+            "x0 = Add(embedded, placed)",
+            "t = Gather(words, types) s = Add(t, placed) x0 = Add(embedded, s)",
+        ),
+    ]
+    model, fused = converted(LLAMA._replace(embedding="learned"), *types, device="cpu")
+    mask = np.tile([1, 1, 1, 1, 1, 0], (2, 1))
+    growing, shared = Loop(model, 2), Loop(fused, 2, 16)
+    for loop in (growing, shared):
+        loop.caches = {name: each + 1 for name, each in loop.caches.items()}
+    for start, end in ((0, 2), (2, 3), (3, 6)):
+        growing.others = shared.others = {"types": np.zeros((2, end - start))}
+        want = turn(growing, mask, start, end, positions=positions)
+        got = turn(shared, mask, start, end, positions=positions, width=9)
+        assert_close(want[:, :2], got[:, :2], 1e-4)
+    assert verify(model, fused).passed

@@ -19,7 +19,7 @@ STORED = """float[32,5] router, float[5,48,32] first, float[5,32,24] second, flo
     float minus_limit = {-0.5}, float slope = {1.702}, float unit = {1}, int64[1] k = {2},
     int64[2] by_token = {-1, 32}, int64[3] copies = {1, 2, 1}, int64[3] by_choice = {-1, 2, 32},
     int64[1] all = {-1}, int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] a2 = {2},
-    int64[1] end = {48}"""
+    int64[1] end = {48}, int64 i0 = {0}, int64 i3 = {3}, int64 i4 = {4}"""
 BODY = """tokens = Reshape(x, by_token) routed = MatMul(tokens, router) shares = Softmax(routed)
     best, chosen = TopK(shares, k) sum = ReduceSum(best, all) weighing = Div(best, sum)
     single = Unsqueeze(tokens, a1) copied = Expand(single, copies)
@@ -43,6 +43,9 @@ FORMS = {
     "renormalised": [],
     "as they are": [("Div(best, sum)", "Identity(best)")],
     "softmax of the best": [("TopK(shares", "TopK(routed"), ("Div(best, sum)", "Softmax(best)")],
+    "clamped ids": [
+        ("ids = Reshape(chosen, all)", "i = Reshape(chosen, all) ids = Clip(i, i0, i4)")
+    ],
     "gate second": [("g, u = Split", "u, g = Split")],
     "in turns, with limits": [(SPLIT, IN_TURNS), CLAMPED],
     "three": [("{2},\n", "{3},\n"), ("{1, 2, 1}", "{1, 3, 1}"), ("{-1, 2, 32}", "{-1, 3, 32}")],
@@ -78,6 +81,7 @@ FORMS = {
 }
 NEAR_MISSES = {
     "the worst": [("TopK(shares", "TopK <largest = 0> (shares")],
+    "fewer ids": [("ids = Reshape(chosen, all)", "i = Reshape(chosen, all) ids = Clip(i, i0, i3)")],
     "sigmoid": [("shares = Softmax", "shares = Sigmoid")],
     "across tokens": [("shares = Softmax", "shares = Softmax <axis = 0> ")],
     "softmax twice": [

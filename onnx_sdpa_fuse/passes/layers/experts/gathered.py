@@ -146,7 +146,7 @@ class _Reader:
     def _table(self, gathered: ir.Value) -> ir.Value:
         """Return the stored tensor from which `gathered` takes the entry of each choice."""
         facts, node = self._facts, maker(gathered, self._facts, *_GATHERS)
-        if node is None or origin(operand(node, 1), facts) is not self._router.choices:
+        if node is None or self._unclamped(operand(node, 1)) is not self._router.choices:
             raise UnprovenError("its weights are not those of the chosen experts")
         table, indices = operands(node)
         if kind(node) == "Gather":
@@ -158,6 +158,16 @@ class _Reader:
         if table not in facts.constants:
             raise UnprovenError("its weights are not stored")
         return table
+
+    def _unclamped(self, ids: ir.Value) -> ir.Value:
+        """Some releases of transformers keep the chosen ids among the experts, where they are."""
+        if maker(ids, self._facts, "Clip"):
+            inner, (lowest, highest) = self._without_limits(ids)
+            is_idle = (lowest or 0) <= 0 and (
+                highest is None or highest >= self._router.experts - 1
+            )
+            ids = inner if is_idle else ids
+        return origin(ids, self._facts)
 
     def _tokens(self, layer: Layer) -> ir.Value:
         """Return the tokens, of which the layer reads each once for each of its choices."""
