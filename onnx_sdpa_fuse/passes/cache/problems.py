@@ -107,7 +107,8 @@ class Problems:
         goes_on = builder.op("Not", self._is_written(by_slot, newest))
         # If the mask is not filled up at all, the earlier start may only take in padding.
         firsts = builder.reduce("ReduceMax", builder.slice(reading.real, 1, 0, count), 0)
-        may_differ = builder.op("Or", overwrites, builder.op("Less", firsts, builder.constant(1)))
+        has_past = builder.op("Min", builder.reduce("ReduceMax", past, 0), builder.constant(1))
+        may_differ = builder.op("Or", overwrites, builder.op("Less", firsts, has_past))
         is_doubtful = builder.op(
             "Or", builder.op("And", overwrites, goes_on), builder.op("And", may_be_full, may_differ)
         )

@@ -24,9 +24,9 @@ def may_be_loud(case, call, *, is_half, is_fresh):
     capacity, total = case.options["shared_cache"], call.mask.shape[1]
     seen = call.mask.cumsum(1)
     has_holes = ((call.mask == 0) & (seen > 0) & (seen < seen[:, -1:])).any()
-    is_placed = design.positions == "position_ids"
-    ends_in_padding = not call.mask[:, -1].any()
-    is_in_doubt = call.width == capacity and length > 1 and (ends_in_padding or not is_fresh)
+    is_placed = design.positions == "position_ids" and design.embedding != "none"
+    has_padded_end = not call.mask[:, -1].any() or (call.past and not call.real[:, 0].any())
+    is_in_doubt = call.width == capacity and length > 1 and (has_padded_end or not is_fresh)
     return any(
         (
             is_half and design.window and has_holes and total > design.window,
