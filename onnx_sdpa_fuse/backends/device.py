@@ -95,5 +95,7 @@ class Device:
     rotates_by_head: frozenset[Precision] = frozenset()
     # The precisions in which GroupQueryAttention steps on a slower kernel if it must count tokens.
     counts_slowly: frozenset[Precision] = frozenset()
+    # The precisions in which MoE takes the first of equal experts, and needs no TopK before it.
+    breaks_ties_as_top_k: frozenset[Precision] = frozenset()
     # Whether GroupQueryAttention copies all of a shared cache for each head of a group.
     repeats_whole_cache: bool = False

@@ -21,7 +21,6 @@ class Edit:
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._inputs: list[tuple[ir.Node, int, ir.Value]] = []
         self._steps: list[Callable[[ir.Model], object]] = []
-        self._declared: dict[ir.Value, tuple[ir.DataType, ir.Shape | None]] = {}
         self._inserted: dict[ir.Value, ir.Value] = {}
         self._casts: dict[ir.Node, ir.DataType] = {}
 
@@ -52,7 +51,8 @@ class Edit:
         self._casts[node] = dtype
 
     def declare(self, value: ir.Value, dtype: ir.DataType, shape: ir.Shape | None = None) -> None:
-        self._declared[value] = dtype, shape
+        """This holds at once, so that new nodes need not spell out what it tells."""
+        value.dtype, value.shape = dtype, shape or value.shape
 
     def afterwards(self, step: Callable[[ir.Model], object]) -> None:
         """Run `step` once the new nodes are in place."""
@@ -64,8 +64,6 @@ class Edit:
         for node, dtype in self._casts.items():
             cast = self.builder(graph_of(node)).cast(sources.get(node, operand(node)), dtype)
             self._replacements.setdefault(node.outputs[0], cast)
-        for value, (dtype, shape) in self._declared.items():
-            value.dtype, value.shape = dtype, shape or value.shape
         opsets.raise_to(model, self._opset)
         added = [node for builder in self._builders.values() for node in builder.nodes]
         for graph, builder in self._builders.items():

@@ -18,7 +18,14 @@ from onnx_sdpa_fuse.facts.axes import axis_map
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import element_inputs, graph_of, kind, label, settings_of
+from onnx_sdpa_fuse.graph.queries import (
+    element_inputs,
+    graph_of,
+    kind,
+    label,
+    record_of,
+    settings_of,
+)
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT
 from onnx_sdpa_fuse.symbolic.views import View
@@ -67,6 +74,8 @@ def _outputs_after(
     by_row = {value: each and _has_rows(value, facts) for value, each in results.items()}
     for node in model.graph:
         sources = [value for value in element_inputs(node) if value in by_row]
+        if sources and record_of(node).waits_for_data:
+            raise Refusal(head, f"{reason} the shape of {label(node)} would follow from them.")
         if sources and node.outputs[0] not in results:
             is_apart = all(by_row[each] and _keeps_rows(node, each, facts) for each in sources)
             by_row |= {value: is_apart and _has_rows(value, facts) for value in node.outputs}

@@ -43,6 +43,7 @@ ANY_NVIDIA = Device(
     chooses_kernels=True,
     planned=frozenset({HALF, BRAIN}),
     counts_slowly=frozenset({HALF, BRAIN}),
+    breaks_ties_as_top_k=frozenset({HALF}),
     rotates_by_head=frozenset({HALF, BRAIN}),
 )
 

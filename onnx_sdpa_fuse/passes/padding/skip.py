@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.sources import attends_to_own_tokens, result_values
-from onnx_sdpa_fuse.graph.edit import Edit
+from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.passes.padding.forms import form_of
@@ -50,6 +50,9 @@ def skip_padding(analyses: Analyses) -> Proposal:
             real = emit_unpadding(unpadding, analyses, edit)
             heads += [(head, real.is_padding) for head in unpadding.heads]
         spoil_outputs(heads, analyses.main_facts, edit)
+        # onnxruntime runs the nodes that no output needs too, and they expect the padding.
+        dead = [e for e in analyses.model.graph if not analyses.main_facts.is_live(e)]
+        edit.afterwards(lambda _: remove_unused(v for node in dead for v in node.outputs))
 
     opsets = (form.opset for each in unpaddings for form in each.unpadded.values())
     return Proposal(findings, emit if unpaddings else None, max(opsets, default=1))

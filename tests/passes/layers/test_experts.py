@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from onnx_sdpa_fuse.check.judging.cuts import Cut
 from onnx_sdpa_fuse.check.judging.routers import Router
 from onnx_sdpa_fuse.precisions import HALF
@@ -143,6 +144,16 @@ def test_a_form_verifies_in_float16(name):
     (node,) = (each for each in fused.graph.node if each.op_type == "MoE")
     assert {e.data_type for e in fused.graph.initializer if e.name in node.input} == {HALF.dtype}
     assert verify(model, fused).passed
+
+
+@pytest.mark.parametrize("weighing", ["renormalised", "as they are"])
+@pytest.mark.parametrize("options", [ON_THE_CPU, {"fast": True}], ids=str)
+def test_of_equal_experts_the_first_are_chosen(weighing, options):
+    if "fast" in options and support.PROVIDER != CUDA:
+        pytest.skip("needs CUDA")
+    model, feed = model_of(FORMS["biases"] + FORMS[weighing]), {"x": np.zeros((2, 3, 32), "f")}
+    got = session(fuse_sdpa(model, **options), support.PROVIDER).run(None, feed)[0]
+    assert_close(session(model).run(None, feed)[0], got, 1e-2)
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)

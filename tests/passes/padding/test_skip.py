@@ -214,3 +214,22 @@ def test_a_classifier_verifies_but_for_its_left_padded_rows(options):
     assert result.passed
     assert any("pooled from padding" in each for each in result.unchecked)
     assert (analyze(model, skip_padding=True, **options).float16 is None) != ("fast" in options)
+
+
+def test_nodes_that_no_output_needs_do_not_get_the_unpadded_tokens():
+    model = rule("mean_pooling", ("(float[B,?,64] pooled)", "(float[B,S,64] y)"))
+    fused = fuse_sdpa(model, skip_padding=True, device="cpu")
+    feed = {"x": np.ones((2, 4, 64), "f"), "mask": np.array([[1, 1, 1, 0], [1, 1, 0, 0]])}
+    assert_close(*(session(each).run(None, feed)[0][:, :2] for each in (model, fused)), 1e-4)
+
+
+def test_a_shape_that_follows_from_a_picked_token_keeps_the_padding():
+    counting = "first = Slice(y, zeros, tokens, tokens) at = NonZero(first) many = Shape(at)"
+    model = rule(
+        "mean_pooling",
+        ("pooled = ReduceSum(kept, tokens)", f"{counting} pooled = Cast <to = 1> (many)"),
+        ("float[B,?,64] pooled", "float[2] pooled"),
+        ("<float zero", "<int64[1] zeros = {0}, float zero"),
+    )
+    (declined,) = analyze(model, skip_padding=True).declined
+    assert "the shape of NonZero" in declined.reason

@@ -16,6 +16,7 @@ from onnx_sdpa_fuse.symbolic.sizes import Size
 class Router(NamedTuple):
     logits: ir.Value
     choices: ir.Value
+    weights: ir.Value  # Of the chosen experts.
     tokens: Size
     experts: int
     chosen: int  # By each token.
@@ -36,14 +37,16 @@ def router_of(weights: ir.Value, facts: Facts) -> Router:
     _check_works_on_rows(best, experts, facts)
     if step is not None and step.op_type == "Softmax":
         _check_works_on_rows(step, chosen, facts)
-        return Router(scores, best.outputs[1], sizes.product(rows), experts, chosen, True)
+        return Router(scores, best.outputs[1], weights, sizes.product(rows), experts, chosen, True)
     if (softmax := maker(scores, facts, "Softmax")) is None:
         raise UnprovenError("its scores are no Softmax over all experts")
     _check_works_on_rows(softmax, experts, facts)
     if step is not None:
         _check_divides_by_the_sum(step, chosen, facts)
     logits = operand(softmax)
-    return Router(logits, best.outputs[1], sizes.product(rows), experts, chosen, step is not None)
+    return Router(
+        logits, best.outputs[1], weights, sizes.product(rows), experts, chosen, step is not None
+    )
 
 
 def _check_works_on_rows(node: ir.Node, width: int, facts: Facts) -> None:

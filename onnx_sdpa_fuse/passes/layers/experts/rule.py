@@ -1,5 +1,7 @@
 """The weighted sum of each token's experts becomes a MoE node, which reads each matrix once."""
 
+import math
+
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
@@ -17,6 +19,7 @@ from onnx_sdpa_fuse.passes.layers.experts.gathered import (
 )
 from onnx_sdpa_fuse.passes.layers.experts.routers import Router, router_of
 from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin, spellings
+from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 
@@ -47,9 +50,10 @@ def _mixture(site: Site) -> Match | None:
     types = {facts.dtype(each.result) for each in (experts.gate, experts.up, experts.down)}
     types.add(facts.dtype(origin(experts.down.source, facts)))
     dtype = (types.pop() if len(types) == 1 else None) or FLOAT
+    chooses = PRECISIONS.get(dtype) in site.analyses.backend.device.breaks_ties_as_top_k
 
     def emit(builder: Builder) -> list[ir.Value]:
-        mixed = _emit(builder, router, experts, dtype, facts)
+        mixed = _emit(builder, router, experts, dtype, facts, chooses=chooses)
         shaped = builder.reshape(mixed, (router.tokens, width), facts.shape(site.result))
         wanted = facts.dtype(site.result) or dtype
         return [shaped if wanted == dtype else builder.cast(shaped, wanted)]
@@ -67,8 +71,16 @@ def _check_device(site: Site, experts: Experts) -> None:
 
 
 def _emit(
-    builder: Builder, router: Router, experts: Experts, dtype: ir.DataType, facts: Facts
+    builder: Builder,
+    router: Router,
+    experts: Experts,
+    dtype: ir.DataType,
+    facts: Facts,
+    *,
+    chooses: bool,
 ) -> ir.Value:
+    """Unless the node `chooses` itself, it sees only the logits that the original has chosen."""
+
     def typed(value: ir.Value) -> ir.Value:
         return value if facts.dtype(value) == dtype else builder.cast(value, dtype)
 
@@ -102,22 +114,32 @@ def _emit(
 
     first = experts.gate, experts.up
     has_bias = any(each.bias is not None for each in first)
-    return builder.call(
+    logits = rows(router.logits, router.experts)
+    if not chooses:
+        shape = router.tokens, router.chosen
+        choices = builder.reshape(router.choices, facts.shape(router.choices), shape)
+        hidden = builder.filled((router.tokens, router.experts), -math.inf, dtype)
+        best = builder.op("GatherElements", logits, choices, axis=1)
+        logits = builder.op("ScatterElements", hidden, choices, best, axis=1)
+    mixed = builder.call(
         operators.MOE,
         rows(experts.tokens, experts.gate.inputs),
-        rows(router.logits, router.experts),
+        logits,
         in_turns([matrices(each) for each in first], experts.gate.inputs),
         in_turns([biases(each) for each in first]) if has_bias else None,
         matrices(experts.down),
         None if experts.down.bias is None else biases(experts.down),
         k=router.chosen,
-        normalize_routing_weights=int(router.normalises),
+        normalize_routing_weights=int(router.normalises or not chooses),
         activation_type="swiglu",
         swiglu_fusion=1,
         activation_alpha=float(experts.slope),
         activation_beta=float(experts.shift),
         swiglu_limit=experts.limit and float(experts.limit),
     )
+    if chooses or router.normalises:
+        return mixed
+    return builder.op("Mul", mixed, builder.sum(rows(router.weights, router.chosen), 1))
 
 
 RULES = [Rule("mixture of experts", ("ReduceSum",), _mixture, emits=(operators.MOE,))]
