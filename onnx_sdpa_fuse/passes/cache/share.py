@@ -406,7 +406,7 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
     elif decoder.chunks == "replayed":
         yield Detail("With a batch fixed at 1, prompts and steps take about a tenth less time.")
     elif decoder.chunks and block.precision in backend.device.counts_slowly:
-        yield Detail("With --fast, or with a batch fixed at 1, steps run a faster kernel.")
+        yield Detail("With a batch fixed at 1, steps run a faster kernel.")
     if decoder.slot_tables:
         yield Detail(f"A position outside 0 to {decoder.capacity - 1:,} makes its row NaN.")
     if decoder.plans[0].context.takes_plans(block):

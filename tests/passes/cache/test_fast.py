@@ -25,7 +25,7 @@ def assert_generates_alike(model, fused, batch=2):
         assert_close(growing.run(*call)[real], shared.run(*call)[real], 2e-2)
 
 
-def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again():
+def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again(replaying):
     model = decoder_of(QWEN)
     fused = fuse_sdpa(model, **OPTIONS)
     assert count(fused, "RMSNormalization") == 4
@@ -35,19 +35,27 @@ def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again():
     assert fuse_sdpa(fused, **OPTIONS) == fused
 
 
-def test_the_cpu_refuses_a_batch_whose_rows_it_would_rotate_alike():
+def test_the_cpu_refuses_a_batch_whose_rows_it_would_rotate_alike(replaying):
     loop = Loop(fuse_sdpa(decoder_of(LLAMA), **OPTIONS), 2, 16)
     with pytest.raises(RuntimeError, match="only on CUDA"):
         loop.run(IDS, np.ones_like(IDS))
 
 
-@pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])
-def test_attention_takes_the_norms_and_the_gate_is_one_product(embedding):
-    model = decoder_of(QWEN._replace(embedding=embedding, batch=1))
+@pytest.mark.parametrize(("capacity", "counts"), [(512, True), (513, False)])
+def test_only_a_short_cache_is_told_each_row_s_new_tokens(capacity, counts):
+    fused = fuse_sdpa(decoder_of(LLAMA), fast=True, shared_cache=capacity)
+    assert (
+        any(node.input[16:] for node in fused.graph.node if "Attention" in node.op_type) == counts
+    )
+
+
+@pytest.mark.parametrize(("embedding", "batch"), [("rotary", 1), ("stored rotary", None)])
+def test_attention_takes_the_norms_and_the_gate_is_one_product(embedding, batch):
+    model = decoder_of(QWEN._replace(embedding=embedding, batch=batch))
     fused = fuse_sdpa(model, **OPTIONS)
     assert [count(fused, each) for each in ("SwiGLU", "SimplifiedLayerNormalization")] == [2, 0]
     assert not any(node.input[1] for node in fused.graph.node if "Attention" in node.op_type)
-    assert_generates_alike(model, fused, batch=1)
+    assert_generates_alike(model, fused, batch or 2)
     assert verify(model, fused).passed
     assert fuse_sdpa(fused, **OPTIONS) == fused
 
