@@ -32,7 +32,7 @@ SHORTEST_EFFICIENT = 256
 SHORTEST_PACKED_FLASH = 513
 # The head sizes and the groups of GroupQueryAttention's own kernel for a step on a shared cache.
 STEP_KERNEL_HEADS, STEP_KERNEL_GROUPS = (64, 128, 256), (1, 2, 4, 8, 16, 32)
-# Up to this capacity, a step on its kernel that counts tokens costs less than avoiding that does.
+# Up to this capacity, a decoder without a mask steps faster on the kernel that counts tokens.
 LARGEST_COUNTED_CACHE = 512
 # On the CPU, MultiHeadAttention works on a block without a mask in tiles. That gains up to the
 # first of these head sizes, and loses to the written-out form above the second.

@@ -9,10 +9,10 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.match.feeders import with_head_norms
 from onnx_sdpa_fuse.attention.search import search
-from onnx_sdpa_fuse.backends import kernels
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.kernels import LARGEST_COUNTED_CACHE
 from onnx_sdpa_fuse.backends.releases import HEAD_NORMS
 from onnx_sdpa_fuse.facts.infer import ModelFacts, infer, infer_assuming
 from onnx_sdpa_fuse.facts.store import Facts
@@ -123,8 +123,9 @@ class Analyses:
     def replays(self, block: Block) -> bool:
         """Whether `block` will take several tokens of a batch by reading its shared cache again."""
         is_fast = self.options.fast and block.precision in self.backend.device.counts_slowly
-        is_long = (self.options.shared_cache or 0) > kernels.LARGEST_COUNTED_CACHE
-        return is_fast and is_long and block.takes_chunks
+        capacity = self.options.shared_cache or 0
+        pays = capacity > (0 if block.mask.token_masks else LARGEST_COUNTED_CACHE)
+        return is_fast and pays and block.takes_chunks
 
     @functools.cached_property
     def blocks(self) -> list[Block]:

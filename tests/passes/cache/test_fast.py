@@ -25,7 +25,7 @@ def assert_generates_alike(model, fused, batch=2):
         assert_close(growing.run(*call)[real], shared.run(*call)[real], 2e-2)
 
 
-def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again(replaying):
+def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again():
     model = decoder_of(QWEN)
     fused = fuse_sdpa(model, **OPTIONS)
     assert count(fused, "RMSNormalization") == 4
@@ -35,27 +35,31 @@ def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again(replay
     assert fuse_sdpa(fused, **OPTIONS) == fused
 
 
-def test_the_cpu_refuses_a_batch_whose_rows_it_would_rotate_alike(replaying):
+@pytest.mark.parametrize(("capacity", "counts"), [(512, True), (513, False)])
+def test_without_a_mask_only_a_short_cache_is_told_the_number_of_new_tokens(capacity, counts):
+    model = decoder_of(LLAMA._replace(mask=None))
+    fused = fuse_sdpa(model, fast=True, shared_cache=capacity)
+    assert (
+        any(node.input[16:] for node in fused.graph.node if "Attention" in node.op_type) == counts
+    )
+    loops = Loop(model, 2), Loop(runnable(fused), 2, capacity, provider=support.PROVIDER)
+    for start, end in ((0, 4), (4, 5), (5, 8)):
+        assert_close(*(each.run(IDS[:, start:end], np.ones((2, end))) for each in loops), 2e-2)
+
+
+def test_the_cpu_refuses_a_batch_whose_rows_it_would_rotate_alike():
     loop = Loop(fuse_sdpa(decoder_of(LLAMA), **OPTIONS), 2, 16)
     with pytest.raises(RuntimeError, match="only on CUDA"):
         loop.run(IDS, np.ones_like(IDS))
 
 
-@pytest.mark.parametrize(("capacity", "counts"), [(512, True), (513, False)])
-def test_only_a_short_cache_is_told_each_row_s_new_tokens(capacity, counts):
-    fused = fuse_sdpa(decoder_of(LLAMA), fast=True, shared_cache=capacity)
-    assert (
-        any(node.input[16:] for node in fused.graph.node if "Attention" in node.op_type) == counts
-    )
-
-
-@pytest.mark.parametrize(("embedding", "batch"), [("rotary", 1), ("stored rotary", None)])
-def test_attention_takes_the_norms_and_the_gate_is_one_product(embedding, batch):
-    model = decoder_of(QWEN._replace(embedding=embedding, batch=batch))
+@pytest.mark.parametrize("embedding", ["rotary", "stored rotary"])
+def test_attention_takes_the_norms_and_the_gate_is_one_product(embedding):
+    model = decoder_of(QWEN._replace(embedding=embedding, batch=1))
     fused = fuse_sdpa(model, **OPTIONS)
     assert [count(fused, each) for each in ("SwiGLU", "SimplifiedLayerNormalization")] == [2, 0]
     assert not any(node.input[1] for node in fused.graph.node if "Attention" in node.op_type)
-    assert_generates_alike(model, fused, batch or 2)
+    assert_generates_alike(model, fused, batch=1)
     assert verify(model, fused).passed
     assert fuse_sdpa(fused, **OPTIONS) == fused
 

@@ -11,7 +11,6 @@ from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import POSITIONS, Loop
 from tests.support import PROVIDER, assert_close, runnable
 
-pytestmark = pytest.mark.usefixtures("replaying")
 BARE = LLAMA._replace(positions="past", embedding="none", layers=2)
 IDS = np.random.default_rng(0).integers(0, 32, (2, 16))
 ONES = np.ones_like(IDS)

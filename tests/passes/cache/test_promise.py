@@ -43,9 +43,7 @@ def is_out_of_bounds(case, call):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_each_call_gives_the_original_logits(seed, request):
-    if seed % 3:
-        request.getfixturevalue("replaying")
+def test_each_call_gives_the_original_logits(seed):
     case = case_of(seed)
     model, batch = decoder_of(case.design), len(case.calls[0].ids)
     others = encoder_feed(case.design, batch) if case.design.has_encoder else {}
