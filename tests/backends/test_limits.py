@@ -6,6 +6,12 @@ from onnx_sdpa_fuse import analyze, fuse_sdpa, operators
 from tests.rule_book import ALL_ENTRIES
 from tests.support import assert_same_outputs, feed_for, nodes, rule, to_float16, with_static_sizes
 
+# Their CUDA kernels put the batch on an axis of the grid.
+BATCH_ON_THE_GRID = operators.ATTENTIONS | {
+    *(operators.GROUP_NORM, operators.SKIP_GROUP_NORM, operators.ROTARY, "RotaryEmbedding"),
+    *(operators.PACKED_MULTI_HEAD, operators.PAGED_ATTENTION),
+}
+
 
 def fused_nodes(model, **options):
     graph = fuse_sdpa(model, **options).graph
@@ -54,7 +60,7 @@ def test_no_operator_gets_a_static_batch_that_its_kernel_cannot_take(entry):
     model = with_static_sizes(to_float16(entry.model), {"B": 65536})
     for node in nodes(fuse_sdpa(model, **entry.options).graph):
         name = f"{node.domain}.{node.op_type}".removeprefix(".")
-        assert not operators.record(name).limits_batch
+        assert name not in BATCH_ON_THE_GRID
 
 
 def test_many_wide_keys_are_appended_outside_the_operator_or_stated():
