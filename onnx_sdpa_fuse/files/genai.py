@@ -21,9 +21,11 @@ from onnx_sdpa_fuse.interface.buffers import SharedCache
 from onnx_sdpa_fuse.interface.hints import LikelyInterface, with_hints
 from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
+from onnx_sdpa_fuse.symbolic import sizes
 
 NAME = "genai_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_FEW_TOKENS = 1024  # Logits that never cover more than this are those of the last few.
 _UNEQUAL_PROMPTS = "In onnxruntime-genai, a batch of prompts of unequal length"
 
 
@@ -62,10 +64,10 @@ def configuration(model: ir.Model, source: Path, provider: Provider, name: str) 
         "inputs": inputs | _patterns("past", [each.past for each in buffers]),
         "outputs": {"logits": logits.name} | _patterns("present", [e.present for e in buffers]),
     }
-    sizes = {"type": "decoder", "context_length": shared.capacity, "vocab_size": vocabulary}
+    described = {"type": "decoder", "context_length": shared.capacity, "vocab_size": vocabulary}
     search = {"max_length": shared.capacity, "past_present_share_buffer": True}
     whole = {
-        "model": sizes | _token_ids(source.parent, vocabulary) | {"decoder": decoder},
+        "model": described | _token_ids(source.parent, vocabulary) | {"decoder": decoder},
         "search": search,
     }
     counts_padding = shared.counts_padding and analyses.main_facts.shape(interface.tokens)[0] != 1
@@ -95,7 +97,8 @@ def _vocabulary(logits: ir.Value, tokens: ir.Value, facts: Facts) -> int:
         raise UnprovenError("it reads a prompt in one run, and this model takes a fixed length")
     if len(shape) != 3 or not isinstance(shape[2], int) or logits.dtype not in PRECISIONS:
         raise UnprovenError("its first output is no logits of batch by tokens by vocabulary")
-    if facts.shape(logits)[1] != length and list(logits.shape or ())[1:2] != [1]:
+    is_cut = shape[1] != length and sizes.at_most(shape[1], _FEW_TOKENS)
+    if is_cut and list(logits.shape or ())[1:2] != [1]:
         raise UnprovenError("its logits are neither for each token, nor declared to be for one")
     return shape[2]
 

@@ -4,6 +4,7 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.empty_axes import dimension_name
 from onnx_sdpa_fuse.facts.namesakes import emit_check
 from onnx_sdpa_fuse.graph import queries
@@ -50,9 +51,15 @@ def _first_read(graph: ir.Graph, live: Container[ir.Node]) -> tuple[ir.Node, int
     )
 
     def drawbacks(use: tuple[ir.Node, int]) -> tuple[bool, ...]:
-        """Stored tensors and settings should stay constant, and a cache recognisable."""
+        """Stored tensors and settings should stay constant, and a cache recognisable.
+
+        A Loop's condition is declared a scalar, but older releases pass it as a vector. onnxruntime
+        joins Reshapes that follow each other, which drops the check or fails to load.
+        """
         return (
             stored_tensor(operand(*use)) is not None,
+            operand(*use).shape == ir.Shape(()),
+            not operators.RESHAPES.isdisjoint(map(kind, (use[0], operand(*use).producer()))),
             role_of(*use) not in ("data", "indices", "condition", "query", "size"),
             kind(use[0]) in ("Concat", "ScatterND", "TensorScatter"),
             not operand(*use).is_graph_input(),
