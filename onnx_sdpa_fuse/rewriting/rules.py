@@ -12,7 +12,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.earlier_runs import is_fence
+from onnx_sdpa_fuse.graph.earlier_runs import checks_sizes, is_fence
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, name_of, producers
@@ -113,7 +113,8 @@ class Rule:
         def find(site: Site) -> Match | None:
             match = self.find(site)
             nodes = producers((site.result, *match.absorbed)) if match else []
-            return None if any(map(is_fence, nodes)) else match
+            is_check = match is not None and any(map(checks_sizes, site.result.consumers()))
+            return None if is_check or any(map(is_fence, nodes)) else match
 
         return dataclasses.replace(self, find=find)
 
