@@ -118,6 +118,11 @@ def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if not only_describes(node, value)]
 
 
+def reader_results(value: ir.Value) -> list[ir.Value]:
+    """The outputs of the readers of `value`: one step of a walk towards the model's outputs."""
+    return [result for node in readers(value) for result in node.outputs]
+
+
 def only_describes(node: ir.Node, value: ir.Value) -> bool:
     return kind(node) == "Shape" or (kind(node) == "CastLike" and node.inputs[0] is not value)
 

@@ -19,7 +19,7 @@ from onnx_sdpa_fuse.graph.queries import (
     operands,
     opset_of,
     produced_by,
-    readers,
+    reader_results,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_tensor
 from onnx_sdpa_fuse.graph.walk import walk
@@ -41,11 +41,7 @@ def _inexact_results(model: ir.Model, facts: Facts) -> list[ir.Value]:
 
 def inexact_values(model: ir.Model, facts: Facts) -> set[ir.Value]:
     """Return the values that may change when a model rounds otherwise."""
-
-    def following(value: ir.Value) -> list[ir.Value]:
-        return [result for node in readers(value) for result in node.outputs]
-
-    return set(walk(_inexact_results(model, facts), following))
+    return set(walk(_inexact_results(model, facts), reader_results))
 
 
 def rounding_nodes(model: ir.Model) -> list[ir.Node]:

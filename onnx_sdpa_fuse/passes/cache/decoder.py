@@ -18,7 +18,14 @@ from onnx_sdpa_fuse.attention.sources import result_values
 from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.facts.bias import Band, TokenMask
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import input_with_role, kind, operand, outputs_with_role, readers
+from onnx_sdpa_fuse.graph.queries import (
+    input_with_role,
+    kind,
+    operand,
+    outputs_with_role,
+    reader_results,
+    readers,
+)
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
@@ -282,16 +289,13 @@ class _Emitter:
         """Mark those that no NaN reaches: an ArgMax turns it into a token that looks right."""
         builder, region = self._builder, self._decoder.region
 
-        def results(value: ir.Value) -> list[ir.Value]:
-            return [each for node in readers(value) for each in node.outputs]
-
         def float_results(value: ir.Value) -> list[ir.Value]:
             passing = (node for node in readers(value) if not _swallows_nan(node))
             types = {e: self._facts.dtype(e) or FLOAT for node in passing for e in node.outputs}
             return [each for each, dtype in types.items() if dtype.is_floating_point()]
 
         blocks = [plan.block for plan in self._decoder.plans]
-        unmarked = set(walk(result_values(blocks), results))
+        unmarked = set(walk(result_values(blocks), reader_results))
         unmarked -= set(walk(result_values(blocks[-1:]), float_results))
         unmarked -= set(self._decoder.buffers.values())
         for value in self._analyses.model.graph.outputs:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.sources import operand_values, result_values
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import element_sources, readers
+from onnx_sdpa_fuse.graph.queries import element_sources, reader_results
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
@@ -27,9 +27,7 @@ def check_has_no_state(blocks: Sequence[Block], analyses: Analyses) -> None:
     vectors = [each for each in leading if (facts.dtype(each) or FLOAT).is_floating_point()]
     has_ids = any(each in interface.table_rows for each in leading)
     tokens = vectors if len(vectors) == 1 and not has_ids else []
-    following = set(
-        walk(result_values(blocks), lambda value: [e for n in readers(value) for e in n.outputs])
-    )
+    following = set(walk(result_values(blocks), reader_results))
     outputs = [e for e in analyses.model.graph.outputs if e in following and e not in known]
     for state in (each for each in inputs if each not in tokens):
         for output in (e for e in outputs if _fits(e, state, blocks[0].queries, facts)):
