@@ -12,7 +12,8 @@ from onnx_sdpa_fuse.facts.bounds import longest_heads
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from tests import support
 from tests.passes.attention.generator import MildGraph
-from tests.support import MASK_STYLES, OPTION_SETS, assert_same_outputs, count, feed_for, rule
+from tests.passes.attention.promise import assert_keeps_its_outputs
+from tests.support import assert_same_outputs, feed_for, rule
 
 COUNT, QUICK = int(os.environ.get("GENERATED_GRAPHS", 300)), 40
 SEEDS = [pytest.param(e, marks=[pytest.mark.sweep] if e >= QUICK else []) for e in range(COUNT)]
@@ -28,12 +29,7 @@ REPLACED = ("Add(scaled, bias)", "Where(visible, scaled, lowest)")
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_graph_keeps_its_outputs_under_large_scores(seed):
-    graph = MildGraph(seed)
-    model, options = graph.model(), graph.pick(OPTION_SETS[:-1])
-    fused = fuse_sdpa(model, **options)
-    if graph.must_fuse and not (graph.has_cap and options == {"target": "mha"}):
-        assert count(fused, "Softmax") == 0, analyze(model, **options)
-    assert_same_outputs(model, fused, [graph.feed(style) for style in MASK_STYLES * 2], 1e-2)
+    assert_keeps_its_outputs(MildGraph(seed), tolerance=1e-2)
 
 
 def decoder(*changes):

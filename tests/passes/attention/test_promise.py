@@ -8,21 +8,17 @@ import os
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
+from onnx_sdpa_fuse import fuse_sdpa
 from tests.passes.attention.generator import Graph
-from tests.support import MASK_STYLES, OPTION_SETS, assert_same_outputs, count, to_float16
+from tests.passes.attention.promise import assert_keeps_its_outputs
+from tests.support import OPTION_SETS, assert_same_outputs, to_float16
 
 COUNT = int(os.environ.get("GENERATED_GRAPHS", 300))
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_generated_graph_keeps_its_outputs(seed):
-    graph = Graph(seed)
-    model, options = graph.model(), graph.pick(OPTION_SETS[:-1])
-    fused = fuse_sdpa(model, **options)
-    if graph.must_fuse and not (graph.has_cap and options == {"target": "mha"}):
-        assert count(fused, "Softmax") == 0, analyze(model, **options)
-    assert_same_outputs(model, fused, [graph.feed(style) for style in MASK_STYLES * 2])
+    assert_keeps_its_outputs(Graph(seed))
 
 
 def _always_shows_a_key(graph):
