@@ -13,6 +13,10 @@ class UnprovenError(FuseError):
         self.reason = reason
 
 
+class LeftLayerError(UnprovenError):
+    """A rule has found a whole layer that it cannot rewrite. Even the brief report says so."""
+
+
 class ConversionError(FuseError):
     """The model is sound, but a conversion that was asked for cannot be made safely."""
 

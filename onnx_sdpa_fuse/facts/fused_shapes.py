@@ -135,13 +135,54 @@ def _nhwc_conv(node: ir.Node, facts: Facts) -> list[Partial]:
     return [(batch, *sides, channels)]
 
 
+def _group_router(node: ir.Node, facts: Facts) -> list[Partial]:
+    """Each result has a row for each token, and a column for each expert."""
+    tokens = sizes.product(facts.shape(operand(node))[:-1])
+    return [(tokens, *facts.shape(operand(node, 1)))] * len(node.outputs)
+
+
+def _causal_conv(node: ir.Node, facts: Facts) -> list[Partial]:
+    """The state holds the last tokens of the input, in a layout that may differ from its."""
+    is_last, weights = attribute(node, "channels_last", 0), facts.shape(operand(node, 1))
+    if facts.rank(operand(node)) != 3 or len(weights) != 3 or attribute(node, "state_window", 0):
+        raise UnprovenError(f"{label(node)} does not take rows of tokens with one state each")
+    batch, *sides = facts.shape(operand(node))
+    channels, length = weights[0], sides[0 if is_last else 1]
+    kept = attribute(node, "state_length", 0) or (weights[2] - 1) * attribute(node, "dilation", 1)
+    layout = attribute(node, "state_channels_last", -1)
+    state_is_last = is_last if layout == -1 else layout
+    return [
+        (batch, length, channels) if is_last else (batch, channels, length),
+        (batch, kept, channels) if state_is_last else (batch, channels, kept),
+    ]
+
+
+def _delta_net(node: ir.Node, facts: Facts) -> list[Partial]:
+    """The state is [batch, heads, value size, key size], and float32 whatever the tokens are."""
+    past, value = input_with_role(node, "past_state"), input_with_role(node, "value")
+    query = facts.shape(operand(node))
+    if past is not None:
+        state = facts.shape(past)
+    elif value is not None and len(query) == 4:
+        state = (query[0], *facts.shape(value)[2:], query[3])
+    else:
+        raise UnprovenError(f"the state of {label(node)} has an unknown shape")
+    # Without a value, the first input holds queries, keys and values side by side.
+    return [(*query[:-1], *state[1:3]) if value is None else facts.shape(value), state]
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(operators.SKIP_NORMS, _skip_norm),
     **dict.fromkeys(("RotaryEmbedding", operators.ROTARY, operators.GROUP_NORM), same_shape),
     operators.SKIP_GROUP_NORM: lambda node, facts: [facts.shape(operand(node))] * 2,
     operators.NHWC_CONV: _nhwc_conv,
     operators.BIAS_ADD: same_shape,
-    operators.MOE: same_shape,
+    **dict.fromkeys((operators.MOE, operators.QUANTISED_MOE), same_shape),
+    operators.GROUP_ROUTER: _group_router,
+    operators.THREE_AXIS_ROTARY: same_shape,
+    operators.GATED_RMS_NORM: same_shape,
+    operators.CAUSAL_CONV: _causal_conv,
+    operators.DELTA_NET: _delta_net,
     operators.BIAS_SPLIT_GELU: _halved,
     operators.SWIGLU: _swiglu,
     operators.STANDARD_ATTENTION: _attend("q_num_heads", "kv_num_heads"),

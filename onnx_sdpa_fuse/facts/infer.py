@@ -335,6 +335,8 @@ def _result_type(node: ir.Node, facts: Facts, index: int = 0) -> ir.DataType | N
         case "ConstantOfShape":
             fill = queries.attribute(node, "value")
             return ir.DataType.FLOAT if fill is None else ir.DataType(fill.dtype)
+        case operators.DELTA_NET | operators.GROUP_ROUTER if index > 0:
+            return ir.DataType.FLOAT
         case "Where" | "CastLike":
             alike = operands(node)[1:]
         case operators.QUANTISED_GATHER | "com.microsoft.MatMulIntegerToFloat":

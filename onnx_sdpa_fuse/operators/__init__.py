@@ -18,10 +18,16 @@ SKIP_GROUP_NORM = "com.microsoft.SkipGroupNorm"
 BIAS_ADD = "com.microsoft.BiasAdd"
 BIAS_SPLIT_GELU = "com.microsoft.BiasSplitGelu"
 MOE = "com.microsoft.MoE"
+QUANTISED_MOE = "com.microsoft.QMoE"
+GROUP_ROUTER = "com.microsoft.MoEGroupRouter"
+DELTA_NET = "com.microsoft.GatedDeltaNet"
+CAUSAL_CONV = "com.microsoft.CausalConvWithState"
+GATED_RMS_NORM = "com.microsoft.GatedRMSNorm"
 SWIGLU = "com.microsoft.SwiGLU"
 # The attributes of GroupQueryAttention for its norms of query and key.
 HEAD_NORM_EPSILONS = ("q_norm_epsilon", "k_norm_epsilon")
 ROTARY = "com.microsoft.RotaryEmbedding"
+THREE_AXIS_ROTARY = "com.microsoft.MRotaryEmbedding"
 GELU, BIAS_GELU = "com.microsoft.Gelu", "com.microsoft.BiasGelu"
 FAST_GELU, QUICK_GELU = "com.microsoft.FastGelu", "com.microsoft.QuickGelu"
 GELUS = frozenset({"Gelu", GELU, FAST_GELU})
@@ -50,6 +56,7 @@ NORMS = _group(Family.NORM)
 RMS_NORMS = frozenset({"RMSNormalization", "SimplifiedLayerNormalization"})
 SKIP_NORMS = _group(Family.SKIP_NORM)
 ATTENTIONS = _group(Family.ATTENTION)
+RECURRENCES = _group(Family.RECURRENCE)
 RANDOM = _group(Family.RANDOM)
 CONTROL_FLOW = _group(Family.CONTROL_FLOW)
 # These keep each element once.

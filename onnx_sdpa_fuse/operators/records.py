@@ -46,6 +46,7 @@ class Family(enum.Enum):
     SKIP_NORM = enum.auto()  # A norm of the sum of two inputs.
     ROTARY = enum.auto()
     ATTENTION = enum.auto()
+    RECURRENCE = enum.auto()  # Mixes earlier tokens into later ones, through a state of fixed size.
     RANDOM = enum.auto()
     CONTROL_FLOW = enum.auto()
     OTHER = enum.auto()

@@ -114,6 +114,15 @@ _add(
     axes=Axes.ALL_BUT_LAST,
     first_release=Release(1, 32),
 )
+_add(
+    "ms.QMoE",
+    Family.OTHER,
+    "data data weights scales bias weights scales bias weights scales bias"
+    " zero_points zero_points zero_points data",
+    axes=Axes.ALL_BUT_LAST,
+    first_release=Release(1, 32),
+)
+_add("ms.MoEGroupRouter", Family.OTHER, "data float32_bias", first_release=Release(1, 32))
 _add("ms.SwiGLU", Family.OTHER, "data data", axes=Axes.ALL_BUT_LAST, **_FOR_FAST)
 
 # Sums and choices along an axis.
@@ -215,6 +224,7 @@ _add(
     "indices indices weights weights weights gain bias padding indices",
     "data lengths data",
 )
+_add("ms.GatedRMSNorm", Family.OTHER, "data gain data", axes=Axes.ALL_BUT_LAST, **_FOR_FAST)
 _add("BatchNormalization", Family.OTHER, "data gain bias setting...")
 _add("InstanceNormalization", Family.OTHER, "data gain bias")
 _add("GroupNormalization", Family.OTHER, "data gain bias", **_WIDE)
@@ -236,6 +246,13 @@ _add("Resize", Family.OTHER, "data size...")
 _add("RotaryEmbedding", Family.ROTARY, "data cos sin positions", axes=Axes.BY_POSITION)
 _add(
     "ms.RotaryEmbedding", Family.ROTARY, "data positions cos sin", axes=Axes.BY_POSITION, **_LASTING
+)
+_add(
+    "ms.MRotaryEmbedding",
+    Family.ROTARY,
+    "data positions cos sin",
+    first_release=Release(1, 29),
+    **_LASTING,
 )
 _WITH_PRESENTS = "data present_key present_value"
 _add(
@@ -282,6 +299,22 @@ _add(
     "query key value key_pages value_pages starts lengths indices cos sin slots sinks query_gain"
     " key_gain key_scale value_scale size",
     first_release=Release(1, 32),
+)
+
+# Layers with a state.
+_add(
+    "ms.CausalConvWithState",
+    Family.RECURRENCE,
+    "data weights bias past_state",
+    "data present_state",
+    **_FOR_FAST,
+)
+_add(
+    "ms.GatedDeltaNet",
+    Family.RECURRENCE,
+    "query key value starts decay beta past_state float32_gain float32_bias",
+    "data present_state",
+    **_FOR_FAST,
 )
 
 # The rest.

@@ -29,6 +29,7 @@ from onnx_sdpa_fuse.report.data import (
     Detail,
     FusedBlock,
     Kept,
+    LeftLayer,
     NearMiss,
     NextStep,
     NoEffect,
@@ -133,7 +134,7 @@ def _commit_all(analyses: Analyses, stages: list[Stage]) -> tuple[list[Proposal]
 
 
 def _near_misses_of(undone: Proposal) -> Proposal:
-    return Proposal([each for each in undone.findings if isinstance(each, NearMiss)])
+    return Proposal([each for each in undone.findings if isinstance(each, NearMiss | LeftLayer)])
 
 
 def _check_result(model: ir.Model) -> None:
@@ -170,6 +171,7 @@ def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Rep
         cuda_operators=tuple(missing_operators(model, HOST)),
         rewrites=entries(Rewrite),
         declined=entries(Declined),
+        left_layers=entries(LeftLayer),
         near_misses=entries(NearMiss),
         float16=next(iter(entries(Conversion)), None),
         cuda_graph_blocker=after.capture_blocker(after.backend.checked_on),

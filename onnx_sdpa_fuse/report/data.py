@@ -74,6 +74,11 @@ class NearMiss(Declined):
 
 
 @dataclass(frozen=True)
+class LeftLayer(Declined):
+    """A whole layer, such as a mixture of experts, that stays written out."""
+
+
+@dataclass(frozen=True)
 class KeptWide:
     name: str
     reason: str
@@ -139,3 +144,4 @@ class ReportData:
     next_step: str | None = None
     cuda_operators: tuple[str, ...] = ()  # Those of the result that the CPU cannot run.
     assumptions: tuple[str, ...] = ()
+    left_layers: tuple[Declined, ...] = ()

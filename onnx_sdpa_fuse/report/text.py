@@ -41,6 +41,7 @@ def _in_full(report: ReportData) -> list[list[str]]:
         _conversion(report.float16) if report.float16 else [],
         _left("Left alone:", report.unfused),
         _left("One node already:", report.kept),
+        _declined(report.left_layers),
         _declined(report.declined),
         _declined(report.near_misses),
         ["Assumed:", *assumed] if assumed else [],
@@ -52,6 +53,8 @@ def warnings(report: ReportData) -> Iterator[str]:
     """Yield what a user must know even if nothing else is read."""
     attention = [each for each in report.unfused if each.is_attention]
     yield from _first_reasons("Left alone", attention)
+    for group in grouped(report.left_layers, lambda each: each.kind):
+        yield from _first_reasons(f"Left written out ({group[0].kind})", group)
     for group in grouped(report.declined, lambda each: each.kind):
         yield from _first_reasons(f"No {group[0].kind}", group)
     wanted = device_named(report.options["device"]).provider if report.float16 else None

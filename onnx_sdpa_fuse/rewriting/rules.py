@@ -9,14 +9,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.errors import LeftLayerError, UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.earlier_runs import checks_sizes, is_fence
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.idioms import Bindings, Idiom
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, name_of, producers
-from onnx_sdpa_fuse.report.data import NearMiss, Rewrite
+from onnx_sdpa_fuse.report.data import Declined, LeftLayer, NearMiss, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Pass, Proposal, fold_shape_readers
 from onnx_sdpa_fuse.symbolic import sizes
@@ -76,6 +76,7 @@ class Rule:
     """`find` returns None for a node that is none of its business.
 
     For one that nearly matches, it raises `UnprovenError`, and `--explain` shows the reason.
+    For a whole layer that must stay, it raises `LeftLayerError`, which every report shows.
     """
 
     title: str
@@ -123,7 +124,7 @@ class Found(NamedTuple):
     """The matches of a pass, each with its last node, and the rules that nearly matched."""
 
     matches: list[tuple[ir.Node, Match]]
-    near_misses: list[NearMiss]
+    near_misses: Sequence[Declined]
 
 
 def bypass(title: str, old: ir.Value, new: ir.Value) -> Match:
@@ -152,14 +153,15 @@ def proposal_of(analyses: Analyses, found: Found, *, only_prepares: bool) -> Pro
     )
 
 
-def near_miss(title: str, node: ir.Node, error: UnprovenError) -> NearMiss:
-    return NearMiss(title, name_of(node), name_of(node), f"{error.reason}.")
+def near_miss(title: str, node: ir.Node, error: UnprovenError) -> Declined:
+    finding = LeftLayer if isinstance(error, LeftLayerError) else NearMiss
+    return finding(title, name_of(node), name_of(node), f"{error.reason}.")
 
 
 def _search(analyses: Analyses, rules: Sequence[Rule]) -> Found:
     """Go from the last node to the first, so that the longest form of an idiom wins."""
     matches: list[tuple[ir.Node, Match]] = []
-    misses: dict[ir.Node, NearMiss] = {}
+    misses: dict[ir.Node, Declined] = {}
     replaced: set[ir.Value] = set()
     taken: set[ir.Value] = set()
 

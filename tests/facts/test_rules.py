@@ -90,6 +90,48 @@ def mixture(case, kind):
     case.op(kind, tokens, logits, first, "", second, k=1, activation_type="swiglu", swiglu_fusion=1)
 
 
+def quantised_mixture(c, kind):
+    rows = c.int(1, 4)
+    stored = []
+    for outputs, inputs in ((32, 16), (16, 16)):
+        codes, scales = np.ones((2, outputs, inputs)), np.ones((2, outputs))
+        stored += [c.constant(codes, np.uint8), c.constant(scales, np.float32), ""]
+    settings = {"k": 1, "activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": 8}
+    c.op(kind, c.input([rows, 16]), c.input([rows, 2]), *stored, **settings)
+
+
+def group_router(c, kind):
+    logits, bias = c.input([*c.shape(1, 2), 8]), c.input([8])
+    c.op(kind, logits, bias, n_group=2, topk_group=1, group_topk=2, top_k=2)
+
+
+def three_axis_rotary(c, kind):
+    batch, length = c.shape(2, 2)
+    x, table = c.input([batch, 2, length, 8]), c.input([length, 4])
+    c.op(kind, x, np.zeros((3, batch, length)), table, table, mrope_section=[2, 1, 1])
+
+
+def gated_norm(c, kind):
+    shape = c.shape(2, 3)
+    c.op(kind, c.input(shape), c.input(shape[-1:]), c.input(shape))
+
+
+def causal_conv(c, kind):
+    batch, length, channels, taps = c.shape(4, 4)
+    is_last = c.int(0, 1)
+    x = c.input([batch, length, channels] if is_last else [batch, channels, length])
+    weights = c.input([channels, 1, taps + 1])
+    c.op(kind, x, weights, outputs=2, channels_last=is_last, dilation=c.int(1, 2))
+
+
+def delta_net(c, kind):
+    batch, length = c.shape(2, 2)
+    shapes = c.pick([[1, 4], [1, 4], [2, 8]], [[24], None, None])
+    tokens = [c.input([batch, length, *each]) if each else "" for each in shapes]
+    gates = [c.input([batch, length, 2]) for _ in range(2)]
+    c.op(kind, *tokens, "", *gates, c.input([batch, 2, 8, 4]), outputs=2)
+
+
 def unary(dtype=np.float32, **attributes):
     return lambda c, kind: c.op(kind, c.tensor(c.shape(), dtype), **attributes)
 
@@ -313,6 +355,12 @@ MAKERS = {
         projection,
     ),
     operators.MOE: mixture,
+    operators.QUANTISED_MOE: quantised_mixture,
+    operators.GROUP_ROUTER: group_router,
+    operators.THREE_AXIS_ROTARY: three_axis_rotary,
+    operators.GATED_RMS_NORM: gated_norm,
+    operators.CAUSAL_CONV: causal_conv,
+    operators.DELTA_NET: delta_net,
     "com.microsoft.MatMulIntegerToFloat": integer_product,
     "com.microsoft.EmbedLayerNormalization": embedding_with_norm,
     operators.QUANTISED_GATHER: quantised_lookup,
