@@ -119,6 +119,15 @@ def is_linear_result(value: ir.Value, facts: Facts) -> bool:
     return kind(node) in operators.PRODUCTS and weights in facts.constants
 
 
+def gathers_matrices(node: ir.Node, facts: Facts) -> bool:
+    """Whether `node` picks from a stack of stored matrices as the model runs, as experts do."""
+    if kind(node) not in ("Gather", "GatherND", operators.QUANTISED_GATHER):
+        return False
+    stack, indices = operand(node), operand(node, 1)
+    is_stack = stack in facts.constants and facts.has_shape(stack) and facts.rank(stack) == 3
+    return is_stack and indices not in facts.constants
+
+
 def linear_behind(value: ir.Value, facts: Facts) -> Linear:
     """Return the layer with weights in floats whose result `value` is."""
     layer = any_linear_behind(value, facts)

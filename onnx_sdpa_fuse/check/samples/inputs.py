@@ -1,7 +1,6 @@
 """Inputs that a model accepts: token ids within the embedding, and masks and positions to match."""
 
 import contextlib
-import itertools
 import math
 import re
 from collections.abc import Container, Mapping
@@ -15,6 +14,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check.running.sessions import Feed, RunError, Runner
 from onnx_sdpa_fuse.check.samples import pasts
+from onnx_sdpa_fuse.check.samples.copies import WeightCopies
 from onnx_sdpa_fuse.check.samples.dimensions import Dimensions, Sizing, WantedSizes
 from onnx_sdpa_fuse.check.samples.token_ids import LARGE_VOCABULARY, token_ids
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
@@ -75,6 +75,7 @@ class InputMaker:
         sized = [v for v in open_inputs if v in self._inputs or self._facts.has_shape(v)]
         pinned = _sizes_of(sized, self._given) | dict(dims)
         self.dimensions = Dimensions(sized, analyses, pinned, real_sizes(folder))
+        self._copies = WeightCopies(analyses)
         self.most_tokens: int | None = None  # With the past; set where a cache has a capacity.
         self.has_mask = not self._masks.keys().isdisjoint(self._inputs)
         self.has_vocabulary = any(self._id_limit(v) > LARGE_VOCABULARY for v in self._inputs)
@@ -93,11 +94,7 @@ class InputMaker:
         A sample whose label is `known` is not run again, and comes without outputs.
         """
         first_error = None
-        sizings = self.dimensions.sizings(request)
-        if self.most_tokens:
-            fitting = [each for each in sizings if each.past + each.length <= self.most_tokens]
-            sizings = iter(fitting) if fitting else self.dimensions.sizings(request)
-        for sizing in itertools.islice(sizings, _MOST_ATTEMPTS):
+        for sizing in self._sizings(request)[:_MOST_ATTEMPTS]:
             sample = self.sample(sizing, padding)
             if sample.label in known:
                 return sample, {}
@@ -110,6 +107,13 @@ class InputMaker:
                 first_error = first_error or error
                 self.rejected[sample.label.removesuffix(f", {padding}")] = None
         raise RunError(f"{self._rejection()}. It said: {str(first_error)[:300]}")
+
+    def _sizings(self, request: WantedSizes) -> list[Sizing]:
+        """Return the sizes to try. Those that copy too many weights come last, the least first."""
+        sizings = list(self.dimensions.sizings(request))
+        if self.most_tokens:
+            sizings = [e for e in sizings if e.past + e.length <= self.most_tokens] or sizings
+        return sorted(sizings, key=self._copies.excess)
 
     def _rejection(self) -> str:
         advice = "Pass real inputs with --inputs FEEDS.npz"
@@ -130,6 +134,9 @@ class InputMaker:
         made_up = [past for past in self.interface.pasts if past.value in self._inputs]
         length = min(sample.sizing.past, pasts.LONGEST_PROMPT)
         sizing = self.dimensions.prompt(sample.sizing, length)
+        while length > pasts.SHORTEST_PROMPT and self._copies.excess(sizing):
+            length -= 1
+            sizing = self.dimensions.prompt(sample.sizing, length)
         if not (length and made_up) or sizing.length != length:
             return {}
         prompt = self.sample(sizing, "unpadded").feed

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_sdpa_fuse.check.running.sessions import Feed
 from onnx_sdpa_fuse.interface.caches import Past
 
-LONGEST_PROMPT = 32
+SHORTEST_PROMPT, LONGEST_PROMPT = 2, 32
 
 
 def from_prompt(noise: Feed, pasts: Iterable[Past], outputs: Feed, length: int) -> Feed:
