@@ -108,12 +108,23 @@ class ChannelTracer:
             moves_rows = True
         elif name not in (*operators.CASTS, "Identity"):
             raise UnprovenError(f"{label(node)} computes")
-        step = facts.original(node.outputs[0]) if name != "Split" else value
+        step = self._step(node, value)
         return (
             np.vectorize(lambda origin: origin.after(step), [object])(found)
             if moves_rows
             else found
         )
+
+    def _step(self, node: ir.Node, value: ir.Value) -> object:
+        """A key that is equal for nodes that do the same to the rows of equal channels."""
+        if kind(node) == "Gather" and operand(node, 1) in self.facts.constants:
+            with contextlib.suppress(UnprovenError):
+                return (
+                    self.facts.axis(node),
+                    self.facts.size(operand(node, 1)),
+                    self.facts.rank(value),
+                )
+        return self.facts.original(node.outputs[0]) if kind(node) != "Split" else value
 
     def _source_axes(self, node: ir.Node, value: ir.Value, axes: int) -> int:
         """How many of its input's last axes give the last `axes` axes of `value`."""

@@ -1,7 +1,8 @@
 """The rotary embeddings of a block's query and key, as one node each."""
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -16,13 +17,14 @@ from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
 from onnx_sdpa_fuse.passes.feeders.rotations import Rotation, Table, rotation_behind
+from onnx_sdpa_fuse.passes.feeders.three_axes import EqualAxes, ThreeAxes, picked_table
 from onnx_sdpa_fuse.rewriting.rules import Match, Site
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 
 _TITLE = "rotary embedding"
 _STANDARD, _STANDARD_OPSET = "RotaryEmbedding", 23
-EMITS = (operators.ROTARY, _STANDARD)
+EMITS = (operators.ROTARY, operators.THREE_AXIS_ROTARY, _STANDARD)
 # CUDA gives each head of each token one block of threads. At this width it takes half the time.
 _FASTEST_HEAD = 128
 
@@ -44,7 +46,7 @@ def rotary_embeddings(block: Block, site: Site) -> Iterator[Match]:
         turns = _on_wide_heads(found, block, site)
     except UnprovenError:
         turns = [_Turn(each) for each in found]
-    yield from (_match(turn, site) for turn in turns)
+    yield from (_match(turn, block, site) for turn in turns)
     if errors:
         raise errors[0]
 
@@ -85,44 +87,84 @@ def _on_wide_heads(rotations: list[Rotation], block: Block, site: Site) -> list[
     ]
 
 
-def _match(turn: _Turn, site: Site) -> Match:
+def _match(turn: _Turn, block: Block, site: Site) -> Match:
     rotation, result = turn.rotation, base_value(turn.rotation.view)
     wanted = site.facts.dtype(result) or rotation.dtype
     dtype = wanted if wanted == rotation.dtype else FLOAT
     operator = _STANDARD if site.objection(operators.ROTARY) else operators.ROTARY
+    picking = _picking(rotation.tables, dtype, site)
+    stands_alone = turn.joined_heads == 1 and not _attention_may_rotate(block, site)
+
+    def rotated(builder: Builder, rows: ir.Value) -> ir.Value:
+        batch, _, length, _ = rotation.view.shape
+        if isinstance(picking, ThreeAxes) and stands_alone:
+            return picking.rotated(builder, rows, (batch, length), dtype, **_settings(turn))
+        tables = picking.tables(builder) if picking else rotation.tables
+        return _rotated(builder, operator, rows, turn, tables, dtype)
 
     def emit(builder: Builder) -> list[ir.Value]:
         rows = turn.layer.emit(builder) if turn.layer else builder.rows(rotation.source)
-        rows = rows if dtype == rotation.dtype else builder.cast(rows, dtype)
-        rows = _rotated(builder, operator, rows, turn, dtype)
+        rows = rotated(builder, rows if dtype == rotation.dtype else builder.cast(rows, dtype))
         rows = rows if dtype == wanted else builder.cast(rows, wanted)
         view = rotation.view
         return [builder.view(view.undo(View.by_head(rows, view.shape), view.base_shape))]
 
     opset = _STANDARD_OPSET if operator == _STANDARD else 1
-    return Match(_TITLE, operator, [result], emit, rotation.passed, opset)
+    named = operators.THREE_AXIS_ROTARY if isinstance(picking, ThreeAxes) else operator
+    return Match(_TITLE, named, [result], emit, rotation.passed, opset)
+
+
+def _picking(
+    tables: Sequence[Table], dtype: ir.DataType, site: Site
+) -> EqualAxes | ThreeAxes | None:
+    """Return a shorter way to tables that pick from three axes. Without one, they stay."""
+    picked = [each for table in tables if (each := picked_table(table, site.facts))]
+    if len(picked) != len(tables):
+        return None
+    with contextlib.suppress(UnprovenError):
+        return EqualAxes(picked, tables, site.facts)
+    types = {dtype, *(each.dtype for each in tables)}
+    if len({each.dtype for each in tables}) == 1 and not any(
+        site.objection(operators.THREE_AXIS_ROTARY, each) for each in types
+    ):
+        with contextlib.suppress(UnprovenError):
+            return ThreeAxes(picked, tables, site.facts)
+    return None
+
+
+def _attention_may_rotate(block: Block, site: Site) -> bool:
+    """Whether the attention operator may take the rotation in. It knows only plain tables."""
+    options, takes_norms = site.analyses.options, site.analyses.takes_head_norms
+    return bool(options.shared_cache or options.skip_padding or (takes_norms and not block.cache))
+
+
+def _settings(turn: _Turn) -> dict[str, object]:
+    rotation, (_, heads, _, size) = turn.rotation, turn.rotation.view.shape
+    turned = 2 * len(rotation.tables[0].channels)
+    return {
+        "num_heads": sizes.derive("quotient", heads, turn.joined_heads),
+        "interleaved": 1 if rotation.is_interleaved or turn.layer else None,
+        "rotary_embedding_dim": None if turned == size else turned,
+    }
 
 
 def _rotated(
-    builder: Builder, operator: str, rows: ir.Value, turn: _Turn, dtype: ir.DataType
+    builder: Builder,
+    operator: str,
+    rows: ir.Value,
+    turn: _Turn,
+    tables: Sequence[Table],
+    dtype: ir.DataType,
 ) -> ir.Value:
     """The operator looks positions up in tables, so give it each token's own row."""
-    rotation, (batch, heads, length, size) = turn.rotation, turn.rotation.view.shape
-    is_shared = not any(table.view.varies_along(0) for table in rotation.tables)
-    tables = [
-        _rows_of(builder, each, is_shared, turn.joined_heads, dtype) for each in rotation.tables
-    ]
+    batch, _, length, _ = turn.rotation.view.shape
+    is_shared = not any(table.view.varies_along(0) for table in tables)
+    angles = [_rows_of(builder, each, is_shared, turn.joined_heads, dtype) for each in tables]
     places = (1 if is_shared else batch, length)
     numbers = View.of(builder.range(sizes.product(places)), (sizes.product(places),))
     positions = builder.view(numbers.reshape(places).expand((batch, length)))
-    turned = 2 * len(rotation.tables[0].channels)
-    return builder.call(
-        operator,
-        *((rows, *tables, positions) if operator == _STANDARD else (rows, positions, *tables)),
-        num_heads=sizes.derive("quotient", heads, turn.joined_heads),
-        interleaved=1 if rotation.is_interleaved or turn.layer else None,
-        rotary_embedding_dim=None if turned == size else turned,
-    )
+    inputs = (rows, *angles, positions) if operator == _STANDARD else (rows, positions, *angles)
+    return builder.call(operator, *inputs, **_settings(turn))
 
 
 def _rows_of(
