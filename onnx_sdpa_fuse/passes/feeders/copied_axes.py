@@ -23,13 +23,11 @@ from onnx_sdpa_fuse.symbolic.views import View
 Emit: TypeAlias = Callable[[Builder], ir.Value]
 _BY_SLICE = operators.POINTWISE | operators.BROADCASTING
 _BY_SLICE |= {"Transpose", "MatMul", "Gather", "Concat"}
-    operators.POINTWISE | operators.BROADCASTING | {"Transpose", "MatMul", "Gather", "Concat"}
-)
 _MOST_VALUES = 64
 
 
 def one_slice(value: ir.Value, axis: int, facts: Facts) -> Emit:
-    """Return what builds `value` with size 1 on `axis`. Raises unless it only repeats along that."""
+    """Return what builds `value` with size 1 on `axis`. Raises unless it repeats along that."""
     return _Slicer(facts).sliced(value, axis)
 
 
