@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+import pytest
 
-from onnx_sdpa_fuse.backends.devices.providers import CUDA, HOST
+from onnx_sdpa_fuse.backends.devices.providers import CUDA, HOST, WEBGPU
 from onnx_sdpa_fuse.check.equivalents import replace_missing_operators
-from onnx_sdpa_fuse.check.running.sessions import provider_here
+from onnx_sdpa_fuse.check.running.sessions import provider_here, provider_problem
 from onnx_sdpa_fuse.symbolic import sizes
 
 ROOT = Path(__file__).parent.parent
@@ -28,6 +29,12 @@ OPTION_SETS = [
 ]
 MASK_STYLES = ("open", "right", "left", "holes")
 ort.set_default_logger_severity(4)
+
+
+def needs_webgpu():
+    """For the tests that run on the WebGPU provider. docs/webgpu.md says how to set it up."""
+    problem = provider_problem(WEBGPU)
+    return pytest.mark.skipif(problem is not None, reason=f"needs WebGPU, and {problem}")
 
 
 def parse(text):

@@ -32,7 +32,6 @@ class Backend:
     release: Release | None = None  # None for the newest.
     # Whether it is onnxruntime. Other runtimes get the default domain, no `If`, and plain forms.
     is_onnxruntime: bool = True
-    newest_opset: int = 24  # That a model may be raised to.
 
     def objection(
         self, operator: str, dtype: ir.DataType | None = None, opset: int | None = None
@@ -91,8 +90,18 @@ _NEWEST_OPSET_OF_OLD_RELEASES = 17
 def backend_for(options: Options) -> Backend:
     """Raises `FuseError` for options that the runtime cannot serve."""
     backend = _of_runtime(device_named(options.device), options.runtime)
+    device = backend.device
     if options.target != "auto" and backend.objection(_TARGETS[options.target]):
-        raise FuseError(f"the target {options.target} is not available in {backend.name}")
+        if device.provider.fragile_queries is None:
+            raise FuseError(f"the target {options.target} is not available in {backend.name}")
+        # Attention stays written out, which is the way around a driver that gets it wrong.
+        backend = dataclasses.replace(backend, device=dataclasses.replace(device, attention=()))
+    if options.shared_cache and SHARED_CACHE in device.lacks:
+        raise FuseError(
+            f"shared_cache is not available on the device {device.name}, whose"
+            " GroupQueryAttention ignores the positions and the lengths of new tokens."
+            " Without it, the cache grows"
+        )
     if options.shared_cache and (
         backend.objection(GROUP_QUERY) or not backend.has_feature(SHARED_CACHE)
     ):
@@ -107,6 +116,7 @@ def _of_runtime(device: Device, runtime: object) -> Backend:
     if runtime == "onnxruntime":
         return Backend(device, device.provider)
     if runtime == "standard":
+        _check_release(device, None)
         # The traits of onnxruntime's kernels say nothing of another runtime. The checks run on
         # the host at least, so the result keeps its kernels there.
         plain = Device(
@@ -122,9 +132,17 @@ def _of_runtime(device: Device, runtime: object) -> Backend:
     if found is None or (release := Release.parse(found[1])) < OLDEST:
         names = f"onnxruntime, onnxruntime-1.NN from {OLDEST} on, or standard"
         raise FuseError(f"runtime must be {names}, not {runtime!r}")
+    _check_release(device, release)
     backend = Backend(device, device.provider, f"onnxruntime {release}", release)
     if operators.record(STANDARD_ATTENTION).first_release <= release:
         return backend
     # MultiHeadAttention is all that there is, and saves memory even where it saves no time.
-    device = dataclasses.replace(device, always_gains=True)
-    return dataclasses.replace(backend, device=device, newest_opset=_NEWEST_OPSET_OF_OLD_RELEASES)
+    old = dataclasses.replace(device, always_gains=True, newest_opset=_NEWEST_OPSET_OF_OLD_RELEASES)
+    return dataclasses.replace(backend, device=old)
+
+
+def _check_release(device: Device, release: Release | None) -> None:
+    """Refuse a runtime that does not have the device's kernels. None stands for the standard."""
+    first = device.provider.first_release
+    if first is not None and (release is None or release < first):
+        raise FuseError(f"the device {device.name} needs the runtime onnxruntime {first} or later")

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.kernel_table import KernelTable
+from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.precisions import PRECISIONS, Precision
 
 # A sentence for each pair of an operator and a precision.
@@ -29,6 +30,11 @@ class Provider:
     kernels: KernelTable
     extra: str  # Of this package, which installs it.
     memory: str  # What onnxruntime calls the place of its tensors.
+    plugin: str | None = None  # The module that brings its library, if it is not built in.
+    # If set, results are only for onnxruntime from this release on: older kernels are other ones.
+    first_release: Release | None = None
+    # From this many queries on, attention takes a kernel that some drivers compile wrongly.
+    fragile_queries: int | None = None
     # A program whose presence shows that this machine has such a device.
     telltale: str | None = None
     # It computes these in float32, between casts of its own, wherever it has no kernel for them.
@@ -49,6 +55,11 @@ class Provider:
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @property
+    def has_int64(self) -> bool:
+        """Whether it computes in the type of positions, token ids and their masks."""
+        return self.runs("Less", ir.DataType.INT64)
 
     def runs(
         self, operator: str, dtype: ir.DataType | None = None, opset: int | None = None
@@ -72,6 +83,7 @@ class Device:
     needs_newer: Mapping[str, str] = field(default_factory=dict)
     # The features of `releases.py` that it lacks in every release.
     lacks: frozenset[str] = frozenset()
+    newest_opset: int = 24  # That a model may be raised to.
     fast_precision: Precision | None = None  # What `--fast` converts to.
 
     # Whether an attention operator with a drawback is still better than no fusion.
@@ -99,3 +111,12 @@ class Device:
     breaks_ties_as_top_k: frozenset[Precision] = frozenset()
     # Whether GroupQueryAttention copies all of a shared cache for each head of a group.
     repeats_whole_cache: bool = False
+    # If set, attention has one flash kernel, for keys and values of one head size that is a
+    # multiple of this. On any others it builds all the scores, in the type of its operands.
+    flash_head_multiple: int | None = None
+    # Whether attention stays on its kernel with a bias, on any number of queries and keys.
+    takes_any_bias: bool = False
+    # The most bytes of one tensor that a kernel is sure to see. Attention misreads a larger bias.
+    largest_binding: int | None = None
+    # The precisions in which products and Softmax keep their running sums, in place of float32.
+    sums_narrowly: frozenset[Precision] = frozenset()

@@ -22,6 +22,11 @@ INFINITE_ROOT = "the root of infinity"
 # Before, the optimiser aborts the process on one that follows a sum.
 UNSHIFTED_NORM = "LayerNormalization without a shift"
 GAIN_BY_ROW = "LayerNormalization with a gain for each row"
+SOFT_CAP = "a soft cap in fused attention"
+# A kernel that rounds the inverse deviation to float16 then turns a constant row into NaN.
+TINY_EPSILON = "a float16 norm whose epsilon is tiny"
+# Before opset 13, it covers all the axes from its own on.
+FLATTENING_SOFTMAX = "a Softmax over several axes"
 # Operators have their first release in their records.
 FIRST_RELEASE = {
     FULL_MULTI_HEAD: Release(1, 23),
@@ -32,6 +37,9 @@ FIRST_RELEASE = {
     HALF_EXTREMES: Release(1, 20),
     INFINITE_ROOT: Release(1, 21),
     GAIN_BY_ROW: Release(1, 32),
+    SOFT_CAP: OLDEST,
+    FLATTENING_SOFTMAX: OLDEST,
+    TINY_EPSILON: OLDEST,
 }
 _BY_OPSET = {
     22: Release(1, 21),

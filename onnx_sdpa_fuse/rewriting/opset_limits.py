@@ -20,7 +20,7 @@ def opset_objection(
         return ""
     if current < opsets.OLDEST:
         return f"it needs opset {wanted}, and none before {opsets.OLDEST} is converted"
-    if wanted > backend.newest_opset:
+    if wanted > backend.device.newest_opset:
         return f"it needs opset {wanted}, which {backend.name} does not run well"
     for node in queries.all_nodes(model):
         known = facts.get(node.graph) if isinstance(node.graph, ir.Graph) else None

@@ -3,6 +3,7 @@
 import dataclasses
 
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.backends.releases import SOFT_CAP
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.options import TargetName
@@ -25,6 +26,7 @@ def dispatch(
     """Return the plan for `block`, or raise a `Refusal`. `Context` explains the keywords."""
     options, backend = analyses.options, analyses.backend
     check_can_be_fused(block, options)
+    _check_device_serves(block, analyses)
     context = context_of(block, analyses, mask_readers=mask_readers, sorts_tokens=sorts_tokens)
     every = tuple(TARGETS[operator] for operator in backend.device.attention)
     routes = _routes(block, context, every, options.target)
@@ -52,6 +54,15 @@ def dispatch_to(
     for objection in [general] if is_stranded else target.objections(block, form, context):
         raise Refusal(block.node, f"{operator} cannot serve it: {objection}.")
     return Plan(block, context, (Route(operator, form, target.changes(block, form, context)),))
+
+
+def _check_device_serves(block: Block, analyses: Analyses) -> None:
+    backend, where = analyses.backend, analyses.backend.device.title
+    if not backend.device.attention:
+        target = analyses.options.target
+        raise Refusal(block.node, f"The target {target} has no kernel on {where}.")
+    if block.cap is not None and not backend.has_feature(SOFT_CAP):
+        raise Refusal(block.node, f"No attention operator on {where} applies a soft cap.")
 
 
 def _routes(
@@ -133,7 +144,8 @@ def _general_routes(block: Block, context: Context, targets: tuple[Target, ...])
     )
     if last is None:
         raise Refusal(block.node, _no_operator(block, context, targets))
-    return [*(route for route in special if route and route.changes != last.changes), last]
+    differing = (e for e in special if e and (e.changes != last.changes or last.form.in_parts))
+    return [*differing, last]
 
 
 def _no_operator(block: Block, context: Context, targets: tuple[Target, ...]) -> str:
@@ -150,6 +162,8 @@ def _no_operator(block: Block, context: Context, targets: tuple[Target, ...]) ->
 def _holds_large_weights_twice(block: Block, routes: list[Route], mask_readers: int) -> bool:
     if len({target_of(route).projects for route in routes}) == 1:
         return False
+    if routes[-1].form.in_parts:  # So rare a route is worth no second copy.
+        return True
     weights = sum(sizes.product(layer.weights.shape) for layer in block.projections)
     return not sizes.at_most(weights * mask_readers, _MOST_WEIGHTS_HELD_TWICE)
 

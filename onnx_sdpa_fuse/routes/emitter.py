@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.facts.bias import Scale, Tensor
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.routes import bias as biases
+from onnx_sdpa_fuse.routes import parts
 from onnx_sdpa_fuse.routes.plan import Context, Route
 from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted, Operands
 from onnx_sdpa_fuse.routes.targets.registry import target_of
@@ -42,7 +43,14 @@ class RouteEmitter:
         query = self._padded(self._scaled_query(), 0)
         key, value = map(self._repeated, self._with_extra_keys(key, value, extra_keys))
         extra_tokens = _shortfall(block.keys) if changes.pads_tokens else 0
-        bias, has_key = self._bias(extra_keys, extra_tokens) if route.form.bias else (None, None)
+        bias, bias_in_parts, has_key = None, None, None
+        if route.form.in_parts:
+            bias_in_parts, has_key = self._bias_view(block, extra_keys, extra_tokens)
+        elif route.form.bias:
+            bias, has_key = self._bias(extra_keys, extra_tokens)
+            fits = parts.bias_fits(block, context.device)
+            if fits is not None and fits not in route.form.conditions:
+                bias = parts.checked(self._builder, bias, fits)
         if changes.stacks_groups:
             query = self._stacked(query)
         is_default = block.has_default_scale and query.shape[3] == block.head_size
@@ -51,7 +59,9 @@ class RouteEmitter:
             if is_default and block.query_scale_bound == 1
             else block.scale * block.query_scale_bound
         )
-        operands = Operands(query, key, value, past, bias, counts, changes, scale, extra_tokens)
+        operands = Operands(
+            query, key, value, past, bias, counts, changes, scale, extra_tokens, bias_in_parts
+        )
         known = len(self._builder.nodes)
         emitted = target_of(route).emit(self._builder, block, route.form, operands, context)
         self._name_after_block(self._builder.nodes[known:])
@@ -155,7 +165,10 @@ class RouteEmitter:
     def _padded(self, view: View, extra_keys: Size) -> View:
         """Zeros change neither a product over the head, nor a sum of hidden keys' values."""
         order = (0, 1, 2, 3) if view.is_plain else _SWAP
-        extra = _shortfall(view.shape[3]) if self._route.changes.pads_heads else 0
+        changes = self._route.changes
+        extra = _shortfall(view.shape[3]) if changes.pads_heads else 0
+        if changes.padded_head is not None:
+            extra = changes.padded_head - view.shape[3]
         view = self._builder.padded(view.transpose(order), 3, extra, self._dtype)
         return self._builder.padded(view, order.index(2), extra_keys, self._dtype).transpose(order)
 
@@ -172,9 +185,11 @@ class RouteEmitter:
         group = self._block.heads // self._block.kv_heads
         return view.reshape((batch, self._block.kv_heads, group * queries, last))
 
-    def _bias(self, extra_keys: Size, extra_tokens: Size) -> tuple[ir.Value, Tensor | None]:
+    def _bias_view(
+        self, period: Block, extra_keys: Size, extra_tokens: Size
+    ) -> tuple[View, Tensor | None]:
+        """Return the bias of `period`, and the factor for each row of the block's output."""
         block, builder = self._block, self._builder
-        repeats, period = biases.without_repeats(block)
         bias = biases.prepared(builder, period, self._dtype, extra_keys + extra_tokens)
         bias = biases.with_more_queries(builder, bias, extra_tokens)
         has_key = None
@@ -184,8 +199,12 @@ class RouteEmitter:
         view = view.expand(
             (bias.shape[0], block.heads, block.queries + extra_tokens, bias.shape[3])
         )
-        if self._route.changes.stacks_groups:
-            view = self._stacked(view)
+        return self._stacked(view) if self._route.changes.stacks_groups else view, has_key
+
+    def _bias(self, extra_keys: Size, extra_tokens: Size) -> tuple[ir.Value, Tensor | None]:
+        block, builder = self._block, self._builder
+        repeats, period = biases.without_repeats(block)
+        view, has_key = self._bias_view(period, extra_keys, extra_tokens)
         shared = () if self._route.changes.expands_bias else (0, 1)
         if repeats == 1:
             return builder.view(

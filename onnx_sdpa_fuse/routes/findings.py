@@ -23,6 +23,7 @@ from onnx_sdpa_fuse.report.data import (
     RouteReport,
     Unfused,
 )
+from onnx_sdpa_fuse.routes import parts
 from onnx_sdpa_fuse.routes.chunks import as_chunks
 from onnx_sdpa_fuse.routes.plan import MaskForm, Plan, Route, when
 from onnx_sdpa_fuse.routes.targets.base import has_keys_on_the_grid
@@ -36,6 +37,9 @@ def of_plan(plan: Plan, options: Options) -> Iterator[Finding]:
         yield Rewrite("packed projection", name_of(plan.block.node), PROJECTING_ATTENTION)
     yield from of_fills(plan.block)
     yield from _notes(plan, options)
+    fits, last = parts.bias_fits(plan.block, plan.context.device), plan.routes[-1].form
+    if fits is not None and last.bias and not last.in_parts:
+        yield f"Without guards, a run fails unless {fits.meaning}."
 
 
 def of_fills(block: Block) -> Iterator[str]:
@@ -105,6 +109,8 @@ def _mask(block: Block) -> str:
 
 
 def _kernel(plan: Plan, route: Route) -> Kernel:
+    if plan.context.device.flash_head_multiple:
+        return Kernel("flash", "flash", "flash")
     return target_of(route).kernel(
         as_chunks(plan.block, route.form), route.form, route.changes, plan.context
     )
@@ -121,6 +127,7 @@ def _form(form: MaskForm) -> str:
     parts = {
         "chunks": form.chunks,
         "bias": form.bias,
+        "a few queries at a time": form.in_parts,
         "causal flag": form.causal,
         "window": form.window,
         "key lengths": form.lengths,

@@ -1,12 +1,13 @@
 """The exact ways in which a block's mask can reach an operator, fastest first."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import is_aligned
 from onnx_sdpa_fuse.facts.bias import Band
-from onnx_sdpa_fuse.routes import chunks
+from onnx_sdpa_fuse.routes import chunks, parts
 from onnx_sdpa_fuse.routes.plan import (
     AtMost,
     BiasMatches,
@@ -64,6 +65,11 @@ def general(block: Block, context: Context) -> list[MaskForm]:
     decodes = block.cache is not None and not isinstance(block.queries, int)
     if decodes and block.extra_keys == 0 and context.guards and context.device.chooses_kernels:
         return [MaskForm((_one_query(block),), bias=True, one_query=True), MaskForm(bias=True)]
+    fits, in_parts = parts.bias_fits(block, context.device), MaskForm(bias=True, in_parts=True)
+    if fits is not None and sizes.at_most(fits.large + 1, fits.small):
+        return [in_parts]
+    if fits is not None and context.guards:
+        return [MaskForm((fits,), bias=True), in_parts]
     return [MaskForm(bias=True)]
 
 
@@ -93,6 +99,8 @@ def _by_length(block: Block, context: Context) -> list[MaskForm]:
 def _padded(
     block: Block, context: Context, unpadded: tuple[Condition, ...], by_length: list[MaskForm]
 ) -> Iterator[FastForms]:
+    if context.device.takes_any_bias:  # A guard would cost more than the bias does.
+        return
     no_mask = [MaskForm(unpadded)]
     # A single query with key lengths runs on cuDNN, which builds a plan for each number of keys.
     # So cross attention, whose queries may be single, takes lengths only if they are steady.
@@ -118,7 +126,9 @@ def _in_chunks(
     # Padding far from any real token sees no key, and only in 16 bits need such a row not match.
     padded = _by_length(block, context)[:1] if block.precision.is_narrow else []
     conditions = padded[0].conditions if padded else unpadded
-    yield FastForms([MaskForm((*is_long, *conditions), bias=True, chunks=True)])
+    form = MaskForm(bias=True, chunks=True)
+    fits = filter(None, [parts.bias_fits(chunks.as_chunks(block, form), context.device)])
+    yield FastForms([dataclasses.replace(form, conditions=(*is_long, *fits, *conditions))])
 
 
 def _causal(

@@ -75,6 +75,7 @@ class MaskForm:
     one_query: bool = False
     square: bool = False  # As many keys as queries.
     chunks: bool = False  # Each run of queries gets only the keys in its reach, and their bias.
+    in_parts: bool = False  # The queries, and their rows of the bias, come a few at a time.
     # The operator also normalises and rotates, or takes query, key and value in one tensor.
     takes_feeders: bool = False
 
@@ -123,6 +124,7 @@ class OperandChanges:
     stacks_groups: bool = False  # The query heads of one key head become more queries.
     pads_keys: bool = False
     pads_heads: bool = False
+    padded_head: Size | None = None  # If set, the heads of all three are padded to this size.
     pads_tokens: bool = False  # Before a packed projection, and so queries and keys alike.
     expands_bias: bool = False  # Over the batch and the heads.
     folds_rotary: bool = False

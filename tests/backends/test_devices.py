@@ -13,7 +13,7 @@ from onnx_sdpa_fuse.backends.releases import FIRST_RELEASE
 from onnx_sdpa_fuse.operators.table import OPERATORS
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.routes.targets.registry import TARGETS
-from tests.support import count, example, rule
+from tests.support import count, example, needs_webgpu, rule
 from tools import kernel_tables
 
 FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -22,8 +22,9 @@ FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.B
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name == "cpu" else pytest.mark.network)
-        for name in kernel_tables.GENERATORS
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.network),
+        pytest.param("webgpu", marks=needs_webgpu()),
     ],
 )
 def test_a_kernel_table_is_current(name):

@@ -11,6 +11,7 @@ import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa, operators
 from onnx_sdpa_fuse.backends.backend import Backend
+from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.backends.devices.cpu import CPU
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.graph import opsets
@@ -30,7 +31,7 @@ OPTIONS = [
     {"fast": True, "device": "cpu"},
     {"fast": True},
 ]
-NEWEST = Backend.newest_opset
+NEWEST = Device.newest_opset
 
 
 @pytest.mark.parametrize("seed", SEEDS)

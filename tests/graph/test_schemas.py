@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from onnx_sdpa_fuse.backends.backend import Backend
+from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.graph.opsets import OLDEST
 from tests.graph.test_opsets import CONVERTED, REFUSED
 
@@ -88,7 +88,7 @@ def test_a_new_attribute_or_input_needs_a_verdict_of_its_own():
 
 
 def test_no_model_is_raised_across_an_unreached_change():
-    reached = range(OLDEST + 1, Backend.newest_opset + 1)
+    reached = range(OLDEST + 1, Device.newest_opset + 1)
     assert [(name, opset) for name, opset in with_verdict("unreached") if opset in reached] == []
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.kernel_table import KernelTable
 from onnx_sdpa_fuse.graph.queries import attribute, kind, optional_input
+from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.precisions import HALF
 
 
@@ -55,4 +56,15 @@ CUDA = Provider(
     capture_options={"enable_cuda_graph": 1},
     used_mib=_cuda_mib,
     timed_batch=(8, 512),
+)
+WEBGPU = Provider(
+    name="WebGpuExecutionProvider",
+    title="WebGPU",
+    kernels=KernelTable("webgpu"),
+    extra="webgpu",
+    memory="webgpu",
+    plugin="onnxruntime_ep_webgpu",
+    first_release=Release(1, 32),
+    fragile_queries=32,
+    timed_batch=(1, 256),
 )

@@ -3,9 +3,10 @@
 from onnx_sdpa_fuse.backends.device import Device, Provider
 from onnx_sdpa_fuse.backends.devices.cpu import CPU
 from onnx_sdpa_fuse.backends.devices.cuda import ANY_NVIDIA, TURING
+from onnx_sdpa_fuse.backends.devices.webgpu import ANY_WEBGPU
 from onnx_sdpa_fuse.errors import FuseError
 
-DEVICES = {each.name: each for each in (ANY_NVIDIA, TURING, CPU)}
+DEVICES = {each.name: each for each in (ANY_NVIDIA, TURING, CPU, ANY_WEBGPU)}
 
 
 def device_named(name: object) -> Device:

@@ -8,8 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.backends.device import Device
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.check.calibration.true_float16 import TrueFloat16
 from onnx_sdpa_fuse.check.equivalents import missing_operators
 from onnx_sdpa_fuse.check.judging import coverage
@@ -17,20 +20,30 @@ from onnx_sdpa_fuse.check.judging.blocks import Cuts, Pieces
 from onnx_sdpa_fuse.check.judging.choices import find_choices
 from onnx_sdpa_fuse.check.judging.comparison import NOTHING_COMPARED, Agreement, compare
 from onnx_sdpa_fuse.check.judging.cuts import value_behind
+from onnx_sdpa_fuse.check.judging.narrow_sums import NarrowSums
 from onnx_sdpa_fuse.check.judging.noise import rounding_nodes
 from onnx_sdpa_fuse.check.judging.reference import Reference
 from onnx_sdpa_fuse.check.judging.rounding import coarsest, precisions_of
 from onnx_sdpa_fuse.check.judging.verification import OutputAgreement, Verification
+from onnx_sdpa_fuse.check.running.drivers import flash_fault
+from onnx_sdpa_fuse.check.running.fallbacks import heavy_on_the_host
 from onnx_sdpa_fuse.check.running.sessions import Feed, RunError, Session
 from onnx_sdpa_fuse.check.running.shared_cache import layout_between
 from onnx_sdpa_fuse.check.running.stand_ins import runnable_result
 from onnx_sdpa_fuse.check.samples.inputs import Sample
-from onnx_sdpa_fuse.check.samples.trials import RARE, Request, Trial, usual_requests
+from onnx_sdpa_fuse.check.samples.trials import (
+    RARE,
+    Request,
+    Trial,
+    requests_of_at_least,
+    usual_requests,
+)
 from onnx_sdpa_fuse.errors import UnmeasurableError
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph.queries import all_nodes, kind, label
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.report import wrapping
+from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.tokens import order
 
 logger = logging.getLogger(__name__)
@@ -51,10 +64,20 @@ class _Chaos(_Failure):
 
 
 class Judge:
-    def __init__(self, reference: Reference, path: Path, scratch: Path, *, is_trial: bool) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        path: Path,
+        scratch: Path,
+        *,
+        absent: Device | None,
+        is_trial: bool,
+    ) -> None:
+        """`absent` is the device that the result is for, if the check cannot run on it."""
         original, fused = reference.model, loading.load(path)
         self._reference, self._provider = reference, reference.provider
-        self._scratch, self._is_trial = scratch, is_trial
+        self._scratch, self._is_trial, self._absent = scratch, is_trial, absent
+        self._is_fused = any(kind(node) in operators.ATTENTIONS for node in all_nodes(fused))
         self._layout = layout_between(original, fused)
         before, self._precision = precisions_of(original, fused)
         narrowest = coarsest({before.dtype, self._precision.dtype})
@@ -84,12 +107,16 @@ class Judge:
         self._largest = self._noise = 0.0
         self._pinned: tuple[str, ...] = ()
         self._is_judged_by_blocks = False
+        self._on_cpu: list[str] = []
 
     def judge(self) -> Verification:
         failure = None
         usual = self._reference_runs(usual_requests(self._reference.maker))
         try:
             self._compare(usual)
+            if queries := self._provider.fragile_queries:
+                requests = requests_of_at_least(queries, self._reference.maker)
+                self._compare(self._reference_runs(requests))
             if self._is_trial and self._differing and not (self._is_quantised or self._may_branch):
                 raise self._difference()
             if self._missed:
@@ -106,7 +133,20 @@ class Judge:
             failure = _Failure(f"the fused model does not run: {error}")
         except _Failure as raised:
             failure = raised
-        return self._verdict(failure, usual)
+        return self._verdict(self._with_driver_fault(failure), usual)
+
+    def _with_driver_fault(self, failure: _Failure | None) -> _Failure | None:
+        """Inputs that were too short to show a faulty kernel do not make the result right."""
+        fewest = self._provider.fragile_queries
+        if fewest is None or not self._is_fused:
+            return failure
+        blocks = self._reference.analyses.blocks
+        is_spared = blocks and all(sizes.at_most(each.queries, fewest - 1) for each in blocks)
+        if is_spared or (fault := flash_fault(self._provider)) is None:
+            return failure
+        if failure is None:
+            return _Failure(f"longer inputs than these would go wrong. {fault}")
+        return _Failure(f"{failure.problem} {fault}", failure.block)
 
     @property
     def _is_random(self) -> bool:
@@ -151,6 +191,7 @@ class Judge:
             quantisation_noise=self._noise if self._is_quantised else 0.0,
             sensitivity=0.0 if self._is_quantised else self._noise,
             unchecked=() if failure else (*self._unchecked, *self._uncompared_outputs()),
+            on_cpu=tuple(dict.fromkeys(self._on_cpu)),
         )
 
     def _uncompared_outputs(self) -> Iterator[str]:
@@ -214,7 +255,8 @@ class Judge:
 
     def _compare(self, trials: list[Trial]) -> None:
         self._trials += trials
-        profile = self._scratch / "profile" if self._missed else None
+        is_watched = self._missed or not (self._provider == HOST or self._is_trial)
+        profile = self._scratch / "profile" if is_watched else None
         session = Session(
             self._path, self._provider, exact=True, packs_weights=False, profile=profile
         )
@@ -222,13 +264,15 @@ class Judge:
         for trial in trials:
             logger.info("Running the fused model: %s", trial.sample.label)
             self._record(trial, run(trial.sample.feed))
-        for name, *_ in session.profile() if profile else ():
+        ran = session.profile() if profile else []
+        for name, *_ in ran:
             self._missed.pop(name, None)
+        self._on_cpu += heavy_on_the_host(ran, self._provider, (e.sample.feed for e in trials))
 
     def _compare_in_true_float16(self, trials: list[Trial]) -> None:
         """Compute what a GPU would. On a GPU itself, this serves to name a node that overflows."""
         logger.info("Running the fused model in true float16")
-        model = TrueFloat16(loading.load(self._path), self._provider, self._scratch)
+        model = TrueFloat16(self._as_on_its_device(), self._provider, self._scratch)
         for trial in trials:
             sample = trial.sample
             actual = self._layout.around(model.run)(sample.feed)
@@ -238,6 +282,21 @@ class Judge:
             if node is not None:
                 raise _Failure(f"{label(node)} overflows float16, on {sample.label}.")
             self._record(trial, actual)
+
+    def _as_on_its_device(self) -> ir.Model:
+        """Return the result, with the rounding of the sums that only an absent device has."""
+        model, device = loading.load(self._path), self._absent
+        if device is None or not device.sums_narrowly:
+            return model
+        sums = NarrowSums(model, device.sums_narrowly)
+        if sums.too_long:
+            what = (
+                f"the 16-bit sum of {label(sums.too_long[0])}, which only {device.title} can show"
+            )
+            if self._is_trial:
+                raise _Failure(f"nothing here can try {what}.")
+            self._unchecked.append(what)
+        return sums.with_noise() if self._is_narrowed else model
 
     def _find_an_excuse(self) -> None:
         """Outputs may differ by a near tie, or as the model is random or amplifies rounding."""

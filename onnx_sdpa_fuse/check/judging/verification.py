@@ -34,6 +34,7 @@ class Verification:
     quantisation_noise: float = 0.0  # What the original's own rounding does to its outputs.
     sensitivity: float = 0.0  # What the last digits of its floats do, where that had to be allowed.
     unchecked: tuple[str, ...] = ()  # What could not be compared, and why.
+    on_cpu: tuple[str, ...] = ()  # Nodes whose tensor work ran there, although a GPU was in use.
 
     def __str__(self) -> str:
         lines = wrapping.paragraph(verdict(self))
@@ -45,6 +46,7 @@ class Verification:
             ("Never saw more than one key", self.unexercised_blocks),
             ("Scores were compared, and not the choices of", self.pinned_choices),
             ("Not compared", self.unchecked),
+            ("Fell back to the CPU", self.on_cpu),
         ):
             lines += wrapping.paragraph(f"{title}: {_listed(items)}.") if items else []
         if self.quantisation_noise:
@@ -99,6 +101,8 @@ def caveats(found: Verification) -> list[str]:
         sentences.append("Some of the result did not run in this check; --explain says which part.")
     if found.unchecked:
         sentences.append(f"Not compared: {_listed(found.unchecked)}.")
+    if found.passed and found.on_cpu:
+        sentences.append(f"Fell back to the CPU: {_listed(found.on_cpu)}.")
     if found.passed and found.sensitivity:
         sentences.append(_sensitivity(found))
     return sentences

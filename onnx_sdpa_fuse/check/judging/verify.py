@@ -6,16 +6,23 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.backends.device import Device, Provider
+from onnx_sdpa_fuse.backends.devices.registry import device_named
 from onnx_sdpa_fuse.check.judging.judge import Judge
 from onnx_sdpa_fuse.check.judging.noise import rounding_nodes
 from onnx_sdpa_fuse.check.judging.reference import Reference
 from onnx_sdpa_fuse.check.judging.unrounded import count_codes, remove_rounding
 from onnx_sdpa_fuse.check.judging.verification import Verification
-from onnx_sdpa_fuse.check.running.sessions import ModelSource, as_file, provider_for, scratch_folder
+from onnx_sdpa_fuse.check.running.sessions import (
+    ModelSource,
+    as_file,
+    provider_here,
+    scratch_folder,
+)
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph import functions
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.report.stamp import stamped_device
 
 logger = logging.getLogger(__name__)
 _NOISY = "errors within the quantisation noise, as"
@@ -37,8 +44,11 @@ def verify(
     """
     with scratch_folder() as scratch:
         first, second = as_file(original, scratch, "original"), as_file(fused, scratch, "fused")
-        provider = provider_for(loading.load(second), device)
-        return Verifier(first, provider, dims, inputs, first.parent, scratch).verify(second)
+        wanted = device_named(device or stamped_device(loading.load(second)))
+        verifier = Verifier(
+            first, provider_here(wanted.provider), dims, inputs, first.parent, scratch
+        )
+        return verifier.verify(second, wanted)
 
 
 class Verifier:
@@ -65,10 +75,17 @@ class Verifier:
         )
         self.reference = self._reference_for(original)
 
-    def verify(self, result: Path, *, is_trial: bool = False) -> Verification:
-        """A trial fails as soon as the outputs do, and does not look for the block to blame."""
+    def verify(
+        self, result: Path, device: Device | None = None, *, is_trial: bool = False
+    ) -> Verification:
+        """Judge `result`, also for what `device` would do to it if the check runs elsewhere.
+
+        A trial fails as soon as the outputs do, and does not look for the block to blame.
+        """
+        is_absent = device is not None and device.provider != self.reference.provider
+        judge = functools.partial(Judge, absent=device if is_absent else None, is_trial=is_trial)
         with scratch_folder() as scratch:
-            found = Judge(self.reference, result, scratch, is_trial=is_trial).judge()
+            found = judge(self.reference, result, scratch).judge()
             if not (found.passed and found.quantisation_noise):
                 return found
             models = loading.load(self._original), loading.load(result)
@@ -80,7 +97,7 @@ class Verifier:
             for each in models:
                 remove_rounding(each)
             first, second = (as_file(each, scratch, "unrounded") for each in models)
-            exact = Judge(self._reference_for(first), second, scratch, is_trial=is_trial).judge()
+            exact = judge(self._reference_for(first), second, scratch).judge()
         if exact.quantisation_noise and (left := rounding_nodes(models[0])):
             exact = _with_note(exact, f"{_NOISY} the rounding of {left[0].op_type} had to stay")
         return dataclasses.replace(exact, quantisation_noise=found.quantisation_noise)

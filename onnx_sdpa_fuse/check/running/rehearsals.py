@@ -11,6 +11,7 @@ from pathlib import Path
 
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.check.running import plugins
 
 CRASH = "onnxruntime crashes as it loads the model"
 # It imports nothing of this package, so it starts quickly. It answers each line with another, and
@@ -22,15 +23,20 @@ os.dup2(2, 1)
 import onnxruntime as ort
 request = sys.stdin.readline()
 while request:
-    path, provider, is_host = json.loads(request)
+    path, provider, is_host, library = json.loads(request)
     options, problem = ort.SessionOptions(), None
     options.intra_op_num_threads = 1
     if is_host:
         options.add_session_config_entry("session.disable_prepacking", "1")
-    else:
+    elif not library:
         ort.preload_dlls()
     try:
-        ort.InferenceSession(path, options, [provider], enable_fallback=0)
+        if library and provider not in ort.get_available_providers():
+            ort.register_execution_provider_library(provider, library)
+        if library:
+            devices = [each for each in ort.get_ep_devices() if each.ep_name == provider]
+            options.add_provider_for_devices(devices[:1], {})
+        ort.InferenceSession(path, options, None if library else [provider], enable_fallback=0)
     except Exception as error:
         problem = " ".join(str(error).split())
     print(json.dumps(problem), file=answers, flush=True)
@@ -47,7 +53,8 @@ is_supervised = False
 
 def load_error(path: Path, provider: Provider) -> str | None:
     """Return onnxruntime's error for the model at `path`, or `CRASH`; None if it loads."""
-    request = json.dumps([str(path.absolute()), provider.name, provider == HOST])
+    library = plugins.library_of(provider)
+    request = json.dumps([str(path.absolute()), provider.name, provider == HOST, library])
     try:
         worker, has_waited = _idle[os.getpid()].pop(), True
     except IndexError:

@@ -20,7 +20,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.devices.registry import device_named
-from onnx_sdpa_fuse.check.running import rehearsals
+from onnx_sdpa_fuse.check.running import plugins, rehearsals
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.files import protos, saving
 from onnx_sdpa_fuse.files.staging import scratch_prefix
@@ -65,8 +65,8 @@ def installed_release() -> Release:
 
 def provider_here(wanted: Provider) -> Provider:
     """Return `wanted` if it works on this machine, and else the host."""
-    is_built_in = wanted.name in onnxruntime().get_available_providers()
-    return wanted if is_built_in and not provider_problem(wanted) else HOST
+    is_present = wanted.plugin or wanted.name in onnxruntime().get_available_providers()
+    return wanted if is_present and not provider_problem(wanted) else HOST
 
 
 @functools.cache
@@ -75,12 +75,18 @@ def provider_problem(provider: Provider) -> str | None:
     ort, install = onnxruntime(), f"install 'onnx-sdpa-fuse[{provider.extra}]'"
     if provider == HOST:
         return None
-    if provider.name not in ort.get_available_providers():
+    if provider.plugin:
+        if plugins.library_of(provider) is None:
+            return f"the provider for {provider.title} is missing: {install}"
+        if not attempt(lambda: plugins.device_of(provider, ort)):
+            return f"onnxruntime finds no GPU for {provider.title}"
+    elif provider.name not in ort.get_available_providers():
         is_expected = provider.telltale and shutil.which(provider.telltale)
         advice = f"this onnxruntime has no {provider.title}. Uninstall it, and {install}"
         return advice if is_expected else None
-    with contextlib.redirect_stdout(io.StringIO()):
-        ort.preload_dlls()  # The libraries of NVIDIA's wheels are on no path.
+    else:
+        with contextlib.redirect_stdout(io.StringIO()):
+            ort.preload_dlls()  # The libraries of NVIDIA's wheels are on no path.
     try:
         probe = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), provider)
     except RunError as error:
@@ -182,10 +188,12 @@ class Session:
         settings = {**(settings or {}), **(provider.exact_options if exact else {})}
         source = model if isinstance(model, bytes) else str(model)
         self.provider = provider
+        if provider.plugin:
+            texts = {name: str(value) for name, value in settings.items()}
+            options.add_provider_for_devices([plugins.device_of(provider, ort)], texts)
+        built_in = None if provider.plugin else [(provider.name, settings)]
         self.native = attempt(
-            lambda: ort.InferenceSession(
-                source, options, [(provider.name, settings)], enable_fallback=0
-            )
+            lambda: ort.InferenceSession(source, options, built_in, enable_fallback=0)
         )
         self.outputs: list[str] = [each.name for each in self.native.get_outputs()]
         self._float_inputs = {
@@ -221,6 +229,8 @@ class Session:
 
     def _placed(self, name: str, array: Array) -> Any:
         values, memory = onnxruntime().OrtValue, self.provider.memory
+        if self.provider.plugin and array.dtype.kind != "f":
+            memory = HOST.memory  # The host works on integers, and would have to fetch them.
         if self._float_inputs.get(name) != BRAIN:
             return values.ortvalue_from_numpy(array, memory, 0)
         value = values.ortvalue_from_shape_and_type(array.shape, int(BRAIN.dtype), memory, 0)
@@ -252,14 +262,22 @@ class Session:
     def bound(self, feed: Feed) -> Callable[[], None]:
         """A run of `feed` that copies nothing between host and device."""
         binding = self.binding(feed, {})
+        wait = self._reading_back() if self.provider.plugin else binding.synchronize_outputs
 
         def run() -> None:
             for name in self.outputs:
                 binding.bind_output(name, self.provider.memory)
             attempt(lambda: self.native.run_with_iobinding(binding))
-            binding.synchronize_outputs()
+            wait()
 
         return run
+
+    def _reading_back(self) -> Callable[[], None]:
+        """A plugin's run returns at once. A copy to the host waits for all the work before it."""
+        ort, numbers = onnxruntime(), np.zeros(4, np.float32)
+        source = ort.OrtValue.ortvalue_from_numpy(numbers, self.provider.memory, 0)
+        target = ort.OrtValue.ortvalue_from_numpy(numbers)
+        return lambda: ort.copy_tensors([source], [target])
 
 
 def seed_random_nodes(model: ir.Model) -> None:

@@ -79,6 +79,14 @@ def usual_requests(maker: InputMaker) -> list[Request]:
     return [*_PROMPTS, *_STEPS, *([_MANY_TOKENS] if maker.has_vocabulary else []), _LONG_PAST]
 
 
+def requests_of_at_least(queries: int, maker: InputMaker) -> list[Request]:
+    """Return inputs with more queries than the usual ones have, on both sides of any guard."""
+    prompt: Request = WantedSizes(1, queries + 9), "unpadded"
+    if not maker.interface.pasts:
+        return [prompt, (WantedSizes(2, queries + 3), "right-padded")]
+    return [prompt, (WantedSizes(2, queries + 3, past=5), "unpadded")]
+
+
 def run_trials(
     session: Runner, maker: InputMaker, requests: Sequence[Request], earlier: Sequence[Trial] = ()
 ) -> list[Trial]:

@@ -1,7 +1,6 @@
 """Which kernel onnxruntime really ran for each block, and what it left to the CPU."""
 
 import contextlib
-import math
 import os
 import re
 import sys
@@ -13,8 +12,8 @@ from typing import IO, Any
 
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.check.running.fallbacks import heavy_on_the_host
 from onnx_sdpa_fuse.check.running.sessions import Feed, Session, scratch_folder
-from onnx_sdpa_fuse.facts.store import EVALUATION_LIMIT
 from onnx_sdpa_fuse.graph.queries import PREFIX
 
 _SWITCH = "ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO"
@@ -40,7 +39,7 @@ def observe(path: Path, feed: Feed, provider: Provider) -> tuple[list[KernelRun]
         with _debugging_into(printed):
             session = Session(path, provider, profile=Path(scratch, "profile"))
             session.run(feed)
-        ran = [(name, details) for name, _, details in session.profile()]
+        ran = session.profile()
         printed.seek(0)
         kernels = {
             node: kernel
@@ -50,15 +49,10 @@ def observe(path: Path, feed: Feed, provider: Provider) -> tuple[list[KernelRun]
         KernelRun(
             name.partition(f"/{PREFIX}")[0], details["op_name"], _kernel(kernels.get(name), details)
         )
-        for name, details in ran
+        for name, _, details in ran
         if "Attention" in details["op_name"]
     ]
-    on_cpu = [
-        f"{details['op_name']} '{name}'"
-        for name, details in ran
-        if provider != HOST and details["provider"] == HOST.name and _is_tensor_work(details)
-    ]
-    return runs, list(dict.fromkeys(on_cpu))
+    return runs, heavy_on_the_host(ran, provider, [feed])
 
 
 def _kernel(reported: str | None, details: dict[str, Any]) -> str:
@@ -69,12 +63,6 @@ def _kernel(reported: str | None, details: dict[str, Any]) -> str:
     return (
         "tensorrt" if reported.startswith("TRT") else _KERNEL_NAMES.get(reported, reported.lower())
     )
-
-
-def _is_tensor_work(details: dict[str, Any]) -> bool:
-    """onnxruntime keeps arithmetic on shapes on the CPU by design; that is no fallback."""
-    tensors = details.get("output_type_shape", []) + details.get("input_type_shape", [])
-    return any(math.prod(shape) > EVALUATION_LIMIT for each in tensors for shape in each.values())
 
 
 @contextlib.contextmanager

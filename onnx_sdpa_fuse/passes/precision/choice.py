@@ -9,15 +9,18 @@ import enum
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
+from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add, Scale, outweighing
 from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, MARGIN, Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.sums import LONGEST_SAFE_SUM, SUMMING, terms_of
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import (
     element_inputs,
@@ -32,6 +35,7 @@ from onnx_sdpa_fuse.graph.queries import (
     record_of,
     role_of,
 )
+from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.precision.growth import growing_values, is_cut_from_a_steep_table
@@ -46,12 +50,16 @@ from onnx_sdpa_fuse.passes.precision.meanings import (
 from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.report.data import KeptWide
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.routes.dispatch import dispatch
 from onnx_sdpa_fuse.symbolic.views import base_value
 
 _TOO_LARGE, _TOO_SMALL = "for large values", "for tiny values"
 _UNREACHED, _NO_KERNEL = "as no input reached them", "for want of a float16 kernel"
 _UNTYPED = "beside a value of unknown type"
 _CAUTION = "as only layers are safe to convert"
+_NARROW_SUMS = "for long sums, which the device would keep in 16 bits"
+# Few terms can overflow their sums, though the results fit.
+_AVERAGING = operators.SOFTMAXES | {"AveragePool", "GlobalAveragePool"}
 # These take floats of any type.
 INDIFFERENT = operators.CASTS | {"Shape", "Size"}
 _FLOAT32_ROLES = ("size", "float32_gain", "float32_bias")
@@ -114,10 +122,21 @@ class TypeChooser:
         self._bypassed = {node for block in self._blocks for node in producers(block.bypassed)}
         self._is_steep = functools.cache(is_cut_from_a_steep_table)
         self._choice, self._spread = TypeChoice(), Spread.EVERYWHERE
+        self._sums_narrowly = HALF in self._backend.device.sums_narrowly
+        self._longest_sum = math.inf
+        # The products and the Softmax of these would sum over any number of keys.
+        self._unfused = [e for e in self._blocks if self._sums_narrowly and not _fuses(e, analyses)]
         self._settled: dict[ir.Node, bool] = {}  # Whether each node of a block is float16.
         self._widened: set[ir.Value] = set()  # The inside of norms whose input is float16.
 
-    def choose(self, spread: Spread) -> TypeChoice:
+    def choices(self) -> Iterator[TypeChoice]:
+        """Yield ever more careful choices."""
+        if self._sums_narrowly:
+            yield self._choose(Spread.EVERYWHERE)
+            self._longest_sum = LONGEST_SAFE_SUM
+        yield from map(self._choose, Spread)
+
+    def _choose(self, spread: Spread) -> TypeChoice:
         self._choice, self._spread = TypeChoice(), spread
         self._settled, self._widened = {}, set()
         self._choice.half_values.update(filter(self._is_cache, self._graph.inputs))
@@ -146,6 +165,9 @@ class TypeChooser:
         first, *steps, second = block.path
         ends = [base_value(block.operand(name).view) for name in OPERANDS] + [second.outputs[0]]
         if not all(map(self._fits, ends)):
+            return
+        if block in self._unfused:
+            self._meanings |= dict.fromkeys(block.path, _NARROW_SUMS)
             return
         if self._has_growing_term(block):
             self._meanings |= dict.fromkeys(block.path, GROWTH_REASON)
@@ -307,6 +329,8 @@ class TypeChooser:
         is_missing = self._backend.objection(kind(node), HALF.dtype, self._facts.opset)
         if is_missing or record_of(node).needs_float32:
             return self._kept(node, _NO_KERNEL)
+        if self._sums_narrowly and self._sums_too_much(node):
+            return self._kept(node, _NARROW_SUMS)
         if any(self._facts.dtype(value) is None for value in queries.operands(node)):
             return self._kept(node, _UNTYPED)
         inputs = convertible_inputs(node, self._facts)
@@ -319,6 +343,21 @@ class TypeChooser:
             if self._magnitudes.is_too_small(value) and not _only_shifts(node, value):
                 return self._kept(node, _TOO_SMALL, value)
         return None
+
+    def _sums_too_much(self, node: ir.Node) -> bool:
+        """No trial tells how a sum fares whose length varies."""
+        if kind(node) not in SUMMING:
+            return kind(node) in _AVERAGING
+        terms = terms_of(node, self._facts)
+        return terms is None or terms > self._longest_sum
+
+
+def _fuses(block: Block, analyses: Analyses) -> bool:
+    try:
+        dispatch(block, analyses, mask_readers=1)
+    except (Refusal, UnprovenError):
+        return False
+    return True
 
 
 def _only_shifts(node: ir.Node, value: ir.Value) -> bool:

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.facts.ranges import LARGEST, SMALLEST, Calibration, Magnitud
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, operands
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_tensor
-from onnx_sdpa_fuse.passes.precision.choice import Spread, TypeChoice, TypeChooser
+from onnx_sdpa_fuse.passes.precision.choice import TypeChoice, TypeChooser
 from onnx_sdpa_fuse.passes.precision.meanings import HEAVY, is_lookup
 from onnx_sdpa_fuse.passes.precision.retyping import retype
 from onnx_sdpa_fuse.precisions import NARROW_TYPES
@@ -88,8 +88,7 @@ def _choices(analyses: Analyses, magnitudes: Magnitudes) -> Iterator[TypeChoice]
     """Yield the choices that differ, the fastest first."""
     chooser, facts = TypeChooser(analyses, magnitudes), analyses.main_facts
     earlier: list[set[ir.Node]] = []
-    for spread in Spread:
-        choice = chooser.choose(spread)
+    for choice in chooser.choices():
         if not any(kind(node) in HEAVY or is_lookup(node, facts) for node in choice.half_nodes):
             reasons = dict.fromkeys(each.reason for each in choice.kept.values())
             raise ConversionError(f"{_FAILURE}: every layer needs float32, {' or '.join(reasons)}")

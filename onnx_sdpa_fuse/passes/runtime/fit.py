@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
 from onnx_sdpa_fuse.operators.records import Release
-from onnx_sdpa_fuse.passes.runtime.workarounds import workarounds
+from onnx_sdpa_fuse.passes.runtime.workarounds import tiny_epsilons, workarounds
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
@@ -30,7 +30,8 @@ def check_opset(analyses: Analyses) -> Proposal:
 
 def fit_runtime(analyses: Analyses) -> Proposal:
     model, backend = analyses.model, analyses.backend
-    if backend.is_onnxruntime and backend.release is None:
+    faulty, epsilons = workarounds(analyses), tiny_epsilons(analyses)
+    if backend.is_onnxruntime and backend.release is None and not (faulty or epsilons):
         return Proposal()
     domains = {node.domain for node in analyses.nodes} | {"", "ai.onnx"}
     version = model.ir_version
@@ -38,7 +39,6 @@ def fit_runtime(analyses: Analyses) -> Proposal:
         _check_needs(model, backend.release)
         version = min(version, releases.newest_ir_version(backend.release))
     unused = [domain for domain in model.opset_imports if domain not in domains]
-    faulty = workarounds(analyses)
 
     def emit(edit: Edit) -> None:
         for node, respell in faulty.items():
@@ -47,11 +47,19 @@ def fit_runtime(analyses: Analyses) -> Proposal:
 
     def relabel(edited: ir.Model) -> None:
         edited.ir_version = version
+        for node, epsilon in epsilons.items():
+            node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
         for domain in unused:
             del edited.opset_imports[domain]
 
     notes = [] if backend.is_onnxruntime else list(_portability_notes(model, domains))
-    return Proposal(notes, emit if faulty or unused or version != model.ir_version else None)
+    if epsilons:
+        notes.append(
+            f"The epsilon of float16 norms is raised to {max(epsilons.values()):g}. Below that,"
+            f" {backend.device.title} turns a row of zeros into NaN."
+        )
+    is_changed = faulty or epsilons or unused or version != model.ir_version
+    return Proposal(notes, emit if is_changed else None)
 
 
 def _portability_notes(model: ir.Model, domains: set[str]) -> Iterator[str]:

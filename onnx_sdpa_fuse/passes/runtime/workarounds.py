@@ -1,15 +1,23 @@
-"""Respell the plain nodes that an old release of onnxruntime gets wrong."""
+"""Respell the plain nodes that an old release of onnxruntime, or a device, gets wrong."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.devices.providers import HOST
-from onnx_sdpa_fuse.backends.releases import HALF_EXTREMES, INFINITE_ROOT, UNSHIFTED_NORM
+from onnx_sdpa_fuse.backends.releases import (
+    FLATTENING_SOFTMAX,
+    HALF_EXTREMES,
+    INFINITE_ROOT,
+    TINY_EPSILON,
+    UNSHIFTED_NORM,
+)
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
+    attribute,
     is_used,
     kind,
     operand,
@@ -18,10 +26,12 @@ from onnx_sdpa_fuse.graph.queries import (
     settings_of,
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.precisions import HALF
+from onnx_sdpa_fuse.precisions import HALF, SHORT_TYPES
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
 Respelling: TypeAlias = Callable[[Builder, ir.Node], ir.Value]
+_ONE_AXIS_OPSET = 13
+_SMALLEST_EPSILON = 2.5e-10  # The inverse of its root just fits into float16.
 
 
 def workarounds(analyses: Analyses) -> dict[ir.Node, Respelling]:
@@ -36,7 +46,41 @@ def workarounds(analyses: Analyses) -> dict[ir.Node, Respelling]:
     ):
         if not analyses.backend.has_feature(feature):
             found |= dict.fromkeys(filter(is_faulty, queries.all_nodes(analyses.model)), respell)
+    if not analyses.backend.has_feature(FLATTENING_SOFTMAX) and analyses.opset < _ONE_AXIS_OPSET:
+        found |= {e: _flattened for e in analyses.nodes if _may_cover_several_axes(e, analyses)}
     return found
+
+
+def tiny_epsilons(analyses: Analyses) -> dict[ir.Node, float]:
+    """Return a larger epsilon for each norm whose inverse deviation could overflow its type."""
+    options = analyses.options
+    if analyses.backend.has_feature(TINY_EPSILON) or not (options.fuses_layers or options.float16):
+        return {}
+    return {
+        node: _SMALLEST_EPSILON
+        for graph, facts in analyses.facts.items()
+        for node in graph
+        if kind(node) in operators.NORMS | operators.SKIP_NORMS
+        if facts.dtype(operand(node)) in SHORT_TYPES
+        if attribute(node, "epsilon", _default_epsilon(node)) < 1 / HALF.largest**2
+    }
+
+
+def _default_epsilon(norm: ir.Node) -> float:
+    return 1e-12 if kind(norm) in operators.SKIP_NORMS else 1e-5
+
+
+def _may_cover_several_axes(node: ir.Node, analyses: Analyses) -> bool:
+    if kind(node) != "Softmax" or (axis := attribute(node, "axis", 1)) == -1:
+        return False
+    facts = analyses.main_facts
+    return not facts.has_shape(operand(node)) or axis != facts.rank(operand(node)) - 1
+
+
+def _flattened(builder: Builder, node: ir.Node) -> ir.Value:
+    rows = builder.op("Flatten", operand(node), axis=attribute(node, "axis", 1))
+    weights = builder.op("Softmax", rows, axis=-1)
+    return builder.op("Reshape", weights, builder.op("Shape", operand(node)))
 
 
 def _of_widened_types(analyses: Analyses) -> list[ir.Node]:

@@ -51,6 +51,7 @@ class Operands:
     changes: OperandChanges
     scale: float | None  # None for the operator's default.
     extra_tokens: sizes.Size = 0  # How many more queries and keys the bias has than the views.
+    bias_in_parts: View | None = None  # In place of `bias`, which is then never written out whole.
 
 
 class Emitted(NamedTuple):
@@ -101,6 +102,16 @@ def has_odd_heads(block: Block) -> bool:
     """Whether zeros appended to each head would make a fast kernel eligible."""
     pair = block.head_size, block.value_size
     return all(isinstance(size, int) for size in pair) and not all(map(is_aligned, pair))
+
+
+def flash_head(block: Block, context: Context) -> Size | None:
+    """The size to which heads must be padded for a device's only flash kernel; None if they fit."""
+    multiple = context.device.flash_head_multiple
+    if multiple is None:
+        return None
+    larger = sizes.derive("max", block.head_size, block.value_size)
+    size = sizes.derive("floor", larger + multiple - 1, multiple) * multiple
+    return None if size == block.head_size == block.value_size else size
 
 
 def head_limit(block: Block, changes: OperandChanges, largest: int) -> str:

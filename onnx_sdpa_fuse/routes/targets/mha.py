@@ -1,5 +1,9 @@
 """com.microsoft MultiHeadAttention: any opset, and the fastest kernel for shapes that repeat."""
 
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import (
@@ -20,6 +24,8 @@ from onnx_sdpa_fuse.backends.kernels import (
 from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.routes import parts
 from onnx_sdpa_fuse.routes.plan import Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.routes.targets import base
 from onnx_sdpa_fuse.routes.targets.base import Emitted, Operands, Target
@@ -28,6 +34,7 @@ from onnx_sdpa_fuse.symbolic import sizes
 # Repeating grouped heads for cuDNN pays from about this many queries.
 _MANY_QUERIES = 1024
 _SMALL_WINDOW = 64
+_REPEATS = "it needs grouped heads repeated"
 
 
 class MultiHeadAttention(Target):
@@ -56,12 +63,14 @@ class MultiHeadAttention(Target):
     def drawbacks(self, block: Block, form: MaskForm, context: Context) -> list[str]:
         if context.device.tiles_attention:
             return [] if block.precision.is_narrow else _float32_drawbacks_on_the_cpu(block, form)
+        if context.device.takes_any_bias:
+            return [_REPEATS] if block.is_grouped else []
         found = []
         if context.builds_plans(block) and not context.is_steady:
             found.append(base.PLAN_COST)
         is_short = isinstance(block.queries, int) and block.queries < _MANY_QUERIES
         if block.is_grouped and (is_short or block.cache or block.has_fixed_cache):
-            found.append("it needs grouped heads repeated")
+            found.append(_REPEATS)
         needs_alignment = isinstance(block.queries, int) or not context.device.planned
         if form.bias and needs_alignment and not is_aligned(block.queries):
             found.append(f"without cuDNN, a bias needs a multiple of {ALIGNMENT} queries")
@@ -79,16 +88,18 @@ class MultiHeadAttention(Target):
         # The operator picks its kernel by the queries, and aborts if the keys do not suit that.
         keys = block.keys + (block.extra_keys if form.bias else 0)
         pads_keys = form.bias and keys != block.queries and not is_aligned(keys)
+        pads_keys = pads_keys and not context.device.takes_any_bias
         folds = _can_fold(block) and not (pads_keys or form.square or keys != block.keys)
+        folds = folds and not form.in_parts
         is_full = context.backend.has_feature(FULL_MULTI_HEAD)
+        has_odd_heads = context.device.chooses_kernels and base.has_odd_heads(block)
         return OperandChanges(
             folds_cache=folds and is_full,
             expands_bias=not is_full,
             repeats_heads=block.is_grouped,
             pads_keys=pads_keys,
-            pads_heads=context.device.chooses_kernels
-            and base.has_odd_heads(block)
-            and not (folds and is_full),
+            pads_heads=has_odd_heads and not (folds and is_full),
+            padded_head=base.flash_head(block, context),
             widens=block.has_wide_scores and form.bias,
         )
 
@@ -120,18 +131,28 @@ class MultiHeadAttention(Target):
     ) -> Emitted:
         by_head = base.is_stored_by_head(operands.key, operands.value)
         # Keys that lie by head keep a T4 from the kernel that ignores the scale.
-        by_head = by_head or (operands.scale is not None and _may_ignore_scale(block, form))
+        has_scale = operands.scale is not None and not context.device.flash_head_multiple
+        by_head = by_head or (has_scale and _may_ignore_scale(block, form))
         by_head = by_head and operands.key.shape == operands.value.shape and not operands.past
         key, value = map(builder.view if by_head else builder.rows, (operands.key, operands.value))
-        output, *present = builder.node(
-            "MultiHeadAttention",
-            *(builder.rows(operands.query), key, value, None, None, operands.bias, *operands.past),
-            domain=MICROSOFT,
-            outputs=1 + len(operands.past),
-            num_heads=operands.query.shape[1],
-            scale=operands.scale,
-            unidirectional=1 if form.causal else None,
-        )
+
+        def attend(builder: Builder, query: ir.Value, bias: ir.Value | None) -> Sequence[ir.Value]:
+            return builder.node(
+                "MultiHeadAttention",
+                *(query, key, value, None, None, bias, *operands.past),
+                domain=MICROSOFT,
+                outputs=1 + len(operands.past),
+                num_heads=operands.query.shape[1],
+                scale=operands.scale,
+                unidirectional=1 if form.causal else None,
+            )
+
+        if operands.bias_in_parts:
+            dtype = FLOAT if operands.changes.widens else block.dtype
+            views = operands.query, operands.bias_in_parts
+            output = parts.in_parts(builder, block, context.device, *views, dtype, attend)
+            return Emitted(base.from_rows(output, operands))
+        output, *present = attend(builder, builder.rows(operands.query), operands.bias)
         return Emitted(base.from_rows(output, operands), tuple(present))
 
 

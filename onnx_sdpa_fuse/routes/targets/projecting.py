@@ -32,13 +32,16 @@ class ProjectingAttention(MultiHeadAttention):
             found.append(drawback)
         elif block.has_wide_scores:
             found.append("it cannot run in float32, as the scores need")
-        if base.has_odd_heads(block):
+        if form.in_parts:
+            found.append("it takes all the queries at once")
+        if base.has_odd_heads(block) or base.flash_head(block, context):
             found.append("it cannot pad an odd head size")
         return found + super().objections(block, form, context)
 
     def changes(self, block: Block, form: MaskForm, context: Context) -> OperandChanges:
         # Without cuDNN, a bias on any other length would run on the math kernel.
-        return OperandChanges(pads_tokens=form.bias and not is_aligned(block.queries))
+        is_ragged = not (is_aligned(block.queries) or context.device.takes_any_bias)
+        return OperandChanges(pads_tokens=form.bias and is_ragged)
 
     def kernel(
         self, block: Block, form: MaskForm, changes: OperandChanges, context: Context
