@@ -54,7 +54,9 @@ class Trials(contextlib.ExitStack):
         try:
             with scratch_folder() as scratch:
                 path = as_file(result, scratch, "converted")
-                found = self._verifier.verify(path, is_trial=True)
+                found = self._verifier.verify(
+                    path, backend_for(self._options).device, is_trial=True
+                )
         except FuseError as error:  # `verify` could not pass it either.
             trial = TrialResult(provider.name, problem=str(error))
         else:
