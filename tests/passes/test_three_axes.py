@@ -64,6 +64,22 @@ ALTERNATING = """
   $_both = Concat <axis = -1> ($_half, $_half)
   $_table = $($_both)
 """
+# As torch.onnx writes an assignment to a slice of a slice.
+IN_PLACE = """
+  $_all = $(angles)
+  $_t = Gather($_all, time)  $_h = Gather($_all, height)  $_w = Gather($_all, width)
+  $_eight = Constant <value = int64 {8}> ()  $_range = Range(time, $_eight, height)
+  $_list = Slice($_range, second, end, first, three)  $_at = Unsqueeze($_list, last)
+  $_some = Slice($_h, second, end, last, three)  $_more = Slice($_w, two, end, last, three)
+  $_T = Transpose($_t)  $_H = Transpose($_some)  $_W = Transpose($_more)
+  $_once = ScatterND($_T, $_at, $_H)
+  $_again = ScatterND($_once, widths, $_W)
+  $_back = Transpose($_again)  $_plane = Unsqueeze($_back, first)
+  $_shape = Shape($_plane)  $_zeros = Expand(time, $_shape)
+  $_written = ScatterElements($_all, $_zeros, $_plane)
+  $_half = Gather($_written, time)
+  $_table = Concat <axis = -1> ($_half, $_half)
+"""
 RUNS_IN_PAIRS = RUNS.replace(
     "Concat <axis = -1> ($_half, $_half)", "Gather <axis = 2> ($_half, doubled)"
 )
@@ -93,6 +109,7 @@ FORMS = {
     "runs": {},
     "runs of doubled tables": {"tables": DOUBLED_RUNS},
     "alternating": {"tables": ALTERNATING},
+    "assigned in place": {"tables": IN_PLACE},
     "partial": {"tables": ALTERNATING, "rotation": PARTIAL},
     "neighbours": {"tables": RUNS_IN_PAIRS, "rotation": NEIGHBOURS},
     "one row of positions": {"positions": SHARED},
@@ -139,11 +156,13 @@ def test_one_node_makes_the_tables_where_attention_may_rotate(form):
     assert (count(fused, "MRotaryEmbedding"), count(fused, "RotaryEmbedding")) == (1, 2)
 
 
-@pytest.mark.parametrize("tables", [RUNS, ALTERNATING], ids=["runs", "alternating"])
+@pytest.mark.parametrize("tables", [RUNS, IN_PLACE], ids=["runs", "alternating"])
 def test_copies_of_one_position_give_a_plain_rotation(tables):
     fused = checked(model_of(positions=COPIED, tables=tables), device="cpu")
     assert (count(fused, "MRotaryEmbedding"), count(fused, "RotaryEmbedding")) == (0, 2)
-    assert count(fused, "ScatterND") == count(fused, "Split") == 0
+    assert (
+        count(fused, "ScatterND") == count(fused, "ScatterElements") == count(fused, "Split") == 0
+    )
 
 
 def test_copies_that_are_then_told_apart_are_three_positions():
@@ -160,8 +179,9 @@ def test_copies_that_are_then_told_apart_are_three_positions():
         (DOUBLED_RUNS, [("_e, height)", "_e, width)")]),
         (ALTERNATING, [("{1, 4, 7}", "{1, 3, 7}")]),
         (ALTERNATING, [("= ScatterND(", '= ScatterND <reduction = "add"> (')]),
+        (IN_PLACE, [("Expand(time,", "Expand(width,")]),
     ],
-    ids=["sine apart", "another order", "halves apart", "another pattern", "summed"],
+    ids=["sine apart", "another order", "halves apart", "another pattern", "summed", "elsewhere"],
 )
 def test_other_ways_to_pick_keep_their_nodes(tables, changes):
     assert count(checked(model_of(*changes, tables=tables), device="cpu"), "MRotaryEmbedding") == 0

@@ -27,6 +27,7 @@ from onnx_sdpa_fuse.graph.queries import (
     operand,
     operands,
     permutation,
+    produced_by,
 )
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
@@ -128,8 +129,21 @@ def _fixed_axis(node: ir.Node, facts: Facts) -> int:
     return axis
 
 
+def _integers(value: ir.Value, facts: Facts) -> Array:
+    """Return the elements of `value`: a small constant, or a part of a Range of fixed numbers."""
+    if facts.is_size(value):
+        return np.reshape(np.array(facts.integers(value), int), facts.data(value).shape)
+    found = selection_of(value, facts)
+    counting = produced_by(found.source, "Range")
+    if counting is None or found.steps:
+        raise UnprovenError(f"'{value.name}' is known only at run time")
+    start, _, step = _fixed(*map(facts.size, operands(counting)))
+    _fixed(*facts.shape(value))
+    return start + step * found.numbers.astype(int)
+
+
 def _indices(value: ir.Value, size: int, facts: Facts) -> Array:
-    indices = np.reshape(np.array(facts.integers(value), int), facts.data(value).shape)
+    indices = _integers(value, facts)
     if ((indices < -size) | (indices >= size)).any():
         raise UnprovenError("an index is out of range")
     return indices % size
