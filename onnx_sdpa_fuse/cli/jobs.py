@@ -28,6 +28,7 @@ from onnx_sdpa_fuse.errors import ConversionError, FuseError, UnprovenError
 from onnx_sdpa_fuse.files import folders, genai, loading
 from onnx_sdpa_fuse.files.checkpoints import check_is_exported
 from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
+from onnx_sdpa_fuse.files.manifests import Manifests
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import Array
@@ -94,6 +95,7 @@ class Job:
         self.notices = self._listing.notices
         self._data_files: set[Path] = set()
         self._caches = CacheTypes()
+        self._manifests = Manifests(source)
         self._generated: set[Path] = set()
         self._untaken = {*checks.dims, *checks.inputs}  # By the models so far.
 
@@ -164,6 +166,7 @@ class Job:
         model = loading.load(source)
         self._protect_weights(model, destination, written[1])
         data_files, caches = loading.data_files(model), folders.caches_of(model)
+        inputs = {value.name for value in model.graph.inputs}
         size = sum(each.stat().st_size for each in (source, *data_files))
         checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
         self._untaken -= {*checks.dims, *checks.inputs}
@@ -181,6 +184,9 @@ class Job:
             self.failures.append(f"{name}: {error}")
             return
         self._caches.add(name, caches, folders.caches_of(model))
+        if self.is_folder:
+            gained = [value for value in model.graph.inputs if value.name not in inputs]
+            self._manifests.add_inputs(relative, gained)
         if is_too_new := loads.is_too_new(report):
             installed = installed_release()
             self.notices.append(
@@ -276,6 +282,9 @@ class Job:
             self.failures.append(f"{self._checks.expect} blocks were expected, and {fused} fused")
 
     def _copy_others(self, stage: Staging, destination: Path) -> None:
+        for relative, text in self._manifests.texts().items():
+            stage.add_text(text, destination / relative)
+            self._generated.add(relative)
         if real(destination) != real(self._source):
             for relative in self._listing.others:
                 is_new = relative in self._generated

@@ -1,6 +1,7 @@
 """What a folder of models holds."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,9 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files.staging import real
+
+# As optimum names a cache, or transformers' own exporter.
+_CACHE_NAME = re.compile(r"(input\.|output\.)?(past_key_values|present|cache)\.(?P<cache>.+)")
 
 
 @dataclass
@@ -61,14 +65,11 @@ class Caches(NamedTuple):
 
 
 def caches_of(model: ir.Model) -> Caches:
-    def types(values: Iterable[ir.Value], prefix: str) -> dict[str, ir.DataType | None]:
-        named = ((value.name or "", value.dtype) for value in values)
-        return {name.removeprefix(prefix): t for name, t in named if name.startswith(prefix)}
+    def types(values: Iterable[ir.Value]) -> dict[str, ir.DataType | None]:
+        named = ((_CACHE_NAME.fullmatch(value.name or ""), value.dtype) for value in values)
+        return {name["cache"]: dtype for name, dtype in named if name}
 
-    taken, given = (
-        types(model.graph.inputs, "past_key_values."),
-        types(model.graph.outputs, "present."),
-    )
+    taken, given = types(model.graph.inputs), types(model.graph.outputs)
     return Caches(taken, {cache: dtype for cache, dtype in given.items() if cache not in taken})
 
 
