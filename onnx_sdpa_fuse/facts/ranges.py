@@ -1,13 +1,13 @@
 """What the conversion needs measured, and the limits that it holds the measurements against."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.graph.queries import operand, produced_by
+from onnx_sdpa_fuse.graph.queries import kind, operand, produced_by
 from onnx_sdpa_fuse.graph.tensors import chunks_of, stored_tensor
 from onnx_sdpa_fuse.precisions import HALF
 
@@ -49,12 +49,25 @@ class Calibration(Protocol):
     def of(self, model: ir.Model) -> Mapping[ir.Value, Extremes]:
         """Return the extremes of the values that a run has reached."""
 
+    def inside(self, model: ir.Model) -> Mapping[ir.Value, Sequence[Extremes]]:
+        """Return, for the result of each MoE node, the extremes of the values within that."""
+
 
 class Magnitudes:
     """The extremes of computed values as measured, and of stored ones as read."""
 
-    def __init__(self, measured: Mapping[ir.Value, Extremes]) -> None:
-        self._known = dict(measured)
+    def __init__(
+        self,
+        measured: Mapping[ir.Value, Extremes],
+        inside: Mapping[ir.Value, Sequence[Extremes]] | None = None,
+    ) -> None:
+        self._known, self._inside = dict(measured), inside or {}
+
+    def inside(self, node: ir.Node) -> list[float] | None:
+        """Return those of the values that a fused node stores on its way; None if not known."""
+        if kind(node) not in (operators.MOE, operators.QUANTISED_MOE):
+            return []
+        return [each.magnitude for each in self._inside.get(node.outputs[0], ())] or None
 
     def extremes(self, value: ir.Value) -> Extremes | None:
         while value not in self._known and (node := produced_by(value, *operators.REARRANGING)):

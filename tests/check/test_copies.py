@@ -7,7 +7,7 @@ import pytest
 
 from onnx_sdpa_fuse import benchmark, fuse_sdpa, verify
 from onnx_sdpa_fuse.check.samples import copies
-from tests.passes.layers.test_experts import ON_THE_CPU, model_of
+from tests.passes.layers.experts import ON_THE_CPU, model_of
 
 BYTES_FOR_A_TOKEN = 2 * 48 * 32 * 4
 
@@ -15,7 +15,7 @@ BYTES_FOR_A_TOKEN = 2 * 48 * 32 * 4
 @pytest.mark.parametrize("most", [0, 20])
 def test_inputs_have_no_more_tokens_than_fit(most, monkeypatch):
     monkeypatch.setattr(copies, "LARGEST_COPY", most * BYTES_FOR_A_TOKEN)
-    fused = fuse_sdpa(model := model_of([]), **ON_THE_CPU)
+    fused = fuse_sdpa(model := model_of(), **ON_THE_CPU)
     found = verify(model, fused)
     labels = [*found.inputs, benchmark(model, fused).inputs]
     tokens = [math.prod(map(int, re.findall(r"=(\d+)", each))) for each in labels]
@@ -25,4 +25,4 @@ def test_inputs_have_no_more_tokens_than_fit(most, monkeypatch):
 
 def test_sizes_that_were_asked_for_stay(monkeypatch):
     monkeypatch.setattr(copies, "LARGEST_COPY", 0)
-    assert verify(model_of([]), model_of([]), dims={"B": 2, "S": 9}).inputs == ("B=2, S=9",)
+    assert verify(model_of(), model_of(), dims={"B": 2, "S": 9}).inputs == ("B=2, S=9",)

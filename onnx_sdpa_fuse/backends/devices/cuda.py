@@ -16,6 +16,7 @@ from onnx_sdpa_fuse.operators import (
     NHWC_CONV,
     PAGED_ATTENTION,
     PROJECTING_ATTENTION,
+    QUANTISED_MOE,
     STANDARD_ATTENTION,
     SWIGLU,
 )
@@ -35,7 +36,7 @@ ANY_NVIDIA = Device(
         ),
         **reasons("it is measured to pay only in float16", _FOR_FLOAT16, SINGLE, BRAIN),
     },
-    needs_newer={MOE: "Ampere or later"},
+    needs_newer=dict.fromkeys((MOE, QUANTISED_MOE), "Ampere or later"),
     fast_precision=HALF,
     guard_waits=True,
     bias_costs_a_pass=True,
@@ -53,7 +54,7 @@ TURING = dataclasses.replace(
     title="a T4",
     faults={
         **reasons("a T4 has no bfloat16 arithmetic", ATTENTIONS | {"MatMul"}, BRAIN),
-        **reasons("its kernels need Ampere or later", [MOE]),
+        **reasons("its kernels need Ampere or later", [MOE, QUANTISED_MOE]),
     },
     needs_newer={},
     slow={

@@ -97,9 +97,9 @@ class _Cutter:
         if fed is not None and (move := _last_move(value)):
             exposed, fed = _in_the_original_order(builder, exposed, fed, move)
         for node, index in uses if fed else ():
-            node.replace_input_with(
-                index, builder.cast(fed or value, self._facts.dtype(value) or cut.dtype)
-            )
+            # A reader that only changes the type gets every digit, as a router's choices need.
+            dtype = cut.dtype if kind(node) == "Cast" else self._facts.dtype(value)
+            node.replace_input_with(index, builder.cast(fed or value, dtype or cut.dtype))
         graph_of(value).extend(builder.nodes)
         exposed.dtype = cut.dtype
         return exposed

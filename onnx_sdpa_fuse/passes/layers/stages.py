@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.passes.layers import (
     shapes,
     skip_norms,
 )
+from onnx_sdpa_fuse.passes.layers.experts import routers
 from onnx_sdpa_fuse.passes.layers.experts import rule as experts
 from onnx_sdpa_fuse.rewriting.rules import rule_pass
 
@@ -37,8 +38,11 @@ rearrange_weights = rule_pass([*norm_biases.RULES, *concatenations.RULES])
 before_float16 = rule_pass(
     [norms.LAYER_NORM_RULE, idle.CAST_RULE, products.TRANSPOSED_RULE], only_prepares=True
 )
-# After a conversion, which must see the ranges within the experts.
-fuse_experts = rule_pass(experts.RULES)
+# A conversion would otherwise measure experts as exported, with a copy of weights for each token.
+fuse_experts_early = rule_pass(experts.BEFORE_CONVERSION)
+# These two see the final types.
+fuse_experts = experts.fuse_experts
+fuse_routers = rule_pass([routers.RULE])
 # Rules that join those new nodes with their neighbours. They see the final types.
 join_neighbours = rule_pass([*modulation.RULES, *skip_norms.RULES, *activations.WITH_BIAS])
 # Biases that no other node has taken, and gates.

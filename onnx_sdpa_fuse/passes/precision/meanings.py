@@ -27,13 +27,14 @@ GROWTH_REASON = "for integers, and values that grow with the length"
 _ANGLES = "for positions and angles"
 _SIZES = "for sizes and indices"
 _SMALL = "for small values before a logarithm, a division or a root"
+_ROUTERS = "in the routers of experts"
 _QUANTISED = "beside quantised values"
 
 _SUMS = (operators.REDUCTIONS | {"CumSum"}) - {"ReduceMax", "ReduceMin"}
 # The operators that gain most from 16 bits, from which float16 spreads.
 HEAVY = frozenset(
     name
-    for name in operators.MIXING | operators.ATTENTIONS
+    for name in operators.MIXING | operators.ATTENTIONS | {operators.MOE}
     if not operators.record(name).needs_float32
 )
 # A product that sums fewer terms than this weighs coordinates, as Fourier features do.
@@ -61,10 +62,27 @@ def needing_float32(
     found |= {n: GROWTH_REASON for n in (*making, *reading) if not queries.subgraphs(n)}
     found |= dict.fromkeys(around_small_values(nodes, facts), _SMALL)
     found |= dict.fromkeys(_around_statistics(nodes, facts), NORMS_REASON)
+    found |= dict.fromkeys(_in_routers(nodes, facts), _ROUTERS)
     angles = [node.outputs[0] for node in nodes if kind(node) in ("Sin", "Cos")]
     found |= dict.fromkeys(_leading_up_to(angles, facts, magnitudes), _ANGLES)
     found |= dict.fromkeys(_leading_up_to(_places(nodes, facts), facts, magnitudes), _SIZES)
     return {node: reason for node, reason in found.items() if kind(node) not in operators.CASTS}
+
+
+def _in_routers(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Node]:
+    """Yield the nodes between a router's layer and its MoE. Small differences there choose."""
+
+    def earlier(values: Iterable[ir.Value]) -> list[ir.Node]:
+        varying = (each for each in values if not facts.is_size(each))
+        return [node for node in producers(varying) if kind(node) not in HEAVY | operators.NORMS]
+
+    mixtures = [node for node in nodes if kind(node) == operators.MOE]
+    scalings = [each for node in mixtures for each in node.successors() if kind(each) == "Mul"]
+    sums = [operand(each, 1) for each in scalings if produced_by(operand(each, 1), "ReduceSum")]
+    return walk(
+        earlier([*(operand(node, 1) for node in mixtures), *sums]),
+        lambda node: earlier(element_inputs(node)),
+    )
 
 
 def _places(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Value]:
@@ -113,6 +131,8 @@ def _around_statistics(nodes: list[ir.Node], facts: Facts) -> Iterator[ir.Node]:
             yield node
             yield from filter(None, [produced_by(floats[0], "Pow", "Mul")])
             statistics.add(node.outputs[0])
+        elif any(produced_by(each, operators.MOE) for each in varying):
+            continue  # The sum of a router's weights only scales this.
         elif not statistics.isdisjoint(varying) and kind(node) not in HEAVY:
             yield node
             if statistics.issuperset(varying):

@@ -1,181 +1,117 @@
-"""Gated experts whose weights are gathered for each token: a row for each choice of each token."""
+"""Experts whose weights are gathered for each token: a row for each choice of each token.
 
-from typing import NamedTuple
+rows = Reshape(Expand(x))
+y = ReduceSum(MatMul(Gather(second, choices), activation(MatMul(Gather(first, choices), rows))) * w)
+"""
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.shape_rules import slice_ranges, split_lengths
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands, optional_input
-from onnx_sdpa_fuse.passes.layers.experts.routers import Router
-from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin, paired
-from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands
+from onnx_sdpa_fuse.passes.layers.experts.choices import unclamped
+from onnx_sdpa_fuse.passes.layers.experts.mixtures import Layer, Mixture, Network, Routing
+from onnx_sdpa_fuse.passes.layers.experts.networks import network_behind
+from onnx_sdpa_fuse.passes.layers.experts.rows import count, maker, origin, paired
+from onnx_sdpa_fuse.passes.layers.experts.stored import stack_behind, stack_of_quantised_gather
+from onnx_sdpa_fuse.passes.layers.experts.sums import makers_before_bias, weighted_sum
+from onnx_sdpa_fuse.symbolic.views import View
 
-_GATHERS = ("Gather", "GatherND")
-
-
-class Layer(NamedTuple):
-    """One linear layer of every expert, or some of its outputs."""
-
-    source: ir.Value
-    weights: ir.Value  # [experts, outputs, inputs], or else the last two the other way round.
-    is_transposed: bool
-    bias: ir.Value | None  # [experts, outputs]
-    inputs: int
-    outputs: range
-    result: ir.Value
+_GATHERS = ("Gather", "GatherND", operators.QUANTISED_GATHER)
 
 
-class Experts(NamedTuple):
-    """`down(g * sigmoid(slope * g) * (u + shift))`, where a limit may cut off `g` and `u` first."""
-
-    tokens: ir.Value
-    gate: Layer
-    up: Layer
-    down: Layer
-    slope: float
-    shift: float
-    limit: float | None
-
-
-def is_gathered_layer(value: ir.Value, facts: Facts) -> bool:
-    bias = maker(value, facts, "Add")
-    products = (maker(each, facts, "MatMul") for each in (operands(bias) if bias else [value]))
-    return any(maker(v, facts, *_GATHERS) for each in products if each for v in operands(each))
-
-
-def experts_of(result: ir.Value, router: Router, facts: Facts) -> Experts:
-    return _Reader(router, facts).experts(result)
+def mixture_at(node: ir.Node, facts: Facts) -> Mixture | None:
+    if (total := weighted_sum(node, _gather_behind, facts)) is None:
+        return None
+    tokens, chosen, width = total.by_choice(facts)
+    gather = _gather_behind(total.results, facts)
+    assert gather is not None
+    experts = facts.shape(operand(gather))[0]
+    if not isinstance(experts, int):
+        raise UnprovenError("its weights have no fixed shape")
+    choices = unclamped(operand(gather, 1), experts, facts)
+    if count(choices, facts) != tokens * chosen:
+        raise UnprovenError("it does not multiply each choice by its own matrix")
+    routing = Routing(choices, total.weights, tokens, chosen, experts)
+    network = network_behind(total.results, lambda value: _layer(value, routing, facts), facts)
+    if network.width != width:
+        raise UnprovenError("it does not weigh each expert's result as a whole")
+    return Mixture(_tokens(network, routing, facts), routing, [network])
 
 
-class _Reader:
-    def __init__(self, router: Router, facts: Facts) -> None:
-        self._router, self._facts = router, facts
-        self._rows = router.tokens * router.chosen
+def _gather_behind(results: ir.Value, facts: Facts) -> ir.Node | None:
+    """Return the node that gathers stored matrices for the layer that gives `results`."""
+    for product in makers_before_bias(results, facts, "MatMul"):
+        for node in (maker(each, facts, *_GATHERS) for each in operands(product)):
+            if node and operand(node) in facts.constants and facts.rank(operand(node)) == 3:
+                return node
+    return None
 
-    def experts(self, result: ir.Value) -> Experts:
-        facts, down = self._facts, self._layer(result)
-        product = maker(down.source, facts, "Mul")
-        factors = paired(product, facts) if product else []
-        gated = [each for each in factors if maker(each, facts, operators.QUICK_GELU)]
-        if len(gated) != 1:
-            raise UnprovenError("its experts are not gated by a SiLU")
-        activation = maker(gated[0], facts, operators.QUICK_GELU)
-        assert activation is not None
-        shifted, shift = self._without_shift(next(each for each in factors if each is not gated[0]))
-        (gate, above), (up, around) = map(self._without_limits, (operand(activation), shifted))
-        limit = above[1]
-        cut_off = ((None, limit), (-limit, limit)) if limit and limit > 0 else ((None, None),) * 2
-        if (above, around) != cut_off:
-            raise UnprovenError("its gate and its other factor are not cut off alike")
-        first, second = self._part(gate), self._part(up)
-        tokens = self._tokens(first)
-        is_one = origin(tokens, facts) is origin(self._tokens(second), facts)
-        if not is_one or first.inputs != len(down.outputs):
-            raise UnprovenError("its experts do not map each token to one of the same width")
-        if {len(first.outputs), len(second.outputs)} != {down.inputs}:
-            raise UnprovenError("its layers differ in width")
-        slope = attribute(activation, "alpha", 1.702)
-        return Experts(tokens, first, second, down, slope, shift, limit)
 
-    def _without_shift(self, value: ir.Value) -> tuple[ir.Value, float]:
-        facts = self._facts
-        node = maker(value, facts, "Add")
-        for one, other in (operands(node), operands(node)[::-1]) if node else ():
-            number = facts.number(other)
-            if number is not None and facts.shape(one) == facts.shape(origin(value, facts)):
-                return one, number
-        return value, 0.0
+def _layer(value: ir.Value, routing: Routing, facts: Facts) -> Layer:
+    result, term = origin(value, facts), None
+    if total := maker(value, facts, "Add"):
+        value, term = sorted(paired(total, facts), key=lambda v: not maker(v, facts, "MatMul"))
+    if (product := maker(value, facts, "MatMul")) is None:
+        raise UnprovenError("its experts are no linear layers")
+    is_transposed = maker(operand(product, 1), facts, *_GATHERS) is not None
+    weights, source = operands(product)[:: -1 if is_transposed else 1]
+    gather, inputs_axis = (
+        _gather(weights, routing.choices, routing.experts, facts),
+        2 - is_transposed,
+    )
+    if kind(gather) == operators.QUANTISED_GATHER:
+        stack = stack_of_quantised_gather(gather, inputs_axis, facts)
+    else:
+        stack = stack_behind(operand(gather), inputs_axis, facts)
+    rows = routing.tokens * routing.chosen
+    if is_transposed:
+        wanted = (rows, stack.inputs, stack.outputs), (rows, 1, stack.inputs)
+    else:
+        wanted = (rows, stack.outputs, stack.inputs), (rows, stack.inputs, 1)
+    if (facts.shape(weights), facts.shape(source)) != wanted:
+        raise UnprovenError("it does not multiply each choice by its own matrix")
+    biases = []
+    if term is not None:
+        biases.append(gathered_bias(term, routing.choices, routing.experts, stack.outputs, facts))
+    return Layer(source, result, [stack], biases, range(stack.outputs))
 
-    def _without_limits(self, value: ir.Value) -> tuple[ir.Value, tuple[float | None, ...]]:
-        if (node := maker(value, self._facts, "Clip")) is None:
-            return value, (None, None)
-        given = [optional_input(node, each) for each in (1, 2)]
-        limits = tuple(None if each is None else self._facts.number(each) for each in given)
-        if node.attributes or limits.count(None) != given.count(None):
-            raise UnprovenError("its limits are not fixed")
-        return operand(node), limits
 
-    def _part(self, value: ir.Value) -> Layer:
-        """A layer, or those of its outputs that a Split or a Slice keeps."""
-        facts, cut = self._facts, maker(value, self._facts, "Split", "Slice")
-        if cut is None:
-            return self._layer(value)
-        whole, shape, kept = (
-            self._layer(operand(cut)),
-            facts.shape(operand(cut)),
-            origin(value, facts),
-        )
-        start: Size | None
-        if kind(cut) == "Split":
-            start = sum(split_lengths(cut, facts)[: cut.outputs.index(kept)])
-            axes, step = [facts.axis(cut)], 1
-        else:
-            ranges = slice_ranges(cut, facts)
-            axes, (start, _, step) = list(ranges), next(iter(ranges.values()))
-        count = facts.shape(kept)[-1]
-        is_of_outputs = axes == [len(shape) - 1] and shape[-1] == len(whole.outputs)
-        if not (is_of_outputs and isinstance(start, int) and isinstance(count, int) and step > 0):
-            raise UnprovenError("its gate is no part of a layer's outputs")
-        return whole._replace(outputs=whole.outputs[start::step][:count])
+def gathered_bias(term: ir.Value, ids: ir.Value, experts: int, outputs: int, facts: Facts) -> View:
+    """Return the biases of all experts, from which `term` has taken a row for each of `ids`."""
+    node = _gather(term, ids, experts, facts)
+    table = operand(node)
+    is_stored = table in facts.constants and kind(node) != operators.QUANTISED_GATHER
+    if not is_stored or facts.shape(table) != (experts, outputs):
+        raise UnprovenError("its experts have no stored bias for each output")
+    return facts.view(table).reshape((experts, outputs, 1))
 
-    def _layer(self, value: ir.Value) -> Layer:
-        facts, bias, result = self._facts, None, origin(value, self._facts)
-        if total := maker(value, facts, "Add"):
-            value, term = sorted(paired(total, facts), key=lambda v: not maker(v, facts, "MatMul"))
-            bias = self._table(term)
-        if (product := maker(value, facts, "MatMul")) is None:
-            raise UnprovenError("its experts are no linear layers")
-        is_transposed = maker(operand(product, 1), facts, *_GATHERS) is not None
-        weights, source = operands(product)[:: -1 if is_transposed else 1]
-        table = self._table(weights)
-        _, *sides = facts.shape(table)
-        outputs, inputs = sides[:: -1 if is_transposed else 1] if len(sides) == 2 else (None, None)
-        if not (isinstance(outputs, int) and isinstance(inputs, int)):
-            raise UnprovenError("its experts have no matrix each")
-        vector = (1, inputs) if is_transposed else (inputs, 1)
-        shapes = [facts.shape(each) for each in (weights, source)]
-        if shapes != [(self._rows, *sides), (self._rows, *vector)]:
-            raise UnprovenError("it does not multiply each choice by its own matrix")
-        if bias is not None and facts.shape(bias)[1:] != (outputs,):
-            raise UnprovenError("its experts have no bias for each output")
-        return Layer(source, table, is_transposed, bias, inputs, range(outputs), result)
 
-    def _table(self, gathered: ir.Value) -> ir.Value:
-        """Return the stored tensor from which `gathered` takes the entry of each choice."""
-        facts, node = self._facts, maker(gathered, self._facts, *_GATHERS)
-        if node is None or self._unclamped(operand(node, 1)) is not self._router.choices:
-            raise UnprovenError("its weights are not those of the chosen experts")
-        table, indices = operands(node)
-        if kind(node) == "Gather":
-            is_by_expert = facts.axis(node) == 0
-        else:
-            is_by_expert = facts.shape(indices)[-1] == 1 and not attribute(node, "batch_dims")
-        if not is_by_expert or facts.shape(table)[0] != self._router.experts:
-            raise UnprovenError("it does not gather one entry for each expert")
-        if table not in facts.constants:
-            raise UnprovenError("its weights are not stored")
-        return table
+def _gather(gathered: ir.Value, ids: ir.Value, experts: int, facts: Facts) -> ir.Node:
+    """Return the node that takes from a table the entry of each of `ids`."""
+    node = maker(gathered, facts, *_GATHERS)
+    if node is None or unclamped(operand(node, 1), experts, facts) is not ids:
+        raise UnprovenError("its weights are not those of the chosen experts")
+    if not takes_rows(node, facts) or facts.shape(operand(node))[0] != experts:
+        raise UnprovenError("it does not gather one entry for each expert")
+    return node
 
-    def _unclamped(self, ids: ir.Value) -> ir.Value:
-        """Some releases of transformers keep the chosen ids among the experts, where they are."""
-        if maker(ids, self._facts, "Clip"):
-            inner, (lowest, highest) = self._without_limits(ids)
-            is_idle = (lowest or 0) <= 0 and (
-                highest is None or highest >= self._router.experts - 1
-            )
-            ids = inner if is_idle else ids
-        return origin(ids, self._facts)
 
-    def _tokens(self, layer: Layer) -> ir.Value:
-        """Return the tokens, of which the layer reads each once for each of its choices."""
-        facts, router = self._facts, self._router
-        if router.chosen == 1 and not maker(layer.source, facts, "Expand", "Tile"):
-            return layer.source
-        node = maker(layer.source, facts, "Expand", "Tile")
-        shapes = node and [facts.shape(each) for each in (operand(node), node.outputs[0])]
-        if node is None or shapes != [(router.tokens, e, layer.inputs) for e in (1, router.chosen)]:
-            raise UnprovenError("its experts do not read each token once for each choice")
-        return operand(node)
+def takes_rows(gather: ir.Node, facts: Facts) -> bool:
+    """Whether each index of `gather` picks along the first axis."""
+    if kind(gather) == "GatherND":
+        return facts.shape(operand(gather, 1))[-1] == 1 and not attribute(gather, "batch_dims")
+    axis = attribute(gather, "axis" if kind(gather) == "Gather" else "gather_axis", 0)
+    return axis in (0, -facts.rank(operand(gather)))
+
+
+def _tokens(network: Network, routing: Routing, facts: Facts) -> ir.Value:
+    """Return the tokens, of which the experts read each once for each of its choices."""
+    if routing.chosen == 1:
+        return network.source
+    node = maker(network.source, facts, "Expand", "Tile")
+    wanted = [(routing.tokens, each, network.width) for each in (1, routing.chosen)]
+    if node is None or [facts.shape(operand(node)), facts.shape(node.outputs[0])] != wanted:
+        raise UnprovenError("its experts do not read each token once for each choice")
+    return operand(node)

@@ -1,69 +1,166 @@
-"""Routers that give each token its best few experts, and weigh those by a Softmax."""
+"""Routers that a device computes in fused nodes, and with the same ties as a TopK.
+
+    Softmax → TopK → … → MoE → Mul          becomes   MoE
+    Sigmoid → groups → TopK → … → MoE → Mul   becomes   MoEGroupRouter → MoE
+
+This follows a conversion to float16, as only some types of MoE break ties alike.
+"""
 
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.axes import reduced_axes
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import attribute, operand, operands
-from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin
-from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import attribute, is_new, kind, operand, operands, settings_of
+from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.passes.layers.experts.choices import are_distinct
+from onnx_sdpa_fuse.passes.layers.experts.emit import as_rows, routing_of_node
+from onnx_sdpa_fuse.passes.layers.experts.groups import GroupRouter, group_router_of
+from onnx_sdpa_fuse.passes.layers.experts.mixtures import OPERATORS, Routing
+from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin, without_number
+from onnx_sdpa_fuse.precisions import PRECISIONS
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
+
+# DeepSeek adds this to a sum of sigmoids, which is noise in float32 long before it is that small.
+_NEGLIGIBLE = 1.01e-20
+_NOT_CHOSEN = -1000.0  # As a logit.
 
 
-class Router(NamedTuple):
-    logits: ir.Value
-    choices: ir.Value
-    weights: ir.Value  # Of the chosen experts.
-    tokens: Size
-    experts: int
-    chosen: int  # By each token.
-    normalises: bool  # Whether the weights of those add up to 1.
+class _Weights(NamedTuple):
+    """`factor * scores / (sum(scores) + epsilon)`, without the division if `epsilon` is None."""
+
+    scores: ir.Value
+    factor: float
+    epsilon: float | None
+
+    @property
+    def are_normalised(self) -> bool:
+        return self.epsilon is not None and self.epsilon <= _NEGLIGIBLE
 
 
-def router_of(weights: ir.Value, facts: Facts) -> Router:
-    """`weights` holds, token by token, one number for each chosen expert."""
-    step = maker(weights, facts, "Div", "Softmax")
-    best = maker(operand(step) if step else weights, facts, "TopK")
-    if best is None or origin(operand(step) if step else weights, facts) is not best.outputs[0]:
-        raise UnprovenError("its weights are not those of the best experts, or their Softmax")
-    scores = operand(best)
-    *rows, experts = facts.shape(scores)
-    chosen = facts.shape(best.outputs[0])[-1]
-    if not (isinstance(experts, int) and isinstance(chosen, int) and attribute(best, "largest", 1)):
-        raise UnprovenError("it does not choose a fixed number of the best")
-    _check_works_on_rows(best, experts, facts)
-    if step is not None and step.op_type == "Softmax":
-        _check_works_on_rows(step, chosen, facts)
-        return Router(scores, best.outputs[1], weights, sizes.product(rows), experts, chosen, True)
-    if (softmax := maker(scores, facts, "Softmax")) is None:
-        raise UnprovenError("its scores are no Softmax over all experts")
-    _check_works_on_rows(softmax, experts, facts)
-    if step is not None:
-        _check_divides_by_the_sum(step, chosen, facts)
-    logits = operand(softmax)
-    return Router(
-        logits, best.outputs[1], weights, sizes.product(rows), experts, chosen, step is not None
-    )
+def _fused_router(site: Site) -> Match | None:
+    facts, node = site.facts, maker(operand(site.node), site.facts, *OPERATORS)
+    if node is None or not (is_new(node) and is_new(site.node)):
+        return None
+    dtype, routing = facts.dtype(node.outputs[0]) or FLOAT, routing_of_node(node, facts)
+    if routing is None or not maker(operand(site.node, 1), facts, "ReduceSum"):
+        return None
+    if PRECISIONS.get(dtype) not in site.analyses.backend.device.breaks_ties_as_top_k:
+        return None
+    ranking = maker(routing.choices, facts, "TopK")
+    if ranking is None or not (are_distinct(routing, facts) and attribute(ranking, "largest", 1)):
+        raise UnprovenError("it does not choose a fixed number of the best experts")
+    weights = _weights_of(routing, facts)
+    picking = maker(weights.scores, facts, "GatherElements")
+    if picking and maker(operand(picking), facts, "Sigmoid"):
+        router = group_router_of(routing, picking, ranking, facts)
+        return _with_group_router(site, node, routing, weights, router)
+    logits, normalises = _softmax_behind(weights, ranking, routing, facts)
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        rows = as_rows(builder, logits, (routing.tokens, routing.experts), dtype, facts)
+        mixed = _rerouted(builder, node, rows, normalises=normalises)
+        return [_finished(builder, mixed, weights.factor, dtype, site)]
+
+    return Match("", kind(node), [site.result], emit, dtype=dtype)
 
 
-def _check_works_on_rows(node: ir.Node, width: int, facts: Facts) -> None:
-    shape = facts.shape(operand(node))
-    default = 1 if node.op_type == "Softmax" and facts.opset < 13 else -1
-    if facts.axis(node, default) != len(shape) - 1 or shape[-1] != width:
-        raise UnprovenError("its router does not work along the experts")
-
-
-def _check_divides_by_the_sum(division: ir.Node, width: int, facts: Facts) -> None:
-    weights, divisor = operands(division)
-    total, shape = maker(divisor, facts, "ReduceSum"), facts.shape(weights)
+def _weights_of(routing: Routing, facts: Facts) -> _Weights:
+    scores, factor = without_number(routing.weights, "Mul", facts)
+    factor = 1 if factor is None else factor
+    if (division := maker(scores, facts, "Div")) is None:
+        return _Weights(scores, factor, None)
+    scores, divisor = operands(division)
+    summed, epsilon = without_number(divisor, "Add", facts)
+    total, shape = maker(summed, facts, "ReduceSum"), facts.shape(scores)
     if (
         total is None
-        or origin(operand(total), facts) is not origin(weights, facts)
+        or origin(operand(total), facts) is not origin(scores, facts)
         or reduced_axes(total, facts) != [facts.rank(operand(total)) - 1]
-        or {facts.shape(operand(total))[-1], shape[-1]} != {width}
+        or {facts.shape(operand(total))[-1], shape[-1]} != {routing.chosen}
         or facts.shape(divisor) != (*shape[:-1], 1)
     ):
         raise UnprovenError("its weights are not divided by their sum")
+    return _Weights(scores, factor, epsilon or 0)
+
+
+def _softmax_behind(
+    weights: _Weights, ranking: ir.Node, routing: Routing, facts: Facts
+) -> tuple[ir.Value, bool]:
+    """Return the logits, and whether the weights of the chosen experts add up to 1."""
+    if weights.epsilon is not None and not weights.are_normalised:
+        raise UnprovenError("its weights are not divided by their sum")
+    scores, ranked = weights.scores, operand(ranking)
+    if softmax := maker(scores, facts, "Softmax"):
+        _check_works_on_rows(softmax, routing.chosen, facts)
+        if origin(operand(softmax), facts) is ranking.outputs[0]:
+            return ranked, True
+    elif origin(scores, facts) is ranking.outputs[0]:
+        if (softmax := maker(ranked, facts, "Softmax")) is None:
+            raise UnprovenError("its scores are no Softmax over all experts")
+        _check_works_on_rows(softmax, routing.experts, facts)
+        return operand(softmax), weights.are_normalised
+    raise UnprovenError("its weights are not those of the best experts, or their Softmax")
+
+
+def _check_works_on_rows(softmax: ir.Node, width: int, facts: Facts) -> None:
+    shape = facts.shape(operand(softmax))
+    if facts.axis(softmax, 1 if facts.opset < 13 else -1) != len(shape) - 1 or shape[-1] != width:
+        raise UnprovenError("its router does not work along the experts")
+
+
+def _with_group_router(
+    site: Site, node: ir.Node, routing: Routing, weights: _Weights, router: GroupRouter
+) -> Match:
+    facts, dtype = site.facts, site.facts.dtype(node.outputs[0]) or FLOAT
+
+    def emit(builder: Builder) -> list[ir.Value]:
+        """In float32, so that the checks can give it the original's logits, ties and all."""
+        logits = builder.call(
+            operators.GROUP_ROUTER,
+            as_rows(builder, router.logits, (routing.tokens, routing.experts), FLOAT, facts),
+            builder.constant(router.bias),
+            n_group=router.groups,
+            topk_group=router.chosen_groups,
+            group_topk=router.summed,
+            top_k=routing.chosen,
+            router_sentinel=_NOT_CHOSEN,
+        )
+        mixed = _rerouted(builder, node, builder.cast(logits, dtype), normalises=True)
+        if not weights.are_normalised:
+            total = builder.sum(builder.op("Exp", logits), 1)
+            if weights.epsilon is not None:
+                divisor = builder.op("Add", total, builder.constant(weights.epsilon))
+                total = builder.op("Div", total, divisor)
+            mixed = builder.op("Mul", mixed, builder.cast(total, dtype))
+        return [_finished(builder, mixed, weights.factor, dtype, site)]
+
+    return Match("router of experts", operators.GROUP_ROUTER, [site.result], emit, dtype=FLOAT)
+
+
+def _rerouted(builder: Builder, node: ir.Node, logits: ir.Value, *, normalises: bool) -> ir.Value:
+    tokens, _, *stored = node.inputs
+    settings = settings_of(node) | {"normalize_routing_weights": int(normalises)}
+    return builder.call(kind(node), tokens, logits, *stored, **settings)
+
+
+def _finished(
+    builder: Builder, mixed: ir.Value, factor: float, dtype: ir.DataType, site: Site
+) -> ir.Value:
+    """Return `mixed` times `factor`, in the type of the value that it replaces."""
+    wanted = site.facts.dtype(site.result) or dtype
+    if factor != 1:
+        mixed = builder.op("Mul", mixed, builder.constant(factor, dtype))
+    return mixed if wanted == dtype else builder.cast(mixed, wanted)
+
+
+RULE = Rule(
+    "router of experts",
+    ("Mul",),
+    _fused_router,
+    emits=(*OPERATORS, operators.GROUP_ROUTER),
+)

@@ -1,145 +1,153 @@
-"""The weighted sum of each token's experts becomes a MoE node, which reads each matrix once."""
+"""A mixture of experts, in any spelling, becomes one node that reads each matrix once."""
 
-import math
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.axes import reduced_axes
+from onnx_sdpa_fuse.errors import LeftLayerError, UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import operand, operands
+from onnx_sdpa_fuse.graph.computed import will_be_stored
+from onnx_sdpa_fuse.graph.queries import name_of
 from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.passes.layers.experts.gathered import (
-    Experts,
-    Layer,
-    experts_of,
-    is_gathered_layer,
-)
-from onnx_sdpa_fuse.passes.layers.experts.routers import Router, router_of
-from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin, spellings
-from onnx_sdpa_fuse.precisions import PRECISIONS
-from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
-from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.passes.layers.experts import dense, gathered, grouped, looped
+from onnx_sdpa_fuse.passes.layers.experts.choices import are_distinct, is_never_negative
+from onnx_sdpa_fuse.passes.layers.experts.emit import emit_mixture
+from onnx_sdpa_fuse.passes.layers.experts.mixtures import OPERATORS, Coding, Mixture
+from onnx_sdpa_fuse.passes.layers.experts.rows import origin
+from onnx_sdpa_fuse.passes.layers.experts.unknown import routers_without_a_rule
+from onnx_sdpa_fuse.report.data import LeftLayer, Rewrite
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal
+from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site, rule_pass
+from onnx_sdpa_fuse.symbolic.views import base_value
 
+TITLE = "mixture of experts"
+_Reader: TypeAlias = Callable[[ir.Node, Facts], Mixture | None]
+_SPELLINGS: tuple[tuple[tuple[str, ...], _Reader], ...] = (
+    (("ReduceSum",), gathered.mixture_at),
+    (("ReduceSum",), grouped.mixture_at),
+    (("ReduceSum",), dense.mixture_at),
+    (looped.ENDS, looped.mixture_at),
+)
 # CUDA's kernels load rows in groups of this many elements, and at least two groups.
 _ALIGNMENT = 8
+# With quantised weights, they load tiles of this many, and need blocks of at least half a tile.
+_TILE = 64
+_ADDING_SCATTER = 16  # The opset from which ScatterElements can add.
 
 
-def _mixture(site: Site) -> Match | None:
-    facts = site.facts
-    if (product := maker(operand(site.node), facts, "Mul")) is None:
-        return None
-    results, weights = sorted(operands(product), key=lambda e: not is_gathered_layer(e, facts))
-    if not is_gathered_layer(results, facts):
-        return None
-    router = router_of(weights, facts)
-    experts = experts_of(results, router, facts)
-    width, summed = experts.gate.inputs, facts.shape(operand(site.node))
-    *rows, last = facts.shape(results)
-    if (last, facts.shape(weights)) != (width, (*rows, 1)):
-        raise UnprovenError("it does not weigh each expert's result as a whole")
-    is_by_token = (
-        summed[-2:] == (router.chosen, width) and sizes.product(summed[:-2]) == router.tokens
-    )
-    if not is_by_token or reduced_axes(site.node, facts) != [len(summed) - 2]:
-        raise UnprovenError("it does not sum over each token's experts")
-    _check_device(site, experts)
-    # Where the range of one layer calls for float32, the whole node has that.
-    types = {facts.dtype(each.result) for each in (experts.gate, experts.up, experts.down)}
-    types.add(facts.dtype(origin(experts.down.source, facts)))
-    dtype = (types.pop() if len(types) == 1 else None) or FLOAT
-    chooses = PRECISIONS.get(dtype) in site.analyses.backend.device.breaks_ties_as_top_k
+def _match(site: Site, mixture: Mixture) -> Match:
+    facts, routing = site.facts, mixture.routing
+    coding, dtype = _coding(mixture), _type_of(mixture, facts)
+    operator = operators.MOE if coding is None else operators.QUANTISED_MOE
+    _check_router(site, mixture)
+    _check_device(site, operator, dtype)
+    _check_sizes(site, mixture, coding)
 
     def emit(builder: Builder) -> list[ir.Value]:
-        mixed = _emit(builder, router, experts, dtype, facts, chooses=chooses)
-        shaped = builder.reshape(mixed, (router.tokens, width), facts.shape(site.result))
+        rows = emit_mixture(builder, mixture, dtype, facts)
+        shape = routing.tokens, mixture.networks[0].width
+        shaped = builder.reshape(rows, shape, facts.shape(site.result))
         wanted = facts.dtype(site.result) or dtype
         return [shaped if wanted == dtype else builder.cast(shaped, wanted)]
 
-    return Match("mixture of experts", operators.MOE, [site.result], emit, dtype=dtype)
+    opset = 1 if are_distinct(routing, facts) else _ADDING_SCATTER
+    return Match(TITLE, operator, [site.result], emit, mixture.absorbed, opset, dtype=dtype)
 
 
-def _check_device(site: Site, experts: Experts) -> None:
-    device = site.analyses.backend.device
-    if (newer := device.needs_newer.get(operators.MOE)) and not site.analyses.options.fast:
+def _coding(mixture: Mixture) -> Coding | None:
+    """Return how all weights are quantised, once it is sure that the experts are alike."""
+    networks = mixture.networks
+    if len({(each.activation, each.width, each.second.inputs) for each in networks}) != 1:
+        raise UnprovenError("its experts differ in their widths or activations")
+    stacks = (stack for each in networks for layer in each.layers for stack in layer.stacks)
+    coding, *others = {stack.coding for stack in stacks}
+    if others:
+        raise UnprovenError("its layers are not all quantised alike")
+    return coding
+
+
+def _type_of(mixture: Mixture, facts: Facts) -> ir.DataType:
+    """Where the range of one layer calls for float32, the whole node has that."""
+    types = set()
+    for network in mixture.networks:
+        inner = origin(network.second.source, facts)
+        types |= {facts.dtype(inner), *(facts.dtype(layer.result) for layer in network.layers)}
+    return (types.pop() if len(types) == 1 else None) or FLOAT
+
+
+def _check_router(site: Site, mixture: Mixture) -> None:
+    routing, facts = mixture.routing, site.facts
+    if not (mixture.weighs_tokens or is_never_negative(routing.weights, facts)):
+        raise UnprovenError("its router may give a negative weight")
+    if routing.chosen > routing.experts:
+        raise UnprovenError("a token chooses more experts than there are")
+    if not (are_distinct(routing, facts) or site.allows_opset(_ADDING_SCATTER)):
+        raise UnprovenError(f"a token may choose one expert twice, before opset {_ADDING_SCATTER}")
+
+
+def _check_device(site: Site, operator: str, dtype: ir.DataType) -> None:
+    backend = site.analyses.backend
+    if problem := site.objection(operator, dtype) or backend.drawback(operator, dtype):
+        raise UnprovenError(f"{operator.rpartition('.')[2]} cannot serve: {problem}")
+    if (newer := backend.device.needs_newer.get(operator)) and not site.analyses.options.fast:
         raise UnprovenError(f"its operator needs {newer}, which only --fast may assume")
-    widths = experts.gate.inputs, experts.down.inputs
-    if device.chooses_kernels and any(e % _ALIGNMENT or e < 2 * _ALIGNMENT for e in widths):
+
+
+def _check_sizes(site: Site, mixture: Mixture, coding: Coding | None) -> None:
+    network, is_aligned = mixture.networks[0], site.analyses.backend.device.chooses_kernels
+    widths = network.width, network.second.inputs
+    if is_aligned and any(each % _ALIGNMENT or each < 2 * _ALIGNMENT for each in widths):
         raise UnprovenError(f"its widths are no multiples of {_ALIGNMENT} from {2 * _ALIGNMENT} on")
+    if coding is None:
+        return
+    if is_aligned and (
+        any(each % _TILE for each in widths) or (coding.block or _TILE) < _TILE // 2
+    ):
+        raise UnprovenError(f"it needs widths in multiples of {_TILE}, and blocks of {_TILE // 2}")
+    codes = base_value(network.second.stacks[0].tensors[0])
+    if coding.unpacked is not None and not will_be_stored(codes, site.analyses.model):
+        raise UnprovenError("its quantised weights are not at hand")
 
 
-def _emit(
-    builder: Builder,
-    router: Router,
-    experts: Experts,
-    dtype: ir.DataType,
-    facts: Facts,
-    *,
-    chooses: bool,
-) -> ir.Value:
-    """Unless the node `chooses` itself, it sees only the logits that the original has chosen."""
-
-    def typed(value: ir.Value) -> ir.Value:
-        return value if facts.dtype(value) == dtype else builder.cast(value, dtype)
-
-    def rows(value: ir.Value, width: int) -> ir.Value:
-        fitting = (each for each in spellings(value, facts) if facts.dtype(each) == dtype)
-        value = [value, *fitting][-1]
-        return builder.reshape(typed(value), facts.shape(value), (router.tokens, width))
-
-    def outputs_of(table: ir.Value, layer: Layer) -> ir.Value:
-        kept = layer.outputs
-        if len(kept) == facts.shape(layer.weights)[2 if layer.is_transposed else 1]:
-            return table
-        bounds = (kept.start, kept.stop, 1, kept.step)
-        return builder.op("Slice", table, *(builder.shape((each,)) for each in bounds))
-
-    def matrices(layer: Layer) -> ir.Value:
-        table = typed(layer.weights)
-        table = builder.op("Transpose", table, perm=(0, 2, 1)) if layer.is_transposed else table
-        return outputs_of(table, layer)
-
-    def biases(layer: Layer) -> ir.Value:
-        if layer.bias is None:
-            return builder.filled((router.experts, len(layer.outputs)), 0, dtype)
-        return outputs_of(typed(layer.bias), layer)
-
-    def in_turns(parts: list[ir.Value], *rest: int) -> ir.Value:
-        """The operator wants a row of the gate, then one of the other factor, and so on."""
-        apart = builder.shape((router.experts, experts.down.inputs, 1, *rest))
-        joined = builder.op("Concat", *(builder.op("Reshape", e, apart) for e in parts), axis=2)
-        return builder.op("Reshape", joined, builder.shape((router.experts, -1, *rest)))
-
-    first = experts.gate, experts.up
-    has_bias = any(each.bias is not None for each in first)
-    logits = rows(router.logits, router.experts)
-    if not chooses:
-        shape = router.tokens, router.chosen
-        choices = builder.reshape(router.choices, facts.shape(router.choices), shape)
-        hidden = builder.filled((router.tokens, router.experts), -math.inf, dtype)
-        best = builder.op("GatherElements", logits, choices, axis=1)
-        logits = builder.op("ScatterElements", hidden, choices, best, axis=1)
-    mixed = builder.call(
-        operators.MOE,
-        rows(experts.tokens, experts.gate.inputs),
-        logits,
-        in_turns([matrices(each) for each in first], experts.gate.inputs),
-        in_turns([biases(each) for each in first]) if has_bias else None,
-        matrices(experts.down),
-        None if experts.down.bias is None else biases(experts.down),
-        k=router.chosen,
-        normalize_routing_weights=int(router.normalises or not chooses),
-        activation_type="swiglu",
-        swiglu_fusion=1,
-        activation_alpha=float(experts.slope),
-        activation_beta=float(experts.shift),
-        swiglu_limit=experts.limit and float(experts.limit),
-    )
-    if chooses or router.normalises:
-        return mixed
-    return builder.op("Mul", mixed, builder.sum(rows(router.weights, router.chosen), 1))
+def _fused_or_reported(read: _Reader, site: Site) -> Match | None:
+    try:
+        mixture = read(site.node, site.facts)
+        return None if mixture is None else _match(site, mixture)
+    except UnprovenError as error:
+        raise LeftLayerError(error.reason) from error
 
 
-RULES = [Rule("mixture of experts", ("ReduceSum",), _mixture, emits=(operators.MOE,))]
+def _fused_if_in_floats(read: _Reader, site: Site) -> Match | None:
+    """What stays is tried again after the conversion, and reported then."""
+    try:
+        match = _fused_or_reported(read, site)
+    except LeftLayerError:
+        return None
+    return match if match and match.operator == operators.MOE else None
+
+
+def _rules(find: Callable[[_Reader, Site], Match | None]) -> list[Rule]:
+    return [
+        Rule(TITLE, ends, functools.partial(find, read), emits=OPERATORS)
+        for ends, read in _SPELLINGS
+    ]
+
+
+# QMoE waits for its final type, as CUDA has none in float32.
+BEFORE_CONVERSION = _rules(_fused_if_in_floats)
+
+
+def fuse_experts(analyses: Analyses) -> Proposal:
+    """Fuse every mixture that can be, and report each of the others."""
+    proposal = rule_pass(_rules(_fused_or_reported))(analyses)
+    seen = {each.name for each in proposal.findings if isinstance(each, Rewrite | LeftLayer)}
+    reason = "its experts are computed or summed in a way that is not understood."
+    names = map(name_of, routers_without_a_rule(analyses, seen))
+    unknown = [LeftLayer(TITLE, name, name, reason) for name in names]
+    return dataclasses.replace(proposal, findings=[*proposal.findings, *unknown])
