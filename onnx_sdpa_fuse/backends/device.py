@@ -111,6 +111,10 @@ class Device:
     breaks_ties_as_top_k: frozenset[Precision] = frozenset()
     # Whether GroupQueryAttention copies all of a shared cache for each head of a group.
     repeats_whole_cache: bool = False
+    # Whether CausalConvWithState takes a state that is longer than it needs, in either layout.
+    convolves_any_state: bool = False
+    # The bytes of shared memory that GatedDeltaNet may count on for the state of one head.
+    shared_memory: int | None = None
     # If set, attention has one flash kernel, for keys and values of one head size that is a
     # multiple of this. On any others it builds all the scores, in the type of its operands.
     flash_head_multiple: int | None = None
