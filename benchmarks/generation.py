@@ -4,7 +4,6 @@ import statistics
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 import torch
 
 from onnx_sdpa_fuse import FuseError
@@ -57,11 +56,6 @@ def needed(provider, wants):
     return [(name, "float16", variant) for name, variant in ways if wants(name, variant)]
 
 
-def _bind(bind, name, tensor, shape=None):
-    dtype = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(str(tensor.dtype).removeprefix("torch.")))
-    bind(name, tensor.device.type, 0, dtype, shape or tuple(tensor.shape), tensor.data_ptr())
-
-
 class _Loop:
     """A growing cache lies in two buffers that take turns, so that no step allocates."""
 
@@ -95,10 +89,10 @@ class _Loop:
             name: each if name == "total" else each.cuda() for name, each in feed.items()
         }
         for name, tensor in self._inputs.items():
-            _bind(binding.bind_input, name, tensor)
+            measure.bind_tensor(binding.bind_input, name, tensor)
         shape = len(self._ids), total - past, self._decoder.vocabulary
         self.logits = torch.empty(shape, dtype=torch.float16, device="cuda")
-        _bind(binding.bind_output, "logits", self.logits)
+        measure.bind_tensor(binding.bind_output, "logits", self.logits)
         source, self._turn = self._turn, 0 if self._way.shares_buffer else 1 - self._turn
         for at, layer in enumerate(self._layers):
             for bind, name, buffer, length in (
@@ -106,7 +100,7 @@ class _Loop:
                 (binding.bind_output, f"present{layer}", self._buffers[self._turn, at], total),
             ):
                 grown = (*buffer.shape[:2], length, buffer.shape[3])
-                _bind(bind, name, buffer, None if self._way.shares_buffer else grown)
+                measure.bind_tensor(bind, name, buffer, None if self._way.shares_buffer else grown)
 
     def _prepared(self, past, total):
         """The run that takes the cache from `past` to `total` tokens."""

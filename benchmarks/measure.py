@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 
 import numpy as np
+import onnx
 import torch
 
 from onnx_sdpa_fuse.backends.devices.providers import CUDA
@@ -25,6 +26,7 @@ CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
 # A model that builds a cuDNN plan for every length shows nothing new after this many milliseconds.
 PATIENCE = 2000
 _FEWEST_ROUNDS, _MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 3, 20, 5, 0.25
+_UNREAD_ADDRESS = 256
 
 
 @dataclasses.dataclass
@@ -63,6 +65,13 @@ def open_session(path, provider, **settings):
     if (failure := path.with_suffix(".error")).exists():
         raise sessions.RunError(failure.read_text())
     return sessions.Session(path, provider, settings=settings)
+
+
+def bind_tensor(bind, name, tensor, shape=None):
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(str(tensor.dtype).removeprefix("torch.")))
+    # An empty tensor has no address, and onnxruntime wants one.
+    address = tensor.data_ptr() or _UNREAD_ADDRESS
+    bind(name, tensor.device.type, 0, dtype, shape or tuple(tensor.shape), address)
 
 
 def uncaptured():
@@ -136,17 +145,30 @@ def kernels_of(path, feed, provider):
     return names + (f" ({len(on_cpu)} nodes on the CPU: {on_cpu[0]})" if on_cpu else "")
 
 
-def launches_of(run):
-    """How many kernels a run launches, and the milliseconds of those that take longest."""
+def _launched(run):
+    """The launches and the milliseconds of each kernel of a run. All products count as one."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
-    events, times = [e for e in profile.key_averages() if e.device_time_total], Counter()
-    for each in events:
+    counts, times = Counter(), Counter()
+    for each in (event for event in profile.key_averages() if event.device_time_total):
         name = re.sub(r"void |(\w+|\(anonymous namespace\))::", "", each.key)
         is_product = re.search("nvjet|gem[mv]", name) and "sdpa" not in name
-        times["products" if is_product else name[:28]] += each.device_time_total / 1000
+        name = "products" if is_product else name[:28]
+        counts[name] += each.count
+        times[name] += each.device_time_total / 1000
+    return counts, times
+
+
+def launches_of(run):
+    """How many kernels a run launches, and the milliseconds of those that take longest."""
+    counts, times = _launched(run)
     slowest = ", ".join(f"{name} {time:.2f}" for name, time in times.most_common(8))
-    return f"{sum(each.count for each in events)} launches, {times.total():.2f} ms: {slowest}"
+    return f"{counts.total()} launches, {times.total():.2f} ms: {slowest}"
+
+
+def launch_counts(run):
+    counts, times = _launched(run)
+    return ", ".join(f"{n} {name} {1000 * times[name]:.0f} us" for name, n in counts.most_common())
 
 
 def error_of(expected, actual, mask=None):

@@ -51,6 +51,65 @@ class _Cached(torch.nn.Module):
         return result[0], *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
 
+def _states(cache):
+    """Each tensor of a hybrid's cache, by its layer and role."""
+    states = {}
+    for at, layer in enumerate(cache.layers):
+        if hasattr(layer, "keys"):
+            states |= {(at, "key"): layer.keys, (at, "value"): layer.values}
+        else:
+            states[at, "conv_state"] = layer.conv_states[0]
+            states[at, "recurrent_state"] = layer.recurrent_states[0]
+    return {slot: tensor for slot, tensor in states.items() if tensor is not None}
+
+
+class _Hybrid(torch.nn.Module):
+    def __init__(self, model, slots):
+        super().__init__()
+        self.model, self.slots = model, slots
+
+    def forward(self, inputs):
+        ids, mask, positions, *past = inputs
+        cache = transformers.DynamicCache(config=self.model.config)
+        given = dict(zip(self.slots, past, strict=True))
+        for (at, role), tensor in given.items():
+            if role == "key":
+                _fill(cache, at, tensor, given[at, "value"])
+            elif role != "value":
+                layer = cache.layers[at]
+                layer.lazy_initialization(**{f"{role}s": tensor})
+                getattr(layer, f"{role}s")[0] = tensor.clone()  # The model writes in place.
+                layer.has_previous_state[0] = True
+        result = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        return result[0], *_states(cache).values()
+
+
+def _two_caches(past):
+    """An encoder-decoder's cache, from each layer's own key and value and then the encoder's."""
+    own, cross = transformers.DynamicCache(), transformers.DynamicCache()
+    for layer in range(len(past) // 4):
+        tensors = iter(past[4 * layer : 4 * layer + 4])
+        _fill(own, layer, next(tensors), next(tensors))
+        _fill(cross, layer, next(tensors), next(tensors))
+    return own, transformers.EncoderDecoderCache(own, cross)
+
+
+class _T5Step(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs):
+        ids, mask, *past = inputs
+        own, cache = _two_caches(past)
+        # The encoder's keys are in the cache, so only the shape of its states is read.
+        states = past[2].transpose(1, 2).flatten(2)
+        logits = self.model(
+            None, mask, decoder_input_ids=ids, encoder_outputs=(states,), past_key_values=cache
+        )[0]
+        return logits, *(e for layer in own.layers for e in (layer.keys, layer.values))
+
+
 class _WhisperStep(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -58,12 +117,7 @@ class _WhisperStep(torch.nn.Module):
 
     def forward(self, inputs):
         ids, *past = inputs
-        own, cross = transformers.DynamicCache(), transformers.DynamicCache()
-        for layer in range(len(past) // 4):
-            tensors = iter(past[4 * layer : 4 * layer + 4])
-            _fill(own, layer, next(tensors), next(tensors))
-            _fill(cross, layer, next(tensors), next(tensors))
-        cache = transformers.EncoderDecoderCache(own, cross)
+        own, cache = _two_caches(past)
         # The encoder's keys are in the cache, so its states are not read.
         states = self.decoder(ids, encoder_hidden_states=past[2][:, 0], past_key_values=cache)[0]
         return self.head(states), *(e for layer in own.layers for e in (layer.keys, layer.values))
@@ -142,15 +196,49 @@ def with_cache(model):
     return Export(_Cached(model), inputs, axes, ["logits", *(f"present.{part}" for part in parts)])
 
 
-def whisper_step(model):
-    """Whisper's later steps, with the inputs and outputs that optimum gives them."""
-    config, inputs = model.config, {"input_ids": torch.ones(2, 3, dtype=torch.int64)}
-    heads, axes, outputs = config.decoder_attention_heads, [{0: "batch", 1: "length"}], ["logits"]
-    for layer in range(config.decoder_layers):
+def with_states(model):
+    """As `with_cache`, for a decoder whose layers may also hold states of a fixed size."""
+    ids, cache = torch.ones(2, 3, dtype=torch.int64), transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(torch.ones(2, 5, dtype=torch.int64), past_key_values=cache)
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": torch.ones(2, 8, dtype=torch.int64),
+        "position_ids": ids.clone(),
+    }
+    axes, outputs = [{0: "batch", 1: name} for name in ("length", "total", "length")], ["logits"]
+    for (at, role), tensor in (states := _states(cache)).items():
+        inputs[f"past_key_values.{at}.{role}"] = tensor.clone()
+        axes.append({0: "batch", 2: "past"} if role in ("key", "value") else {0: "batch"})
+        outputs.append(f"present.{at}.{role}")
+    return Export(_Hybrid(model, list(states)), inputs, axes, outputs)
+
+
+def _later_step(module, inputs, axes, layers, heads, size):
+    """An encoder-decoder's later steps, with the inputs and outputs that optimum gives them."""
+    outputs = ["logits"]
+    for layer in range(layers):
         for side, length in (("decoder", 5), ("encoder", 7)):
             for part in ("key", "value"):
-                shape = (2, heads, length, config.d_model // heads)
-                inputs[f"past_key_values.{layer}.{side}.{part}"] = torch.zeros(shape)
+                name = f"past_key_values.{layer}.{side}.{part}"
+                inputs[name] = torch.zeros(2, heads, length, size)
                 axes.append({0: "batch", 2: side})
         outputs += [f"present.{layer}.decoder.{part}" for part in ("key", "value")]
-    return Export(_WhisperStep(model), inputs, axes, outputs)
+    return Export(module, inputs, axes, outputs)
+
+
+def whisper_step(model):
+    config, inputs = model.config, {"input_ids": torch.ones(2, 3, dtype=torch.int64)}
+    heads = config.decoder_attention_heads
+    sizes = config.decoder_layers, heads, config.d_model // heads
+    return _later_step(_WhisperStep(model), inputs, [{0: "batch", 1: "length"}], *sizes)
+
+
+def t5_step(model):
+    inputs = {
+        "input_ids": torch.ones(2, 3, dtype=torch.int64),
+        "encoder_attention_mask": torch.ones(2, 7, dtype=torch.int64),
+    }
+    config, axes = model.config, [{0: "batch", 1: "length"}, {0: "batch", 1: "encoder"}]
+    sizes = config.num_decoder_layers, config.num_heads, config.d_kv
+    return _later_step(_T5Step(model), inputs, axes, *sizes)

@@ -139,7 +139,7 @@ def _integers(value: ir.Value, facts: Facts) -> Array:
         raise UnprovenError(f"'{value.name}' is known only at run time")
     start, _, step = _fixed(*map(facts.size, operands(counting)))
     _fixed(*facts.shape(value))
-    return start + step * found.numbers.astype(int)
+    return np.asarray(start + step * found.numbers.astype(int))
 
 
 def _indices(value: ir.Value, size: int, facts: Facts) -> Array:
