@@ -18,7 +18,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import OPERANDS, Block
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add, Scale, outweighing
-from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, MARGIN, Magnitudes
+from onnx_sdpa_fuse.facts.ranges import FILL, LARGEST, MARGIN, SMALLEST, Magnitudes
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.facts.sums import LONGEST_SAFE_SUM, SUMMING, terms_of
 from onnx_sdpa_fuse.graph import queries
@@ -56,6 +56,7 @@ from onnx_sdpa_fuse.symbolic.views import base_value
 _TOO_LARGE, _TOO_SMALL = "for large values", "for tiny values"
 _UNREACHED, _NO_KERNEL = "as no input reached them", "for want of a float16 kernel"
 _UNTYPED = "beside a value of unknown type"
+_UNSEEN = "as the values inside them were not measured"
 _CAUTION = "as only layers are safe to convert"
 _NARROW_SUMS = "for long sums, which the device would keep in 16 bits"
 # Few terms can overflow their sums, though the results fit.
@@ -342,6 +343,18 @@ class TypeChooser:
                 return self._kept(node, _TOO_LARGE, value)
             if self._magnitudes.is_too_small(value) and not _only_shifts(node, value):
                 return self._kept(node, _TOO_SMALL, value)
+        return self._objection_inside(node)
+
+    def _objection_inside(self, node: ir.Node) -> KeptWide | None:
+        if (magnitudes := self._magnitudes.inside(node)) is None:
+            return self._kept(node, _UNSEEN)
+        for magnitude in magnitudes:
+            if not magnitude <= LARGEST / MARGIN:
+                return KeptWide(
+                    name_of(node), _TOO_LARGE, magnitude if magnitude < math.inf else None
+                )
+            if 0 < magnitude < SMALLEST:
+                return KeptWide(name_of(node), _TOO_SMALL, magnitude)
         return None
 
     def _sums_too_much(self, node: ir.Node) -> bool:

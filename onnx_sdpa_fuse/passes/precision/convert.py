@@ -45,7 +45,7 @@ def convert_to_float16(
 
 
 def _proposal(analyses: Analyses, calibration: Calibration, problems: Sequence[str]) -> Proposal:
-    magnitudes = Magnitudes(calibration.of(analyses.model))
+    magnitudes = Magnitudes(calibration.of(analyses.model), calibration.inside(analyses.model))
     choice = next(itertools.islice(_choices(analyses, magnitudes), len(problems), None), None)
     if choice is None:
         advice = "" if analyses.options.inputs else ". Real inputs may do better: pass --inputs"
