@@ -10,7 +10,15 @@ import contextlib
 import copy
 import math
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import NamedTuple
 
 import numpy as np
@@ -92,7 +100,7 @@ def infer(model: ir.Model, earlier: ModelFacts | None = None) -> ModelFacts:
 
 
 def _signature(graph: ir.Graph) -> list[object]:
-    return [(value, str(value.shape)) for value in graph.inputs]
+    return [(value, repr(value.shape)) for value in graph.inputs]
 
 
 class _Inference:
@@ -195,7 +203,7 @@ class _Inference:
                 facts.record(value, fact)
             self.results.nodes[node] = _Inferred(settings, inputs, earlier.outputs)
             return
-        _record(node, self._guess(node, facts), facts)
+        _record(node, _guess(node, facts, self._opsets), facts)
         outputs = tuple(map(facts.raw, node.outputs))
         if node.graph is self._graph and all(map(self._is_lasting, outputs)):
             self.results.nodes[node] = _Inferred(settings, inputs, outputs)
@@ -204,16 +212,6 @@ class _Inference:
         """Whether `fact` names only sizes of the model's inputs, which no edit removes."""
         sources = (symbol.source for symbol in _symbols_in(fact))
         return fact.shape is not None and all(each in self.results.inputs for each in sources)
-
-    def _guess(self, node: ir.Node, facts: Facts) -> list[TypeAndShape]:
-        rule = shape_rules.RULES.get(kind(node)) or fused_shapes.RULES.get(kind(node))
-        if rule is not None:
-            with contextlib.suppress(UnprovenError):
-                shapes = enumerate(rule(node, facts))
-                return [(_result_type(node, facts, index), shape) for index, shape in shapes]
-        with contextlib.suppress(UnprovenError):
-            return infer_with_onnx(node, facts, self._opsets)
-        return [(_result_type(node, facts), None)] if rule else []
 
     def _control_flow(
         self, node: ir.Node, facts: Facts, seen: ChainMap[Hashable, tuple[ir.Value, ...]]
@@ -250,6 +248,23 @@ class _Inference:
             return [_seen_from_outside(guess, taken) for guess in results[taken]]
         pairs = zip(*results.values(), strict=False)
         return [_agreed(one, other, lambda size: size) for one, other in pairs]
+
+
+def infer_node(node: ir.Node, facts: Facts) -> None:
+    """Record the facts about one standard node without subgraphs, from those about its inputs."""
+    with np.errstate(all="ignore"):
+        _record(node, _guess(node, facts, {"": facts.opset}), facts)
+
+
+def _guess(node: ir.Node, facts: Facts, opsets: Mapping[str, int]) -> list[TypeAndShape]:
+    rule = shape_rules.RULES.get(kind(node)) or fused_shapes.RULES.get(kind(node))
+    if rule is not None:
+        with contextlib.suppress(UnprovenError):
+            shapes = enumerate(rule(node, facts))
+            return [(_result_type(node, facts, index), shape) for index, shape in shapes]
+    with contextlib.suppress(UnprovenError):
+        return infer_with_onnx(node, facts, opsets)
+    return [(_result_type(node, facts), None)] if rule else []
 
 
 def _known_branch(node: ir.Node, facts: Facts) -> ir.Graph | None:

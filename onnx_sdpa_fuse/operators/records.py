@@ -99,6 +99,8 @@ class Operator:
     has_lasting_kernel: bool = False
     # Whether its result loses too much in float16, or is never worth converting.
     needs_float32: bool = False
+    # The roles of the inputs and results that are float32, whatever type the others have.
+    float32_roles: tuple[str, ...] = ()
     # Whether exporters use it to compute shapes.
     computes_sizes: bool = False
     # Whether it may keep nothing of a tensor that is not empty.

@@ -314,6 +314,7 @@ _add(
     Family.RECURRENCE,
     "query key value starts decay beta past_state float32_gain float32_bias",
     "data present_state",
+    float32_roles=("past_state", "present_state"),
     **_FOR_FAST,
 )
 

@@ -46,9 +46,10 @@ class Analyses:
         self._copies: list[Analyses] = []
         self._opset_objections: dict[int, str] = {}
 
-    def after_edit(self) -> "Analyses":
+    def after_edit(self, *, keeps_facts: bool = True) -> "Analyses":
         """Return the analyses of the edited model, which reuse the facts that still hold."""
-        after = Analyses(self.model, self.options, self._facts or self._earlier)
+        earlier = (self._facts or self._earlier) if keeps_facts else None
+        after = Analyses(self.model, self.options, earlier)
         after.must_stay_on_the_host = self.must_stay_on_the_host
         return after
 

@@ -25,6 +25,8 @@ class Proposal:
     features: frozenset[str] = frozenset()
     # An edit that only lets later passes see more is undone if none of them changes the model.
     only_prepares: bool = False
+    # Whether the result takes sizes on which the original fails. No fact then carries over.
+    accepts_more: bool = False
 
 
 Pass: TypeAlias = Callable[[Analyses], Proposal]
@@ -40,7 +42,7 @@ def commit(analyses: Analyses, proposal: Proposal) -> Analyses:
         _forget_stale_shapes(analyses)
     analyses.note_assumptions()
     edit.commit()
-    return analyses.after_edit()
+    return analyses.after_edit(keeps_facts=not proposal.accepts_more)
 
 
 def _forget_stale_shapes(analyses: Analyses) -> None:

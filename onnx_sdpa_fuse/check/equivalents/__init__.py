@@ -60,6 +60,8 @@ def _equivalent(node: ir.Node, provider: Provider) -> Equivalent | None:
         return (
             attention.with_feeders_outside if provider == HOST and replays_its_past(node) else None
         )
+    if kind(node) == operators.CAUSAL_CONV and _keeps_channels_of_its_state_first(node):
+        return layers.convolution_on_any_state if provider == HOST else None
     if kind(node) not in EQUIVALENTS or provider.runs(kind(node)):
         return None
     form = EQUIVALENTS[kind(node)]
@@ -67,6 +69,13 @@ def _equivalent(node: ir.Node, provider: Provider) -> Equivalent | None:
         form.attributes.split()
     )
     return form.equivalent if fits else None
+
+
+def _keeps_channels_of_its_state_first(node: ir.Node) -> bool:
+    settings = queries.settings_of(node)
+    layout = [settings.pop(name, None) for name in ("channels_last", "state_channels_last")]
+    is_plain = settings.keys() - {"activation", "dilation"} == {"state_length"}
+    return layout == [1, 0] and is_plain and input_with_role(node, "past_state") is not None
 
 
 EQUIVALENTS = {

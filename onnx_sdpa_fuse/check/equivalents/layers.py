@@ -1,13 +1,15 @@
-"""Biases and gates."""
+"""Biases, gates and short convolutions."""
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.shape_rules import ENDLESS
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
     operand,
     operands,
+    optional_input,
 )
 
 
@@ -30,3 +32,16 @@ def swiglu(builder: Builder, node: ir.Node) -> list[ir.Value]:
     gate, up = _halves(builder, operand(node))
     alpha = attribute(node, "activation_alpha")
     return [builder.op("Mul", builder.call(operators.QUICK_GELU, gate, alpha=alpha), up)]
+
+
+def convolution_on_any_state(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    """The tokens have their channels last. The state has them first, and may be longer."""
+    x, weights, kept = operand(node), operand(node, 1), attribute(node, "state_length")
+    (past,) = builder.split(operand(node, 3), 2, [kept])  # Fails on any other length.
+    joined = builder.op("Concat", past, builder.op("Transpose", x, perm=(0, 2, 1)), axis=2)
+    settings = {name: attribute(node, name) for name in ("activation", "dilation")}
+    whole = builder.call(
+        operators.CAUSAL_CONV, joined, weights, optional_input(node, 2), outputs=2, **settings
+    )
+    result = builder.op("Transpose", builder.slice(whole, 2, kept, ENDLESS), perm=(0, 2, 1))
+    return [result, builder.slice(joined, 2, -kept, ENDLESS)]

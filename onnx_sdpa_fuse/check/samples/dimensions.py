@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
+from onnx_sdpa_fuse.facts.convolutions import TIME, usual_state_length
 from onnx_sdpa_fuse.files.settings import RealSizes
 from onnx_sdpa_fuse.interface.hints import with_hints
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -72,6 +73,13 @@ class Dimensions:
                 raise UnmeasurableError(
                     f"the input '{value.name}' declares no shape; pass --inputs"
                 )
+        self._state_lengths = {
+            symbol: int(symbol.name) if symbol.name.isdecimal() else length
+            for value in inputs
+            if (length := usual_state_length(value, facts))
+            for axis, symbol in self._symbols(value)
+            if axis == TIME
+        }
         self._roles: dict[Symbol, Role] = {}
         self._assign_roles()
         self.names = sorted({symbol.name for symbol in self._roles} - {"?"})
@@ -91,7 +99,7 @@ class Dimensions:
             symbol
             for past in self._interface.pasts
             for axis, symbol in self._symbols(past.value)
-            if axis == past.axis
+            if axis == past.axis and symbol not in self._state_lengths
         }
         by_name: dict[object, Role] = {}
         for value in ordered:
@@ -203,6 +211,7 @@ class Dimensions:
         # The exporter of transformers writes some fixed sizes as names.
         chosen |= {s: int(s.name) for s in chosen if s.name.isdecimal() and s.name not in pinned}
         by_role = {self._roles[symbol]: size for symbol, size in reversed(chosen.items())}
+        chosen |= {s: size for s, size in self._state_lengths.items() if s.name not in pinned}
         own = self._facts.shape(self._tokens)[1:2] if self._tokens else ()
         length = by_role.get("length", _number(own[0]) if own else 1)
         past = by_role.get("past", 0)

@@ -38,7 +38,7 @@ class _Norm:
     shift: Formula
 
 
-def _read(found: Expansion, facts: Facts) -> _Norm | None:
+def read_norm(found: Expansion, facts: Facts) -> _Norm | None:
     """`gain * (x - mean) / sqrt(variance + epsilon) + shift`, with or without the mean."""
     x, roots = found.x, found.formula.calls("Rsqrt")
     if len(roots) != 1 or found.axes is None:
@@ -65,28 +65,29 @@ def _written_out(site: Site) -> Match | None:
     readings = [
         (found, norm)
         for found in expansions(site.result, ("ReduceMean", "ReduceSum"), site.facts)
-        if (norm := _read(found, site.facts))
+        if (norm := read_norm(found, site.facts))
         and norm.gain.items
         and (norm.is_centred or not norm.shift.items)
     ]
     return _as_node(site, *max(readings, key=lambda each: each[1].is_centred)) if readings else None
 
 
-def _operator(site: Site, norm: _Norm) -> tuple[str, int] | None:
-    """onnxruntime has both norms at any opset, though no standard does."""
+def norm_operator(site: Site, *, is_centred: bool) -> tuple[str, int] | None:
+    """Return a norm's operator and the opset that it needs. onnxruntime has both at any opset."""
     standard = (
         ("LayerNormalization", _LAYER_NORM_OPSET)
-        if norm.is_centred
+        if is_centred
         else ("RMSNormalization", _RMS_NORM_OPSET)
     )
     if site.allows_opset(standard[1]) and not site.objection(standard[0]):
         return standard
-    own = "LayerNormalization" if norm.is_centred else "SimplifiedLayerNormalization"
+    own = "LayerNormalization" if is_centred else "SimplifiedLayerNormalization"
     return (own, 1) if site.analyses.backend.is_onnxruntime else None
 
 
 def _as_node(site: Site, found: Expansion, norm: _Norm) -> Match | None:
-    facts, shape, choice = site.facts, site.facts.shape(found.source), _operator(site, norm)
+    facts, shape = site.facts, site.facts.shape(found.source)
+    choice = norm_operator(site, is_centred=norm.is_centred)
     order = [*(axis for axis in range(len(shape)) if axis not in norm.axes), *norm.axes]
     stored = {
         atom: facts.view(atom).expand(shape).transpose(order)
