@@ -78,6 +78,7 @@ class MaskForm:
     in_parts: bool = False  # The queries, and their rows of the bias, come a few at a time.
     # The operator also normalises and rotates, or takes query, key and value in one tensor.
     takes_feeders: bool = False
+    has_flash: bool = False  # The run fails on a GPU without flash attention.
 
     @property
     def causal(self) -> bool:
