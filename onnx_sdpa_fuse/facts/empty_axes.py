@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import attribute, kind, operands
+from onnx_sdpa_fuse.graph.queries import attribute, data_sources, kind, operands
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Derived, Size, Symbol
 
@@ -75,7 +75,10 @@ def _optional(lengths: list[Size], needed: set[Symbol]) -> list[Symbol]:
 
 def _factors(node: ir.Node, facts: Facts) -> Iterator[Symbol]:
     """The symbols which, if they were 0, would leave `node` with nothing to read."""
-    for value in operands(node)[:2]:
+    values = operands(node)[:2]
+    if kind(node) == "Conv":  # It may read a state, and then the new tokens.
+        values += data_sources(values[0], ["Concat"])[-1:]
+    for value in values:
         for size in facts.shape(value) if facts.has_shape(value) else ():
             yield from _factors_of(size)
 

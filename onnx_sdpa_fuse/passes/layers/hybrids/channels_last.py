@@ -26,7 +26,8 @@ from onnx_sdpa_fuse.graph.queries import (
 from onnx_sdpa_fuse.graph.walk import walk
 
 SWAP = (0, 2, 1)
-_STEPS = {"Add", "Sub", "Mul", "Sigmoid", "Cast", "Split", "Concat", "Slice", operators.QUICK_GELU}
+_POINTWISE = {"Identity", "Cast", "Sigmoid", operators.QUICK_GELU}
+_STEPS = _POINTWISE | {"Add", "Sub", "Mul", "Split", "Concat", "Slice"}
 _MOST_STEPS = 24
 
 

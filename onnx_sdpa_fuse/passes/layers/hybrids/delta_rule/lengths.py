@@ -16,7 +16,7 @@ from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
 from onnx_sdpa_fuse.facts.store import Fact, Facts
 from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands, produced_by, producers
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import Region, varying_inputs
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import Region, pad_behind, varying_inputs
 from onnx_sdpa_fuse.passes.layers.hybrids.zero_padding import zero_padding
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
@@ -37,11 +37,11 @@ def at_full_length(
     region: Region, order: Sequence[ir.Node], facts: Facts
 ) -> tuple[Facts, Padding | None]:
     """Return facts in which only the batch of `region` may vary, and how it is padded."""
-    pads = producers(each for each in region.inputs if produced_by(each, "Pad"))
-    if not pads:
+    pads = {each: found[0] for each in region.inputs if (found := pad_behind(each, facts))}
+    if region.decay not in pads:
         return facts, None
-    axes = {pad.outputs[0]: _padded_axis(pad, facts) for pad in pads}
-    lengths = {facts.shape(operand(pad))[axes[pad.outputs[0]]] for pad in pads}
+    axes = {value: _padded_axis(pad, facts) for value, pad in pads.items()}
+    lengths = {facts.shape(operand(pad))[axes[value]] for value, pad in pads.items()}
     cuts = producers(each for each in region.results if produced_by(each, "Slice"))
     if len(lengths) != 1 or len(cuts) != 1:
         raise UnprovenError(NOT_PADDED_ALIKE)
@@ -49,13 +49,13 @@ def at_full_length(
     if isinstance(length, int):
         full, same, each_length = facts, range(length, length + 1), {length: facts}
     else:
-        chunk = _chunk_length(pads[0], axes[pads[0].outputs[0]], order, facts)
+        chunk = _chunk_length(pads[region.decay], axes[region.decay], order, facts)
         count = _chunks_picked(region, facts)
         same = range((count - 1) * chunk + 1, count * chunk + 1)
-        nodes = _with_their_sizes([*pads, *region.nodes], order, facts)
+        nodes = _with_their_sizes([*pads.values(), *producers(pads), *region.nodes], order, facts)
         full = _inferred(nodes, facts, length, same[-1])
-        each_length = _at_each_length(nodes, [*pads, cut], facts, full, length, same)
-    for padded in axes:
+        each_length = _at_each_length(nodes, [*pads.values(), cut], facts, full, length, same)
+    for padded in (pad.outputs[0] for pad in pads.values()):
         if any(known.shape(padded) != full.shape(padded) for known in each_length.values()):
             raise UnprovenError(f"'{padded.name}' is not padded to the end of the last chunk")
     axes[cut.outputs[0]] = _cut_axis(cut, each_length)
@@ -118,7 +118,7 @@ def _chunks_picked(region: Region, facts: Facts) -> int:
         node = value.producer()
         return varying_inputs(node, facts) if node and node in passable else []
 
-    reads_all = any(produced_by(each, "Pad") for each in walk(region.results, earlier))
+    reads_all = any(pad_behind(each, facts) for each in walk(region.results, earlier))
     if reads_all or min(picks.values(), default=-1) < 0:
         raise UnprovenError("its chunks are not unrolled, so no one proof covers all lengths")
     return max(picks.values()) + 1

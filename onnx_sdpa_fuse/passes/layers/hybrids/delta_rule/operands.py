@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.passes.layers.formulas import Formula, expansions, mean
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.constants import Constants
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.proof import DeltaRule
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import pad_behind
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View, merged
@@ -71,11 +72,14 @@ def by_token(
     rule: DeltaRule, value: ir.Value, channels: int, facts: Facts, *, scales: bool = False
 ) -> tuple[Operand, float]:
     """Return an input without its padding, as a view of an earlier value, and a factor on that."""
-    unpadded = operand(producers([value])[0]) if rule.padding else value
+    padded = pad_behind(value, facts) if rule.padding else None
+    unpadded, factor = (operand(padded[0]), padded[1]) if padded else (value, 1.0)
+    if factor != 1 and not scales:
+        raise UnprovenError(f"'{value.name}' is scaled after it is padded")
     traced = behind(unpadded, facts, scales=scales)
     view = traced.view.transpose(lanes_first(rule, value, len(traced.view.axes)))
     view = view.reshape((rule.batch, rule.heads, rule.length, channels)).transpose((0, 2, 1, 3))
-    return Operand(view, traced.dtype), traced.factor
+    return Operand(view, traced.dtype), factor * traced.factor
 
 
 def normed(rule: DeltaRule, value: ir.Value, facts: Facts) -> Normed:

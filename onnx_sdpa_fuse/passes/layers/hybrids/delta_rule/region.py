@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import (
     data_results,
@@ -73,6 +74,18 @@ def _is_learned(value: ir.Value, facts: Facts) -> bool:
         return kind(origin.producer()) == "DequantizeLinear"
     array = stored_array(origin, LARGEST_TENSOR)
     return array is None or not np.isin(array.astype(np.float32), (0, 1, -1, -np.inf)).all()
+
+
+def pad_behind(value: ir.Value, facts: Facts) -> tuple[ir.Node, float] | None:
+    """Return the Pad that gives `value`, and the number by which it is multiplied since."""
+    if pad := produced_by(value, "Pad"):
+        return pad, 1.0
+    scaling = produced_by(value, "Mul", "Div")
+    for pad in (each for each in scaling.predecessors() if kind(each) == "Pad") if scaling else ():
+        traced = trace(value, facts, scales=True)
+        if traced.passed == (pad.outputs[0], value) and traced.view == facts.view(pad.outputs[0]):
+            return pad, traced.factor
+    return None
 
 
 def decay_behind(value: ir.Value, facts: Facts) -> ir.Value:
@@ -169,7 +182,7 @@ def _shares_a_factor(value: ir.Value, inputs: set[ir.Value], facts: Facts) -> bo
 
 def _last_shared_copy(value: ir.Value, nodes: set[ir.Node], facts: Facts) -> ir.Value:
     """Take from `nodes` the copies that all uses of an input share, and return the last one."""
-    while not produced_by(value, "Pad"):
+    while not pad_behind(value, facts):
         users = [node for node in readers(value) if node in nodes]
         if len(users) != 1 or kind(users[0]) not in _COPIES:
             break
