@@ -47,6 +47,7 @@ from onnx_sdpa_fuse.passes.precision.meanings import (
     needing_float32,
     takes_float16_scales,
 )
+from onnx_sdpa_fuse.passes.precision.states import convolution_states
 from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.report.data import KeptWide
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -94,17 +95,18 @@ class TypeChoice:
 
 def convertible_inputs(node: ir.Node, facts: Facts) -> list[tuple[int, ir.Value]]:
     """Return the float32 inputs that are float16 if `node` is."""
+    wide = _FLOAT32_ROLES + record_of(node).float32_roles
     return [
         (index, value)
         for index, value in enumerate(node.inputs)
-        if value and facts.dtype(value) == FLOAT and role_of(node, index) not in _FLOAT32_ROLES
+        if value and facts.dtype(value) == FLOAT and role_of(node, index) not in wide
     ]
 
 
 def convertible_outputs(node: ir.Node, facts: Facts) -> list[ir.Value]:
     """Return the results that are float16 if `node` is. A norm's statistics stay in float32."""
-    statistics = outputs_with_role(node, "statistic")
-    outputs = (value for value in node.outputs if value not in statistics)
+    wide = outputs_with_role(node, "statistic", *record_of(node).float32_roles)
+    outputs = (value for value in node.outputs if value not in wide)
     return [value for value in outputs if facts.dtype(value) in (FLOAT, None)]
 
 
@@ -116,7 +118,9 @@ class TypeChooser:
         self._facts = analyses.facts[self._graph]
         self._nodes = list(filter(self._facts.is_live, in_running_order(self._graph)))
         self._blocks = analyses.blocks
-        self._caches = analyses.interface.keys_and_values
+        self._caches = analyses.interface.keys_and_values | convolution_states(
+            self._nodes, self._facts
+        )
         self._growing = growing_values(self._nodes, self._facts, analyses.interface.masks)
         self._meanings = needing_float32(self._nodes, self._growing, self._facts, magnitudes)
         # These go into the fused node, and a Cast among them would hide a cache from it.
@@ -306,7 +310,11 @@ class TypeChooser:
 
     def _is_wanted(self, value: ir.Value) -> bool:
         uses = [use for use in value.uses() if kind(use.node) not in INDIFFERENT]
-        is_wanted = all(node in self._choice.half_nodes for node, _ in uses)
+        is_wanted = all(
+            node in self._choice.half_nodes
+            and role_of(node, index) not in record_of(node).float32_roles
+            for node, index in uses
+        )
         is_mask = any(tuple(use) in self._choice.masks for use in uses)
         return is_wanted and not is_mask and (self._is_cache(value) or not value.is_graph_output())
 
