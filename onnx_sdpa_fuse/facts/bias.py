@@ -18,6 +18,7 @@ STEEP = -9.98e8
 # Softmax gives no weight, even in float32, to a score this far below another.
 _VANISHING = 128
 _MEASURED = "onnx_sdpa_fuse.hiding"
+_COUNTS_PADDING = "onnx_sdpa_fuse.counts_padding"
 # Adding a value this low wipes out the score, as replacing it would.
 ABSORBING = -1e19
 
@@ -49,6 +50,20 @@ def hiding_level(node: ir.Node, types: Iterable[ir.DataType]) -> float:
     lowest = (PRECISIONS[each].mask_floor for each in SHORT_TYPES.intersection(types))
     level: float = max(STEEP, node.meta.get(_MEASURED, STEEP), *lowest)
     return level
+
+
+def note_lookup_by_distance(lookup: ir.Value, *, counts_padding: bool) -> None:
+    """Keep with a Gather that it is a position bias, by the distance from query to key."""
+    node = lookup.producer()
+    assert node is not None
+    node.meta[_COUNTS_PADDING] = counts_padding
+
+
+def counts_padding(lookup: ir.Value) -> bool | None:
+    """Whether padding adds to the distances of such a lookup; None for any other value."""
+    node = lookup.producer()
+    found: bool | None = None if node is None else node.meta.get(_COUNTS_PADDING)
+    return found
 
 
 @dataclass(frozen=True)

@@ -223,11 +223,29 @@ def _where(elements: Elements, node: ir.Node, index: Shape) -> Cases:
     return cases.choose(*(elements.broadcast(value, index) for value in operands(node)))
 
 
-def _reshape(elements: Elements, node: ir.Node, index: Shape) -> Cases:
-    facts = elements.facts
-    return elements.at(
-        operand(node), _reshaped(index, facts.shape(node.outputs[0]), facts.shape(operand(node)))
-    )
+def source_of(node: ir.Node, index: Shape, facts: Facts) -> tuple[ir.Value, Shape]:
+    """Return the element that a node which only moves its data has at `index`."""
+    source = operand(node)
+    shape = facts.shape(source)
+    if kind(node) in ("Identity", "Expand"):
+        return source, broadcast_index(index, shape)
+    if kind(node) in operators.RESHAPES:
+        return source, _reshaped(index, facts.shape(node.outputs[0]), shape)
+    if kind(node) == "Transpose":
+        order = permutation(node, len(index))
+        return source, tuple(index[order.index(axis)] for axis in range(len(index)))
+    if kind(node) != "Slice":
+        raise UnprovenError(f"the elements of {label(node)} are not followed")
+    inner, resolve = list(index), facts.equalities.resolve
+    for axis, (start, _, step) in slice_ranges(node, facts).items():
+        inner[axis] = (
+            any_index(shape[axis]) if start is None else resolve(start) + step * index[axis]
+        )
+    return source, tuple(inner)
+
+
+def _moved(elements: Elements, node: ir.Node, index: Shape) -> Cases:
+    return elements.at(*source_of(node, index, elements.facts))
 
 
 def _reshaped(index: Shape, shape: Shape, source: Shape) -> Shape:
@@ -235,20 +253,6 @@ def _reshaped(index: Shape, shape: Shape, source: Shape) -> Shape:
         kept = iter(at for at, size in zip(index, shape, strict=True) if size != 1)
         return tuple(0 if size == 1 else next(kept) for size in source)
     return base_index(View(None, source, View.of(None, shape).axes), index)
-
-
-def _transpose(elements: Elements, node: ir.Node, index: Shape) -> Cases:
-    order = permutation(node, len(index))
-    return elements.at(operand(node), tuple(index[order.index(i)] for i in range(len(index))))
-
-
-def _slice(elements: Elements, node: ir.Node, index: Shape) -> Cases:
-    inner = list(index)
-    for axis, (start, _, step) in slice_ranges(node, elements.facts).items():
-        size = elements.facts.shape(operand(node))[axis]
-        resolve = elements.facts.equalities.resolve
-        inner[axis] = any_index(size) if start is None else resolve(start) + step * index[axis]
-    return elements.at(operand(node), tuple(inner))
 
 
 def _concat(elements: Elements, node: ir.Node, index: Shape) -> Cases:
@@ -346,7 +350,7 @@ def _triangle(elements: Elements, node: ir.Node, index: Shape) -> Cases:
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("Identity", "Cast", "CastLike", "Expand"), _first),
-    **dict.fromkeys(operators.RESHAPES, _reshape),
+    **dict.fromkeys((*operators.RESHAPES, "Slice", "Transpose"), _moved),
     "Abs": lambda elements, node, index: cases.bind(_absolute, _first(elements, node, index)),
     "Add": _elementwise(operator.add),
     "And": _elementwise(operator.mul),
@@ -369,10 +373,8 @@ _RULES: dict[str, Rule] = {
     "Or": _elementwise(on_numbers(max)),
     "Range": _range,
     "ScatterND": _scatter,
-    "Slice": _slice,
     "Sub": _elementwise(operator.sub),
     "Tile": _tile,
-    "Transpose": _transpose,
     "Trilu": _triangle,
     "Where": _where,
     "Xor": _elementwise(on_numbers(operator.ne)),

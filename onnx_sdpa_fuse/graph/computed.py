@@ -54,7 +54,7 @@ def computed_tensor(
         for step in steps:
             names = set(filter(None, step.node.input))
             arrays |= {name: _elements(stored[name]) for name in names - arrays.keys()}
-            arrays[step.name] = _evaluate(step, {name: arrays[name] for name in names}, opset)
+            arrays[step.name] = evaluate(step, {name: arrays[name] for name in names}, opset)
             for name in (each for each in names if last_readers[each] is step):
                 del arrays[name]
         return ir.Tensor(arrays[steps[-1].name], steps[-1].dtype)
@@ -62,7 +62,8 @@ def computed_tensor(
     return ir.LazyTensor(compute, steps[-1].dtype, ir.Shape(steps[-1].shape))
 
 
-def _evaluate(step: Step, feed: dict[str, Array], opset: int) -> Array:
+def evaluate(step: Step, feed: dict[str, Array], opset: int) -> Array:
+    """Return the result of `step`, whose inputs `feed` holds by name."""
     node = step.node
     if node.op_type in operators.RESHAPES:  # onnx's evaluator misreads the axes of old opsets.
         return feed[node.input[0]].reshape(step.shape)

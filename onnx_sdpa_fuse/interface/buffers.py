@@ -46,6 +46,7 @@ class SharedCache(NamedTuple):
     takes_chunks: bool  # Whether a batch may add several tokens at once to a past.
     takes_padded_chunks: bool  # Whether those may hold padding.
     counts_padding: bool  # Whether a window holds fewer tokens for the padding within it.
+    keeps_padding: bool  # Whether each token lies at its column. Else real tokens close up.
     window: int | None  # The shortest that the cache can outgrow, and that may then hold no holes.
 
     @property
@@ -68,9 +69,21 @@ def find_shared_cache(model: ir.Model) -> SharedCache | None:
     window = min((each for each in windows if 0 < each < buffers[0].capacity), default=None)
     heads = attribute(nodes[0], "num_heads")
     takes_padded_chunks = not any(map(_rotates_by_slot, nodes))
-    counts_padding = any(input_with_role(node, "attention_bias") for node in nodes)
+    biased = [node for node in nodes if input_with_role(node, "attention_bias")]
+    # Where real tokens close up, a bias only ever serves a window.
+    counts_padding = any(
+        0 < attribute(e, "local_window_size", -1) < buffers[0].capacity for e in biased
+    )
+    keeps_padding = bool(biased) and not counts_padding
     return SharedCache(
-        buffers, heads, fill_inputs, takes_chunks, takes_padded_chunks, counts_padding, window
+        buffers,
+        heads,
+        fill_inputs,
+        takes_chunks,
+        takes_padded_chunks,
+        counts_padding,
+        keeps_padding,
+        window,
     )
 
 

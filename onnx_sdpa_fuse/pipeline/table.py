@@ -8,6 +8,7 @@ from onnx_sdpa_fuse.check.calibration.trial import Trials
 from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.cache.empty_rows import drop_zeroing_of_empty_rows
+from onnx_sdpa_fuse.passes.cache.position_biases import respell_position_biases
 from onnx_sdpa_fuse.passes.cache.position_input import add_position_input
 from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
 from onnx_sdpa_fuse.passes.feeders import stages as feeders
@@ -70,7 +71,9 @@ STAGES = (
     Stage("widen the model", widen_model, after=("spell out SDPA",)),
     Stage("respell Softmax", respell_softmax, after=("inline",)),
     Stage("respell repeats", feeders.respell_repeats, after=("respell Softmax",)),
-    Stage("empty rows", drop_zeroing_of_empty_rows, _shares, after=("respell repeats",)),
+    Stage("count positions", count_positions_from_the_past, _shares, after=("respell repeats",)),
+    Stage("position biases", respell_position_biases, _shares, after=("count positions",)),
+    Stage("empty rows", drop_zeroing_of_empty_rows, _shares, after=("position biases",)),
     Stage("idle nodes", layers.drop_idle_nodes, _layers),
     Stage("idioms", layers.fuse_idioms, _layers, after=("idle nodes",)),
     Stage("biases in weights", layers.rearrange_weights, _moves_biases, after=("idioms",)),
@@ -88,7 +91,6 @@ STAGES = (
     Stage("join projections", feeders.join_projections, _layers_or_shares, ("tidy feeders",)),
     Stage("join neighbours", layers.join_neighbours, _layers, after=("idioms", "convert")),
     Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
-    Stage("count positions", count_positions_from_the_past, _shares),
     Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),
     Stage("attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache")),
     # The new positions of a shared cache have shapes that prove more.
@@ -125,6 +127,7 @@ GIVING_POSITIONS = (
     expose.inline_functions,
     expose.spell_out_sdpa,
     respell_softmax,
+    respell_position_biases,
     drop_zeroing_of_empty_rows,
     add_position_input,
 )

@@ -14,6 +14,7 @@ from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import attribute, data_sources, kind, operand, produced_by
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INDEX_TYPES, INT64, stored_array
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, Tokens
 from onnx_sdpa_fuse.tokens.region import TokenRegion
@@ -151,6 +152,34 @@ def with_moved_positions(
         return block
     positions = moved(builder, entry, region.tokens, order)
     return dataclasses.replace(block, rotary=dataclasses.replace(block.rotary, positions=positions))
+
+
+def with_moved_angles(builder: Builder, block: Block, tokens: Tokens, order: Order) -> Block:
+    """For tokens that move just before an operator that rotates them.
+
+    The rows of its tables move rather than its positions, from which the CPU only counts on.
+    """
+    if block.rotary is None:
+        return block
+    flat = builder.op("Reshape", block.rotary.positions, builder.shape((-1,)))
+    rows = builder.op("Gather", flat, order.forth)
+    tables = tuple(
+        View.of(builder.op("Gather", builder.view(each), rows), (tokens.count, each.shape[1]))
+        for each in block.rotary.tables
+    )
+    own = View.of(builder.range(tokens.count), (tokens.count,))
+    positions = builder.view(own.reshape((tokens.batch, tokens.length)))
+    rotary = dataclasses.replace(block.rotary, positions=positions, tables=tables)
+    return dataclasses.replace(block, rotary=rotary)
+
+
+def moved_rows(
+    builder: Builder, rows: ir.Value, width: Size, indices: ir.Value, tokens: Tokens
+) -> ir.Value:
+    """Return `rows`, of [batch, length, width], in the order of one of an `Order`'s `indices`."""
+    flat = builder.op("Reshape", rows, builder.shape((-1, width)))
+    by_row = builder.op("Reshape", indices, builder.shape((-1, tokens.length)))
+    return builder.op("Gather", flat, by_row)
 
 
 def reorder(

@@ -17,9 +17,10 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.readers import entries_into
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.axes import axis_map
+from onnx_sdpa_fuse.facts.bands import hides
 from onnx_sdpa_fuse.facts.bias import Select, Tensor, TokenMask
 from onnx_sdpa_fuse.facts.linear import is_linear_result
-from onnx_sdpa_fuse.facts.masks import Masks
+from onnx_sdpa_fuse.facts.masks import Masks, given
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.queries import (
@@ -35,6 +36,8 @@ from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.cases import Read
+from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import TokenLayout, TokenStrides
 from onnx_sdpa_fuse.tokens.region import TokenRegion, token_results
@@ -47,6 +50,7 @@ class Heads(NamedTuple):
 
     picks: dict[ir.Node, TokenLayout]  # Of one token from each row, which may be padding.
     blocks: list[Block]  # They hide the padding, unless a row has nothing else.
+    overwritten: set[ir.Value]  # Their padded positions are set by the mask, and so do not change.
 
 
 def check_padding_is_unread(
@@ -61,7 +65,8 @@ class _Readers:
         self._region, self._facts, self._tokens = region, region.facts, region.tokens
         self._padding = mask_origin(padding, region.facts)
         self._strides = {value: region.strides_of[value] for value in region.exits}
-        self._heads = Heads({}, [])
+        self._entries = region.entries_of_blocks
+        self._heads = Heads({}, [], set())
         masked = (block for block in blocks if self._is_the_padding(block.bare_mask.padding))
         self._hidden = {each: block for block in masked for each in self._hidden_by(block)}
 
@@ -113,6 +118,8 @@ class _Readers:
         for node, index in value.uses():
             is_outside = users is None or node in users
             if is_outside and self._facts.is_live(node) and not only_describes(node, value):
+                if node in self._entries.get((value, self._strides[value]), ()):
+                    continue
                 try:
                     found = self._through(node, index, value)
                 except UnprovenError as error:
@@ -151,7 +158,10 @@ class _Readers:
             result: self._tokens.after(node, index, strides, result, self._facts)
             for result in token_results(node)
         }
-        return {} if self._overwrites_padding(node, index, found[node.outputs[0]]) else found
+        if self._overwrites_padding(node, index, found[node.outputs[0]]):
+            self._heads.overwritten.add(node.outputs[0])
+            return {}
+        return found
 
     def _picks_single_tokens(self, node: ir.Node, value: ir.Value, strides: TokenStrides) -> bool:
         """Whether `node` takes one token from each row, as a classifier takes the first."""
@@ -197,7 +207,17 @@ class _Readers:
         view = rows.with_axes((batch, (), rest, tokens))  # As if it were a mask of scores.
         dtype = self._facts.dtype(operand(node, index)) or FLOAT
         step = Select(Tensor(view, dtype), keeps_on, -math.inf)
-        return self._is_the_padding(Masks(self._facts).meaning((step,), view.shape, False).padding)
+        meaning = Masks(self._facts).meaning((step,), view.shape, False)
+        return self._is_the_padding(meaning.padding) or self._is_at_new_tokens(step, view.shape)
+
+    def _is_at_new_tokens(self, step: Select, shape: Shape) -> bool:
+        """Whether `step` hides by the last columns of a mask that also covers a past."""
+        masks, (mask, is_zero) = Masks(self._facts), self._padding
+        row, _, _, token = masks.index(shape)
+        own = Read(mask, (row, self._region.blocks[0].past + token))
+        at_padding = given(masks.cases((step,), shape, reads_inputs=True), {mask: 1 - is_zero})
+        reads_its_own = all(list(case.answers) == [own] for case in at_padding)
+        return bool(at_padding) and reads_its_own and all(hides(each.leaf) for each in at_padding)
 
     def _is_the_padding(self, mask: TokenMask | None) -> bool:
         return mask is not None and mask_origin(mask, self._facts) == self._padding

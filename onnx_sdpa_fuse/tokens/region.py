@@ -53,6 +53,10 @@ class TokenRegion:
     )  # Of their and the blocks' results.
     entries: dict[Use, TokenLayout] = field(default_factory=dict)  # What they read from outside.
     exits: dict[ir.Value, list[ir.Node]] = field(default_factory=dict)  # And who reads from them.
+    # If the layers are no part of it: the blocks' operands, and the nodes by which those enter.
+    entries_of_blocks: dict[tuple[ir.Value, TokenStrides], set[ir.Node]] = field(
+        default_factory=dict
+    )
 
     @property
     def graph(self) -> ir.Graph:
@@ -82,6 +86,11 @@ def find_region(
     The values in `outside` are computed before the tokens move.
     """
     return _Finder(blocks, facts, cross, outside).find(experts=experts)
+
+
+def region_of_blocks_alone(blocks: Sequence[Block], facts: Facts) -> TokenRegion:
+    """Return a region without layers, for tokens that move only on their way through a block."""
+    return _Finder(blocks, facts, (), ()).blocks_alone()
 
 
 class _Finder:
@@ -126,6 +135,19 @@ class _Finder:
             if region.strides_of.get(query) != self._wanted[query] or is_following:
                 raise Refusal(block.node, "Its queries, or its keys, come from other tokens.")
         self._check_terms()
+        region.exits = self._exits()
+        return region
+
+    def blocks_alone(self) -> TokenRegion:
+        region = self._region
+        for block in region.blocks:
+            with blaming(block.node):
+                self._place_block(block)
+            own = set(producers([*block.bypassed, *(block.cache.present if block.cache else ())]))
+            for value in operand_values(block):
+                entering = (e for e in readers(value) if e in own and e not in self._live)
+                key = value, self._wanted[value]
+                region.entries_of_blocks.setdefault(key, set()).update(entering)
         region.exits = self._exits()
         return region
 

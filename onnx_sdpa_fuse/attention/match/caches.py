@@ -20,7 +20,7 @@ def with_cache(block: Block, facts: Facts) -> Block:
     key, value = (_appending_node(tensor, block, facts) for tensor in (block.key, block.value))
     if key is None or value is None or key is value:
         return block
-    past = [facts.view(operands(node)[0]) for node in (key, value)]
+    past = [facts.view(_uncopied(operands(node)[0])) for node in (key, value)]
     new = [trace(operands(node)[1], facts, cuts="useful") for node in (key, value)]
     if past[0].shape[2] != past[1].shape[2] or new[0].view.shape[2] != new[1].view.shape[2]:
         return block
@@ -31,6 +31,12 @@ def with_cache(block: Block, facts: Facts) -> Block:
         cache=Cache((past[0], past[1]), (key.outputs[0], value.outputs[0])),
         bypassed=block.bypassed + new[0].passed + new[1].passed,
     )
+
+
+def _uncopied(past: ir.Value) -> ir.Value:
+    """TorchScript writes a past that is appended to an empty cache as a Concat of one input."""
+    node = produced_by(past, "Concat")
+    return operands(node)[0] if node and len(node.inputs) == 1 else past
 
 
 def _appending_node(tensor: Tensor, block: Block, facts: Facts) -> ir.Node | None:

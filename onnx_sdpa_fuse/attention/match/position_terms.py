@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.facts.bias import HIDING
+from onnx_sdpa_fuse.facts.bias import HIDING, counts_padding
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts
 from onnx_sdpa_fuse.graph.queries import kind, operand, operands, produced_by
@@ -26,7 +26,7 @@ def _position_biases(tokens: Container[ir.Value], facts: Facts) -> Callable[[ir.
     @functools.cache
     def is_small(value: ir.Value, steps: int = 0) -> bool:
         value, node = facts.original(value), value.producer()
-        if value in tokens:
+        if value in tokens or counts_padding(value) is not None:
             return True
         if stored_tensor(value) is not None:
             table = stored_array(value, READING_LIMIT)

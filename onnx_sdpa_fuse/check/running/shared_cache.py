@@ -24,6 +24,7 @@ class CacheLayout:
         self.capacity = shared.capacity if shared else None
         self.takes_chunks = shared is None or shared.takes_chunks
         self._takes_padded_chunks = shared is None or shared.takes_padded_chunks
+        self._keeps_padding = shared is not None and shared.keeps_padding
         self._window = shared.window if shared else None
         self.mask: str | None = None
         self.tokens, self.positions = "", list[str]()
@@ -47,11 +48,16 @@ class CacheLayout:
         return {each.present: each.past for each in self.buffers}
 
     def real_tokens(self, feed: Feed) -> Array:
-        """Return [batch, past + new], true at the tokens that the buffers hold after the run."""
+        """Return [batch, past + new], true at the real tokens."""
         if self.mask is not None:
             return np.asarray(feed[self.mask] != 0)
         batch, _, past, _ = feed[self.buffers[0].past].shape
         return np.ones((batch, past + feed[self.tokens].shape[1]), bool)
+
+    def _held(self, feed: Feed) -> Array:
+        """Return [batch, past + new], true at the tokens that the buffers hold after the run."""
+        real = self.real_tokens(feed)
+        return np.ones_like(real) if self._keeps_padding else real
 
     def fits(self, feed: Feed) -> bool:
         """Whether the converted model is meant to take these inputs of its original."""
@@ -86,7 +92,7 @@ class CacheLayout:
             shared[buffer.past] = np.zeros(
                 (len(past), buffer.heads, buffer.capacity, buffer.size), past.dtype
             )
-            for row, real in enumerate(mask[:, : past.shape[2]]):
+            for row, real in enumerate(self._held(feed)[:, : past.shape[2]]):
                 shared[buffer.past][row, :, : real.sum()] = past[row][:, real]
         if PAST_LENGTH in self._shapes:
             shared[PAST_LENGTH] = np.array([past.shape[2]], np.int64)
@@ -97,7 +103,7 @@ class CacheLayout:
         return shared
 
     def _grown(self, outputs: Feed, feed: Feed) -> Feed:
-        mask = self.real_tokens(feed)
+        mask = self._held(feed)
         for buffer in self.buffers:
             held = outputs[buffer.present]
             grown = np.zeros((len(mask), buffer.heads, mask.shape[1], buffer.size), held.dtype)

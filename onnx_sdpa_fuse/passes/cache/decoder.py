@@ -2,7 +2,8 @@
 
 The buffer holds each row's real tokens from its start, with no padding between them. So if the
 decoder has a mask, the new tokens of a run move to the front of their rows before the first
-layer, and back after the last.
+layer, and back after the last. If layers with a state stand between the blocks, they must see the
+tokens where they were, so those move before and after each block. `columns.py` has the exception.
 """
 
 import functools
@@ -30,10 +31,17 @@ from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, emit_slot_tables
+from onnx_sdpa_fuse.passes.cache.columns import (
+    ColumnBias,
+    Lookup,
+    averages_empty_rows,
+    with_padding_kept,
+)
 from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length, number, numbers
 from onnx_sdpa_fuse.passes.cache.positions import PastReaders
 from onnx_sdpa_fuse.passes.cache.problems import Problems, mark
 from onnx_sdpa_fuse.passes.cache.replay import Replay
+from onnx_sdpa_fuse.passes.cache.sinks import only_with_flash
 from onnx_sdpa_fuse.passes.cache.windows import first_visible, hiding_bias
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
@@ -65,6 +73,14 @@ class Decoder:
     # or gets the past again. None if the batch, or the run, always has one.
     chunks: Literal["counted", "replayed"] | None
     slot_tables: Mapping[Block, SlotTables]
+    lookups: Mapping[Block, Lookup]  # The position biases.
+    # Whether padded tokens go on into a state, so that they must come out as in the original.
+    serves_padding: bool
+
+    @property
+    def keeps_padding(self) -> bool:
+        """Whether the buffers hold every column of the mask."""
+        return bool(self.lookups) or self.serves_padding
 
     @property
     def windows(self) -> list[int]:
@@ -119,7 +135,8 @@ class _Emitter:
         self._order: Order | None = None
         self._replay: Replay | None = None
         self._fill = fill = self._read_fill()
-        if fill.reading is not None and self._tokens.length != 1:
+        self._columns = ColumnBias(self._builder, fill, self._tokens, decoder.capacity)
+        if fill.reading is not None and self._tokens.length != 1 and not decoder.keeps_padding:
             real = self._builder.cast(fill.reading.real, INT64)
             self._order = order.real_first(self._builder, real, self._tokens)
         if decoder.chunks == "replayed":
@@ -131,7 +148,8 @@ class _Emitter:
         if decoder.mask is None:
             return from_length(builder, self._given_length, self._tokens, decoder.capacity)
         reader = MaskReader(builder, decoder.mask, self._tokens, decoder.capacity)
-        return reader.fill(decoder.positions and builder.cast(decoder.positions, FLOAT))
+        fill = reader.fill(decoder.positions and builder.cast(decoder.positions, FLOAT))
+        return with_padding_kept(builder, fill, self._tokens) if decoder.keeps_padding else fill
 
     @functools.cached_property
     def _given_length(self) -> ir.Value:
@@ -155,8 +173,12 @@ class _Emitter:
         if decoder.slot_tables:
             problems.check_positions(reading, *self._positions)
         padding = decoder.plans[0].block.mask.padding
-        if padding is not None and padding.tensor.dtype != BOOL:  # Else only its zeros count.
-            problems.check_numbers(decoder.mask)
+        is_summed = not all(each.counts_padding for each in decoder.lookups.values())
+        if is_summed or (padding is not None and padding.tensor.dtype != BOOL):
+            problems.check_numbers(decoder.mask)  # Else only its zeros count.
+        for plan in decoder.plans if decoder.serves_padding else ():
+            if not averages_empty_rows(plan.block):
+                problems.check_sees_a_key(self._columns.sees_a_key(plan.block))
         return problems
 
     @functools.cached_property
@@ -209,29 +231,67 @@ class _Emitter:
         block, builder = plan.block, self._builder
         assert block.cache is not None
         counts = self._counts._replace(adapt=functools.partial(self._adapted, plan))
-        served, region = block, self._decoder.region
-        if region and self._order and block not in self._decoder.slot_tables:
-            served = order.with_moved_positions(builder, block, region, self._order)
-        output, present = RouteEmitter(builder, served, plan.routes[0]).emit(counts, plan.context)
-        rows = builder.rows(output)
-        if self._replay is not None:
-            rows = self._replay.results(rows, block.heads * block.value_size)
-        if counts.queries and self._fill.reading and self._analyses.has_dynamic_scales:
-            # Its rows for padding are undefined, and would enter the next layer's scale.
-            rows = self._blank_at_padding(rows, block.dtype)
+        emitter = RouteEmitter(builder, self._with_moved_angles(plan), plan.routes[0])
+        output, present = emitter.emit(counts, plan.context)
+        rows = self._results(plan, builder.rows(output))
         found = replacements(builder, block, Emitted(View.by_head(rows, output.shape), present))
         outputs = (self._decoder.buffers[base_value(each)] for each in block.cache.past)
         for old, new in (dict(zip(outputs, present, strict=True)) | found).items():
             self._edit.replace(old, new)
+
+    @property
+    def _own_order(self) -> Order | None:
+        """The order in which each block takes its tokens, unless all layers have it."""
+        return None if self._decoder.region else self._order
+
+    def _with_moved_angles(self, plan: Plan) -> Block:
+        block, region = plan.block, self._decoder.region
+        if self._order is None or block in self._decoder.slot_tables:
+            return block
+        if region is not None:
+            return order.with_moved_positions(self._builder, block, region, self._order)
+        if not plan.routes[0].changes.folds_rotary:
+            return block
+        return order.with_moved_angles(self._builder, block, self._tokens, self._order)
+
+    def _results(self, plan: Plan, rows: ir.Value) -> ir.Value:
+        """Return the operator's output as the layers take it: [batch, length, width]."""
+        builder, block, own_order = self._builder, plan.block, self._own_order
+        width = block.heads * block.value_size
+        if self._replay is not None:
+            rows = self._replay.results(rows, width)
+        # Its rows for padding are undefined. They would enter a scale, or outlast a factor of 0.
+        is_read = self._analyses.has_dynamic_scales or own_order is not None
+        if self._counts.queries and self._order and is_read:
+            rows = self._blank_at_padding(rows, block.dtype)
+        if own_order is None:
+            return rows
+        rows = order.moved_rows(builder, rows, width, own_order.back, self._tokens)
+        is_last = plan is self._decoder.plans[-1]
+        # In a row that cannot be served, a real token may have been taken for padding.
+        return (
+            builder.op("Add", rows, mark(builder, self._wrong_rows, block.dtype))
+            if is_last
+            else rows
+        )
 
     def _adapted(self, plan: Plan, given: dict[str, ir.Value]) -> dict[str, ir.Value]:
         """Return the inputs of the operator, by role, as a shared cache needs them."""
         block, builder, inputs = plan.block, self._builder, dict(given)
         if block in self._decoder.slot_tables:
             inputs |= self._angles_by_slot(block)
-        if self._replay is not None and "key" in inputs:
+        if "key" in inputs and (self._replay or self._own_order):
             parts = map(inputs.pop, OPERANDS)
             inputs["query"] = builder.op("Concat", *parts, axis=2)
+        heads = block.heads if "key" in inputs else block.heads + 2 * block.kv_heads
+        width = heads * block.head_size
+        if own_order := self._own_order:
+            moved = order.moved_rows(builder, inputs["query"], width, own_order.forth, self._tokens)
+            inputs["query"] = moved
+        if plan is next((e for e in self._decoder.plans if e.routes[0].form.has_flash), None):
+            inputs["sinks"] = only_with_flash(builder, inputs["sinks"], block.dtype)
+        if self._decoder.serves_padding:
+            inputs["query"] = self._columns.without_blind_queries(block, inputs["query"], width)
         if plan is self._decoder.plans[-1]:
             role = "value" if "value" in inputs else "query"
             inputs[role] = self._marked(inputs[role], block.dtype)
@@ -240,11 +300,14 @@ class _Emitter:
             inputs["query"] = self._replay.prompt(block, inputs["query"], pasts)
             if block.rotary and "positions" in inputs:
                 inputs |= self._replay.angles(inputs, block.rotary.tables[0].shape[1], block.dtype)
-        return inputs | self._window_bias(plan)
+        if not self._decoder.keeps_padding:
+            return inputs | self._window_bias(plan)
+        return inputs | self._columns.inputs(block, self._decoder.lookups.get(block))
 
     def _marked(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
         marked = self._builder.op("Add", rows, mark(self._builder, self._wrong_rows, dtype))
-        writes_padding = self._fill.reading and self._decoder.chunks is None
+        decoder = self._decoder
+        writes_padding = decoder.mask and decoder.chunks is None and not decoder.keeps_padding
         return self._blank_at_padding(marked, dtype) if writes_padding else marked
 
     def _blank_at_padding(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:

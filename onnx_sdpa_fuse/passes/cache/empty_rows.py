@@ -23,6 +23,12 @@ from onnx_sdpa_fuse.graph.tensors import BOOL
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
+_WAS_ZEROED = "onnx_sdpa_fuse.zeroed_empty_rows"
+
+
+def had_its_empty_rows_zeroed(block: Block) -> bool:
+    return _WAS_ZEROED in block.node.meta
+
 
 def drop_zeroing_of_empty_rows(analyses: Analyses) -> Proposal:
     facts, found = analyses.main_facts, []
@@ -31,10 +37,13 @@ def drop_zeroing_of_empty_rows(analyses: Analyses) -> Proposal:
         if block.cache and block.path and block.node.graph is analyses.model.graph:
             for node in readers(block.path[-1].outputs[0]):
                 with contextlib.suppress(UnprovenError):
-                    found += [node] if _zeroes_empty_rows(node, block, facts, masks) else []
+                    found += (
+                        [(block, node)] if _zeroes_empty_rows(node, block, facts, masks) else []
+                    )
 
     def emit(edit: Edit) -> None:
-        for node in found:
+        for block, node in found:
+            block.node.meta[_WAS_ZEROED] = True
             edit.replace(node.outputs[0], operand(node, 2))
 
     return Proposal(emit=emit if found else None, only_prepares=True)
@@ -54,6 +63,6 @@ def _zeroes_empty_rows(node: ir.Node, block: Block, facts: Facts, masks: Masks) 
         return False
     counted = Tensor(trace(operand(numbers), facts).view.expand(block.shape), BOOL)
     meaning = masks.meaning((Select(counted, True, -math.inf),), block.shape, False)
-    own = block.mask
+    own = block.bare_mask
     is_alike = (meaning.band, meaning.padding) == (own.band, own.padding)
     return is_alike and meaning.band is not None and meaning.token_masks == own.token_masks

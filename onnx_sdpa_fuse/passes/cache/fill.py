@@ -32,6 +32,7 @@ class Reading(NamedTuple):
     """Where a mask puts the new tokens."""
 
     width: Size
+    is_real: ir.Value  # [batch, width] of booleans.
     counted: ir.Value  # [batch, width]: how many real tokens stand before each column.
     real: ir.Value  # [batch, length]: 1 at the new tokens that are real.
     slots: ir.Value  # [batch, length]: where each of those goes in the buffers.
@@ -82,8 +83,9 @@ class MaskReader:
         self._builder, self._tokens, self._capacity = builder, tokens, capacity
         _, self._width = mask.tensor.view.shape
         self._is_narrow = indicator(capacity - self._width)
-        is_real = builder.converted(mask.tensor.view, mask.tensor.dtype, BOOL)
-        self._real = builder.cast(is_real if mask.visible else builder.op("Not", is_real), FLOAT)
+        flags = builder.converted(mask.tensor.view, mask.tensor.dtype, BOOL)
+        self._is_real = flags if mask.visible else builder.op("Not", flags)
+        self._real = builder.cast(self._is_real, FLOAT)
         self._counted = builder.op("CumSum", self._real, builder.scalar(1), exclusive=1)
         self._steps = builder.op("Range", *map(builder.scalar, (-tokens.length, 0, 1)))
         self._numbered = builder.op("Mul", self._real, self._column_numbers())
@@ -98,7 +100,9 @@ class MaskReader:
             end, evidence = self._confirmed_end(end, positions)
         columns = builder.op("Add", self._steps, builder.cast(end, INT64))
         real, slots = self._at(columns)
-        reading = Reading(self._width, self._counted, real, slots, self._last, evidence)
+        reading = Reading(
+            self._width, self._is_real, self._counted, real, slots, self._last, evidence
+        )
         return Fill(columns, builder.slice(slots, 1, 0, 1), builder.sum(real, 1), reading)
 
     def _at(self, columns: ir.Value) -> tuple[ir.Value, ...]:

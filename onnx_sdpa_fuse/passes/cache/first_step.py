@@ -6,26 +6,17 @@ same buffers to them as to the model of the later steps. Those of the encoder st
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.sources import attends_to_own_tokens, result_values
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import name_of
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.interface.caches import keys_and_values
+from onnx_sdpa_fuse.passes.cache.premises import mask_input
 from onnx_sdpa_fuse.report.data import Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.symbolic.views import View
-
-
-def check_has_no_position_bias(block: Block) -> None:
-    if not block.only_hides_keys:
-        reason = (
-            "It adds a position bias, as T5 and ALiBi do. On a shared cache, onnxruntime takes one"
-            " only in its unfused kernel, which would gain nothing."
-        )
-        raise Refusal(block.node, reason)
 
 
 def start_buffers(analyses: Analyses) -> Proposal | None:
@@ -46,9 +37,9 @@ def start_buffers(analyses: Analyses) -> Proposal | None:
     ]
     if not presents:
         return None
-    for block in (each for each in own if each.mask.band is None or each.mask.token_masks):
-        check_has_no_position_bias(block)
-        raise Refusal(block.node, "It starts a cache, and its bias is more than a causal mask.")
+    for block in own:
+        if mask_input(analyses, block) is not None or block.bare_mask.token_masks:
+            raise Refusal(block.node, "It starts a cache, and its mask may hide padding.")
 
     def emit(edit: Edit) -> None:
         builder = edit.builder(analyses.model.graph)

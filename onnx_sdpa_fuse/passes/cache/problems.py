@@ -68,6 +68,12 @@ class Problems:
         cause = f"a full sliding window of {window} holds padding between real tokens"
         self.add(cause, builder.op("Mul", builder.op("Sub", wanted, own), reading.real))
 
+    def check_sees_a_key(self, sees_a_key: ir.Value) -> None:
+        builder = self._builder
+        is_blind = builder.op("Reshape", builder.op("Not", sees_a_key), builder.shape((-1, 1)))
+        cause = "a padded token sees no real one, and would enter a state; start with a real token"
+        self.add(cause, builder.cast(is_blind, FLOAT))
+
     def check_against_the_cache(self, reading: Reading, values: ir.Value) -> None:
         """`values` is the buffer of the layer whose new tokens get the `mark`."""
         builder, past = self._builder, self._fill.past

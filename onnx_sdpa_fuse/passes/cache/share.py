@@ -8,21 +8,20 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.attention.block import Block, NotAttention
+from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.sources import term_tensors
 from onnx_sdpa_fuse.backends.kernels import STEP_KERNEL_GROUPS, STEP_KERNEL_HEADS
 from onnx_sdpa_fuse.backends.releases import SHARED_CACHE
 from onnx_sdpa_fuse.errors import ConversionError
 from onnx_sdpa_fuse.facts.bias import Band, Tensor, TokenMask
 from onnx_sdpa_fuse.facts.layouts import trace
-from onnx_sdpa_fuse.facts.masks import Masks, reads_of
+from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts, fresh
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import (
     element_sources,
     graph_of,
     kind,
-    label,
     name_of,
     only_describes,
 )
@@ -37,23 +36,24 @@ from onnx_sdpa_fuse.interface.buffers import (
 )
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
+from onnx_sdpa_fuse.passes.cache.columns import apart_from_its_lookup
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder, emit_decoder, runs_on_the_host
-from onnx_sdpa_fuse.passes.cache.first_step import check_has_no_position_bias, start_buffers
+from onnx_sdpa_fuse.passes.cache.first_step import start_buffers
 from onnx_sdpa_fuse.passes.cache.positions import PastReaders, find_past_readers
-from onnx_sdpa_fuse.passes.cache.states import check_has_no_state
+from onnx_sdpa_fuse.passes.cache.premises import refusing_the_model, with_premises
+from onnx_sdpa_fuse.passes.cache.sinks import can_demand_flash
+from onnx_sdpa_fuse.passes.cache.states import state_after_padding
 from onnx_sdpa_fuse.report.data import Assumption, Detail, Finding, NoEffect, Rewrite
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes import findings
 from onnx_sdpa_fuse.routes.dispatch import dispatch_to
 from onnx_sdpa_fuse.routes.plan import MaskForm, Plan
-from onnx_sdpa_fuse.symbolic import sizes
-from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.heads import Head, find_heads
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread, mask_origin
-from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region
+from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region, region_of_blocks_alone
 
 
 def count_positions_from_the_past(analyses: Analyses) -> Proposal:
@@ -89,12 +89,8 @@ def _cache_position(analyses: Analyses) -> ir.Value | None:
 
 
 def share_cache(analyses: Analyses) -> Proposal:
-    try:
+    with refusing_the_model():
         return _proposal(analyses)
-    except Refusal as refusal:
-        reason = refusal.reason.rstrip(".")
-        where = "" if name_of(refusal.node) in reason else f" at {label(refusal.node)}"
-        raise ConversionError(f"its cache cannot be shared{where}: {reason}") from refusal
 
 
 def _proposal(analyses: Analyses) -> Proposal:
@@ -122,20 +118,7 @@ def _proposal(analyses: Analyses) -> Proposal:
 
 
 def decoder_of(analyses: Analyses) -> tuple[Decoder, list[Assumption]]:
-    assumed: list[Assumption] = []
-    if equal := _lengths_of_pasts(analyses):
-        analyses = analyses.assuming(equal)
-        assumed.append(Assumption("All pasts have one length, as each run appends to them all."))
-    _check_all_attention_is_open(analyses)
-    if not (cached := [block for block in analyses.blocks if block.cache]):
-        raise Refusal(
-            analyses.model.graph[-1], "No attention appends its keys and values to a past."
-        )
-    if equal := _sizes_of_the_mask(analyses, cached[0]):
-        analyses = analyses.assuming(equal)
-        assumed.append(
-            Assumption("The mask has a row for each sequence, and a column for each token.")
-        )
+    analyses, assumed = with_premises(analyses)
     return _decoder(analyses), assumed
 
 
@@ -145,68 +128,12 @@ def _can_share_as_it_is(analyses: Analyses) -> bool:
     return all(kind(node) == operators.GROUP_QUERY for node, _ in uses)
 
 
-def _check_all_attention_is_open(analyses: Analyses) -> None:
-    for node, match in analyses.matches:
-        if isinstance(match, Refusal) and not isinstance(match, NotAttention):
-            raise match
-        if node.graph is not analyses.model.graph and isinstance(match, list):
-            raise Refusal(
-                node, "It stands in a branch or loop. Export the decoder without merging."
-            )
-
-
-def _lengths_of_pasts(analyses: Analyses) -> list[tuple[Size, Size]]:
-    """Return the pairs of lengths that differ. torch.export gives each past a dimension."""
-    facts = analyses.main_facts
-    lengths = [facts.shape(past.value)[past.axis] for past in analyses.interface.pasts]
-    if any(isinstance(each, int) for each in lengths):
-        return []
-    pairs = [(each, lengths[0]) for each in lengths]
-    # The operator itself rejects a run with more or fewer new keys than queries.
-    new = [(each.key.view.shape[2], each.queries) for each in analyses.blocks if each.cache]
-    pairs += [(keys, queries) for keys, queries in new if repr(keys) == repr(queries) != "?"]
-    # A buffer has the rows, the heads and the size of the new keys, whatever a past calls them.
-    for block in analyses.blocks:
-        for past in block.cache.past if block.cache else ():
-            pairs += [(past.shape[at], block.key.view.shape[at]) for at in (0, 1, 3)]
-    return [(one, other) for one, other in pairs if one != other]
-
-
-def _sizes_of_the_mask(analyses: Analyses, block: Block) -> list[tuple[Size, Size]]:
-    """Pair the mask's sizes with those of the tokens.
-
-    Exporters give it dimensions of its own, and then little follows for the bias or the positions.
-    """
-    facts, interface = analyses.main_facts, analyses.interface
-    cases = Masks(facts).cases(block.bias, block.shape, reads_inputs=True)
-    masks = {read.value for read in reads_of(cases) if read.value in interface.masks}
-    if len(masks) != 1 or facts.rank(mask := masks.pop()) != 2:
-        return []
-    rows, width = facts.shape(mask)
-    # The block's own sizes may be broadcast with the mask's. Those of the other inputs are not.
-    plain = {
-        size
-        for each in interface.inputs
-        if each is not mask and facts.has_shape(each)
-        for size in facts.shape(each)
-    }
-    batch, length = (
-        next((e for e in map(sizes.of, _by_age(size)) if e in plain and e != block.past), size)
-        for size in (block.batch, block.queries)
-    )
-    if isinstance(width, int) or width == length:
-        return []
-    return [(width, block.past + length), *([] if isinstance(rows, int) else [(rows, batch)])]
-
-
-def _by_age(size: Size) -> list[Symbol]:
-    return sorted(sizes.symbols(size), key=lambda each: each.serial)
-
-
 def _decoder(analyses: Analyses) -> Decoder:
     facts, capacity = analyses.main_facts, analyses.options.shared_cache
     assert capacity is not None
-    cached = [block for block in analyses.blocks if block.cache]
+    masks = Masks(facts, assumes_fills_hide=True)
+    apart = dict(apart_from_its_lookup(block, masks) for block in analyses.blocks if block.cache)
+    cached, lookups = list(apart), {block: each for block, each in apart.items() if each}
     if not cached:
         raise Refusal(
             analyses.model.graph[-1], "No attention appends to a past as long as the mask says."
@@ -218,8 +145,14 @@ def _decoder(analyses: Analyses) -> Decoder:
         raise Refusal(first.node, "Its blocks share their caches.")
     mask = _mask(first, analyses)
     positions = _positions(analyses, cached, has_mask=mask is not None)
+    is_step = tokens.length == 1
+    serves_padding = bool(mask and is_step and state_after_padding(cached, analyses))
+    keeps_padding = bool(lookups) or serves_padding
+    if keeps_padding:  # The bias holds the window.
+        forms = [dataclasses.replace(form, window=None) for form in forms]
+        _check_take_a_bias(cached)
     chunks: Literal["counted", "replayed"] | None = None
-    if all(map(analyses.replays, cached)):
+    if all(map(analyses.replays, cached)) and not keeps_padding:
         chunks = "replayed"
     elif first.takes_chunks or (mask and _has_a_window_on_the_host(forms, first, analyses)):
         chunks = "counted"
@@ -236,10 +169,10 @@ def _decoder(analyses: Analyses) -> Decoder:
     readers = find_past_readers(
         cached, facts, buffers, base_value(mask.tensor.view) if mask else None
     )
-    region = _region(cached, analyses, readers) if mask else None
-    heads = _heads(region, analyses) if region else []
-    if mask:
-        check_has_no_state(cached, analyses)
+    region, heads = None, list[Head]()
+    if mask and not is_step:
+        region = None if keeps_padding else _moving_layers(cached, analyses, readers)
+        heads = _heads(region or region_of_blocks_alone(cached, facts), analyses)
     return Decoder(
         capacity=capacity,
         plans=plans,
@@ -253,7 +186,16 @@ def _decoder(analyses: Analyses) -> Decoder:
         positions=positions,
         chunks=chunks,
         slot_tables=tables,
+        lookups=lookups,
+        serves_padding=serves_padding,
     )
+
+
+def _check_take_a_bias(blocks: Sequence[Block]) -> None:
+    for block in (each for each in blocks if each.sink):
+        raise Refusal(
+            block.node, "It has sinks and needs a bias. CUDA's kernel takes only one of them."
+        )
 
 
 def _has_a_window_on_the_host(forms: list[MaskForm], first: Block, analyses: Analyses) -> bool:
@@ -263,7 +205,8 @@ def _has_a_window_on_the_host(forms: list[MaskForm], first: Block, analyses: Ana
 
 def _form(block: Block, first: Block) -> MaskForm:
     mask = block.mask
-    check_has_no_position_bias(block)
+    if mask.band is None and block.bare_mask.band is not None:
+        raise Refusal(block.node, "Its position bias is not proven to depend on distance alone.")
     if (
         mask.band is None
         or block.second_mask
@@ -282,6 +225,8 @@ def _form(block: Block, first: Block) -> MaskForm:
 def _plan(block: Block, form: MaskForm, analyses: Analyses) -> Plan:
     if any(isinstance(each.factor, Tensor) for each in block.query_scales):
         raise Refusal(block.node, "A factor on its query differs by token.")
+    if block.sink and can_demand_flash(analyses, block.dtype):
+        form = dataclasses.replace(form, has_flash=True)
     is_steady = _takes_cudnn(block, analyses.options)
     return dispatch_to(operators.GROUP_QUERY, block, form, analyses, is_steady=is_steady)
 
@@ -342,31 +287,34 @@ def _slot_tables(
     return {block: each for block, tables in rotating if (each := found[tables])}
 
 
-def _region(cached: list[Block], analyses: Analyses, readers: PastReaders) -> TokenRegion | None:
-    """Return the layers in which the new tokens move. A single token stays where it is."""
-    if cached[0].queries == 1:
-        return None
+def _moving_layers(
+    cached: list[Block], analyses: Analyses, readers: PastReaders
+) -> TokenRegion | None:
+    """Return the layers in which the new tokens move. None if some must see them where they are."""
     cross = [
         block
         for block in analyses.blocks
         if not block.cache and block.mask.band == Band() and block.queries != block.keys
     ]
-    for block in filter(_differs_by_query, cross):
-        raise Refusal(block.node, "Its cross attention has a factor or a mask for each query.")
-    # What replaces a reader of the past reads the tokens where they stood.
-    region = find_region(
-        cached, analyses.main_facts, cross, experts=True, outside=readers.positions
-    )
-    for block in cached:
-        if not region.holds_feeders(block):
-            raise Refusal(block.node, "Its query, key and value are not made by its layer.")
-    return region
+    if any(map(_differs_by_query, cross)):
+        return None
+    try:
+        # What replaces a reader of the past reads the tokens where they stood.
+        region = find_region(
+            cached, analyses.main_facts, cross, experts=True, outside=readers.positions
+        )
+    except Refusal:
+        return None
+    return region if all(map(region.holds_feeders, cached)) else None
 
 
 def _heads(region: TokenRegion, analyses: Analyses) -> list[Head]:
+    """Return what may read a padded position of `region`. Any other reader is refused."""
     padding = region.blocks[0].mask.padding
     assert padding is not None
     heads = check_padding_is_unread(region, padding, analyses.blocks)
+    if refusal := state_after_padding(region.blocks, analyses, heads.overwritten):
+        raise refusal
     return find_heads(heads, region, analyses.model, marks_ids=True)
 
 
@@ -409,8 +357,12 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
         yield Detail("With a batch fixed at 1, steps run a faster kernel.")
     if decoder.slot_tables:
         yield Detail(f"A position outside 0 to {decoder.capacity - 1:,} makes its row NaN.")
-    if decoder.plans[0].context.takes_plans(block):
+    if any(plan.routes[0].form.has_flash for plan in decoder.plans):
+        yield "Its attention sinks need flash attention, so Ampere or later. An older GPU fails."
+    elif decoder.plans[0].context.takes_plans(block) and not decoder.keeps_padding:
         yield "On Hopper, each new length of a prompt costs 45 ms. --lengths varying avoids that."
+    if decoder.keeps_padding and not decoder.runs_on_the_host:
+        yield "With its bias, a step reads the whole capacity. Keep that small."
     if decoder.windows and decoder.mask and not decoder.runs_on_the_host:
         window = f"{decoder.windows[0]:,} tokens"
         yield f"Past {window}, padding between real tokens makes its row NaN. Pad on the left."

@@ -1,6 +1,6 @@
 """States that a caller may feed back, such as those of linear attention and short convolutions."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
@@ -15,10 +15,13 @@ from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic.sizes import Size
 
 
-def check_has_no_state(blocks: Sequence[Block], analyses: Analyses) -> None:
+def state_after_padding(
+    blocks: Sequence[Block], analyses: Analyses, overwritten: Container[ir.Value] = ()
+) -> Refusal | None:
     """A shared cache changes what padded positions hold, and a state would carry that on.
 
     Any output that follows attention, and that fits an input other than the tokens, may be one.
+    The values in `overwritten` hold nothing of what padded positions held before.
     """
     facts, interface = analyses.main_facts, analyses.interface
     known = interface.keys_and_values | interface.masks.keys()
@@ -27,7 +30,11 @@ def check_has_no_state(blocks: Sequence[Block], analyses: Analyses) -> None:
     vectors = [each for each in leading if (facts.dtype(each) or FLOAT).is_floating_point()]
     has_ids = any(each in interface.table_rows for each in leading)
     tokens = vectors if len(vectors) == 1 and not has_ids else []
-    following = set(walk(result_values(blocks), reader_results))
+
+    def changed(value: ir.Value) -> list[ir.Value]:
+        return [each for each in reader_results(value) if each not in overwritten]
+
+    following = set(walk(result_values(blocks), changed))
     outputs = [e for e in analyses.model.graph.outputs if e in following and e not in known]
     for state in (each for each in inputs if each not in tokens):
         for output in (e for e in outputs if _fits(e, state, blocks[0].queries, facts)):
@@ -35,7 +42,8 @@ def check_has_no_state(blocks: Sequence[Block], analyses: Analyses) -> None:
                 f"Its output '{output.name}' may come back as '{state.name}', and would carry"
                 " padded positions, which change, into later runs."
             )
-            raise Refusal(output.producer() or blocks[0].node, reason)
+            return Refusal(output.producer() or blocks[0].node, reason)
+    return None
 
 
 def _fits(output: ir.Value, state: ir.Value, length: Size, facts: Facts) -> bool:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.axes import reduced_axes
-from onnx_sdpa_fuse.facts.bias import HIDING
+from onnx_sdpa_fuse.facts.bias import HIDING, counts_padding
 from onnx_sdpa_fuse.facts.contraction import has_stored_operand, summed_size
 from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts
 from onnx_sdpa_fuse.graph import queries
@@ -136,7 +136,12 @@ def _are_attention_weights(value: ir.Value) -> bool:
 
 def is_cut_from_a_steep_table(bias: ir.Value) -> bool:
     """Whether a bias comes from a stored table that a longer input would read further into."""
-    for value in walk([bias], lambda each: data_sources(each, _ON_BIASES)):
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        """A table by distance is steep only where keys are far behind the query's own."""
+        return data_sources(value, _ON_BIASES) if counts_padding(value) is None else []
+
+    for value in walk([bias], sources):
         table = stored_array(value, READING_LIMIT)
         if table is not None and table.size > 1 and table.dtype == np.float32:
             visible = np.abs(table[(table > HIDING) & (table < -HIDING)])
