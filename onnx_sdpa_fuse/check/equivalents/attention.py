@@ -86,7 +86,10 @@ def packed_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
 
 
 def paged_attention(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    """The tool emits it with an empty past, so the pages play no part in the result."""
+    """The tool emits it with an empty past, so the pages play no part in the result.
+
+    Nor does a sink, which it gives only to a node on zeros.
+    """
     (bounds,) = inputs_with_role(node, "size")
     longest = builder.op("Gather", builder.cast(bounds, INT64), builder.scalar(0))
     places = builder.op("Range", builder.scalar(0), longest, builder.scalar(1))

@@ -13,13 +13,12 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.facts.bias import STEEP, Add, counts_padding
+from onnx_sdpa_fuse.facts.bias import Add, counts_padding
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import data_sources, operand
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.cache.empty_rows import had_its_empty_rows_zeroed
 from onnx_sdpa_fuse.passes.cache.fill import Fill, number
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
@@ -45,15 +44,6 @@ def apart_from_its_lookup(block: Block, masks: Masks) -> tuple[Block, Lookup | N
             bare = dataclasses.replace(block, bias=block.bias[:-1], mask=mask, bare_mask=mask)
             return bare, Lookup(operand(node), counts)
     return block, None
-
-
-def averages_empty_rows(block: Block) -> bool:
-    """Whether a query that sees no key gets the mean of all values, as fills wipe out scores."""
-    fills = set(block.mask.levels or ()) - {0}
-    level = max(STEEP, block.precision.mask_floor)
-    is_uniform = len(fills) == 1 and -np.inf < min(fills) <= level
-    is_plain = not (block.sink or block.twins or had_its_empty_rows_zeroed(block))
-    return is_uniform and is_plain
 
 
 def with_padding_kept(builder: Builder, fill: Fill, tokens: Tokens) -> Fill:

@@ -34,9 +34,9 @@ from onnx_sdpa_fuse.passes.cache.angles import SlotTables, emit_slot_tables
 from onnx_sdpa_fuse.passes.cache.columns import (
     ColumnBias,
     Lookup,
-    averages_empty_rows,
     with_padding_kept,
 )
+from onnx_sdpa_fuse.passes.cache.empty_rows import averages_empty_rows
 from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length, number, numbers
 from onnx_sdpa_fuse.passes.cache.positions import PastReaders
 from onnx_sdpa_fuse.passes.cache.problems import Problems, mark

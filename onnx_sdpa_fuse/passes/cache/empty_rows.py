@@ -1,7 +1,8 @@
 """Drop `where(mask.sum(-1) < 1, 0, attention)`, which transformers' own exporter writes.
 
 A real token sees at least its own key. So this changes only padded positions, which a shared cache
-gives up, and it reads the length of the past, which a shared cache no longer shows.
+gives up, and it reads the length of the past, which a shared cache no longer shows. A step
+whose padding enters a state does need those rows, so this pass also notes what they hold.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.axes import reduced_axes
-from onnx_sdpa_fuse.facts.bias import Select, Tensor
+from onnx_sdpa_fuse.facts.bias import ABSORBING, Select, Tensor
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.masks import Masks
 from onnx_sdpa_fuse.facts.store import Facts
@@ -23,11 +24,12 @@ from onnx_sdpa_fuse.graph.tensors import BOOL
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 
-_WAS_ZEROED = "onnx_sdpa_fuse.zeroed_empty_rows"
+_AVERAGES = "onnx_sdpa_fuse.averages_empty_rows"
 
 
-def had_its_empty_rows_zeroed(block: Block) -> bool:
-    return _WAS_ZEROED in block.node.meta
+def averages_empty_rows(block: Block) -> bool:
+    """Whether, in the original of a step, a query that sees no key gets the mean of all values."""
+    return _AVERAGES in block.node.meta
 
 
 def drop_zeroing_of_empty_rows(analyses: Analyses) -> Proposal:
@@ -41,12 +43,23 @@ def drop_zeroing_of_empty_rows(analyses: Analyses) -> Proposal:
                         [(block, node)] if _zeroes_empty_rows(node, block, facts, masks) else []
                     )
 
-    def emit(edit: Edit) -> None:
-        for block, node in found:
-            block.node.meta[_WAS_ZEROED] = True
-            edit.replace(node.outputs[0], operand(node, 2))
+    zeroed = {block for block, _ in found}
+    steps = (e for e in analyses.blocks if e.cache and e.queries == 1 and e not in zeroed)
+    averaging = list(filter(_wipes_out_its_scores, steps))
 
-    return Proposal(emit=emit if found else None, only_prepares=True)
+    def emit(edit: Edit) -> None:
+        for _, node in found:
+            edit.replace(node.outputs[0], operand(node, 2))
+        for block in averaging:  # After a conversion to float16, the fill no longer shows it.
+            block.node.meta[_AVERAGES] = True
+
+    return Proposal(emit=emit if found or averaging else None, only_prepares=True)
+
+
+def _wipes_out_its_scores(block: Block) -> bool:
+    fills = set(block.bare_mask.levels or ()) - {0}
+    level = max(ABSORBING, block.precision.mask_floor)
+    return len(fills) == 1 and -math.inf < min(fills) <= level and not (block.sink or block.twins)
 
 
 def _zeroes_empty_rows(node: ir.Node, block: Block, facts: Facts, masks: Masks) -> bool:

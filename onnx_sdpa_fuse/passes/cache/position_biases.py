@@ -20,6 +20,7 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bands import hides
 from onnx_sdpa_fuse.facts.bias import Add, Scale, note_lookup_by_distance
 from onnx_sdpa_fuse.facts.elements import Elements
+from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind, label, only_describes, operand, operands, readers
@@ -156,11 +157,11 @@ def _later_factor(block: Block, position: int) -> float:
 
 
 def _check_takes_a_term(block: Block, terms: list[_Term], analyses: Analyses) -> None:
-    assert block.cache is not None
-    has_moved_axes = any(kind(node) == "Transpose" for node in block.path)
-    reads_the_present = block.cache.present[1] in block.path[-1].inputs and not has_moved_axes
-    is_unmistakable = block.batch != block.heads or reads_the_present
-    if analyses.main_facts.shape(operand(block.node)) != block.shape or not is_unmistakable:
+    facts, first = analyses.main_facts, block.path[0]
+    query = trace(operand(first), facts, scales=True, casts=True, cuts="useful").view
+    keeps_the_axes = query == block.query.view and "Transpose" not in map(kind, block.path)
+    is_unmistakable = block.batch != block.heads or keeps_the_axes
+    if facts.shape(operand(block.node)) != block.shape or not is_unmistakable:
         raise UnprovenError("it has a position bias, and its scores do not lie by batch and head")
     if len({each.by_distance.counted_mask for each in terms}) > 1:
         raise UnprovenError("its position biases count padding in different ways")

@@ -54,7 +54,7 @@ def with_premises(analyses: Analyses) -> tuple[Analyses, list[Assumption]]:
     if any(_lengths_of_table_ends(analyses, keys)):
         analyses = analyses.assuming([])  # Such lengths get new symbols in the copy.
         for pair in list(_lengths_of_table_ends(analyses, keys)):
-            analyses.main_facts.equalities.equate(*pair)
+            analyses.main_facts.equalities.replace(*pair)
     return analyses, assumed
 
 
@@ -79,8 +79,12 @@ def _lengths_of_table_ends(analyses: Analyses, totals: set[Size]) -> Iterator[tu
     for keys in totals:
         for node in filter(facts.is_live, analyses.model.graph):
             for axis, rows in last_rows_of_a_table(node, keys, facts):
+                start, length = (
+                    slice_ranges(node, facts)[axis].start,
+                    facts.shape(node.outputs[0])[axis],
+                )
                 if rows >= capacity:
-                    yield facts.shape(node.outputs[0])[axis], keys
+                    yield (length, keys) if start is None else (start, rows - keys)
 
 
 def mask_input(analyses: Analyses, block: Block) -> ir.Value | None:

@@ -1,5 +1,6 @@
 """The pass: convert every block of a decoder that has a cache, or refuse the whole model."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -170,9 +171,10 @@ def _decoder(analyses: Analyses) -> Decoder:
         cached, facts, buffers, base_value(mask.tensor.view) if mask else None
     )
     region, heads = None, list[Head]()
-    if mask and not is_step:
-        region = None if keeps_padding else _moving_layers(cached, analyses, readers)
-        heads = _heads(region or region_of_blocks_alone(cached, facts), analyses)
+    if keeps_padding and mask and not is_step:
+        heads = _heads(region_of_blocks_alone(cached, facts), analyses)
+    elif mask and not is_step:
+        region, heads = _moving_tokens(cached, analyses, readers)
     return Decoder(
         capacity=capacity,
         plans=plans,
@@ -287,25 +289,35 @@ def _slot_tables(
     return {block: each for block, tables in rotating if (each := found[tables])}
 
 
-def _moving_layers(
+def _moving_tokens(
     cached: list[Block], analyses: Analyses, readers: PastReaders
-) -> TokenRegion | None:
-    """Return the layers in which the new tokens move. None if some must see them where they are."""
+) -> tuple[TokenRegion | None, list[Head]]:
+    """Return the layers in which the new tokens move; None if some must see them where they are."""
+    try:
+        region = _layers(cached, analyses, readers)
+    except Refusal as refusal:
+        with contextlib.suppress(Refusal):  # The first refusal names the layer in the way.
+            return None, _heads(region_of_blocks_alone(cached, analyses.main_facts), analyses)
+        raise refusal from None
+    return region, _heads(region, analyses)
+
+
+def _layers(cached: list[Block], analyses: Analyses, readers: PastReaders) -> TokenRegion:
     cross = [
         block
         for block in analyses.blocks
         if not block.cache and block.mask.band == Band() and block.queries != block.keys
     ]
-    if any(map(_differs_by_query, cross)):
-        return None
-    try:
-        # What replaces a reader of the past reads the tokens where they stood.
-        region = find_region(
-            cached, analyses.main_facts, cross, experts=True, outside=readers.positions
-        )
-    except Refusal:
-        return None
-    return region if all(map(region.holds_feeders, cached)) else None
+    for block in filter(_differs_by_query, cross):
+        raise Refusal(block.node, "Its cross attention has a factor or a mask for each query.")
+    # What replaces a reader of the past reads the tokens where they stood.
+    region = find_region(
+        cached, analyses.main_facts, cross, experts=True, outside=readers.positions
+    )
+    for block in cached:
+        if not region.holds_feeders(block):
+            raise Refusal(block.node, "Its query, key and value are not made by its layer.")
+    return region
 
 
 def _heads(region: TokenRegion, analyses: Analyses) -> list[Head]:

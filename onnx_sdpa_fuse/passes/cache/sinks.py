@@ -38,5 +38,6 @@ def only_with_flash(builder: Builder, sinks: ir.Value, dtype: ir.DataType) -> ir
     }
     given = map(inputs.get, record(PAGED_ATTENTION).inputs)
     output = builder.call(PAGED_ATTENTION, *given, num_heads=1, kv_num_heads=1)
+    output.dtype = dtype
     nothing = builder.slice(builder.op("Reshape", output, builder.shape((-1,))), 0, 0, 0)
     return builder.op("Concat", sinks, nothing, axis=0)

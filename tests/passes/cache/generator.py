@@ -29,6 +29,8 @@ class Design(NamedTuple):
     head_norm: str | None
     has_gate: bool
     has_encoder: bool
+    position_bias: str | None = None
+    state: str | None = None  # Whether padding is zeroed before it enters the state.
 
     @property
     def has_positions(self):
@@ -82,6 +84,18 @@ def random_design(choose):
     return design._replace(embedding="learned") if is_refused else design
 
 
+def with_extras(design, choose):
+    """Return `design`, perhaps with a position bias or a state."""
+    biases = [each for each in POSITION_BIASES if design.mask or each != "slopes by count"]
+    state = choose.choice([None, "zeroed", "as it is"])
+    has_bias = not design.is_step and choose.random() < 0.4
+    if state == "zeroed" and not design.mask:
+        state = "as it is"
+    if state == "as it is" and design.mask:  # Only a step of one token can serve its padding.
+        design, has_bias = design._replace(is_step=True, window=None), False
+    return design._replace(state=state, position_bias=choose.choice(biases) if has_bias else None)
+
+
 _POSITIONS = {
     "position_ids": "places = Identity(position_ids)",
     "cache_position": "places = Unsqueeze(cache_position, at0)",
@@ -114,6 +128,28 @@ _CROSS_ATTENTION = """cq# = MatMul(y#, wc) cq4# = Reshape(cq#, query_shape)
     cqt# = Transpose <perm = [0, 2, 1, 3]> (cq4#) ckt# = Transpose <perm = [0, 1, 3, 2]> (encoder_k)
     cs# = MatMul(cqt#, ckt#) cw# = Softmax(cs#) ch# = MatMul(cw#, encoder_v)
     cm# = Transpose <perm = [0, 2, 1, 3]> (ch#) ca# = Reshape(cm#, flat) z# = Add(ca#, y#)"""
+
+POSITION_BIASES = {
+    "buckets": """back = Sub(rows, keys) far_back = Max(back, first)
+        real_back = Cast <to = 1> (far_back)
+        root = Sqrt(real_back) bucket = Cast <to = 7> (root) by_bucket = Gather(buckets, bucket)
+        position = Transpose <perm = [2, 0, 1]> (by_bucket)""",
+    "slopes by column": "columns = Cast <to = 1> (keys) position = Mul(slopes, columns)",
+    "slopes by count": """whole = Cast <to = 7> (attention_mask) so_far = CumSum(whole, one)
+        before = Sub(so_far, one) at_real = Mul(before, whole) counted = Cast <to = 1> (at_real)
+        by_key = Unsqueeze(counted, middle) position = Mul(slopes, by_key)""",
+    "end of a table": """minus = Neg(total) from = Unsqueeze(minus, at0)
+        position = Slice(ramps, from, far, last)""",
+}
+# Each token gets a share of the one before it, as in a short convolution.
+_STATE = """joined = Concat <axis = 1> (state, entering) earlier = Slice(joined, at0, last, at1)
+    next_state = Slice(joined, last, far, at1) x1 = Add(bounded, earlier)"""
+_ENTERING = {
+    "as it is": "entering = Identity(bounded)",
+    "zeroed": """newest = Unsqueeze(past, at0) own = Slice(attention_mask, newest, far, at1)
+        factors = Cast <to = 1> (own) by_token = Unsqueeze(factors, last)
+        entering = Mul(bounded, by_token)""",
+}
 
 
 def _bias(design):
@@ -179,6 +215,9 @@ def _layer(design, number):
     if design.has_cap:
         lines.append("low# = Div(scaled#, cap) bent# = Tanh(low#) capped# = Mul(bent#, cap)")
         scores = "capped#"
+    if design.position_bias:
+        lines.append(f"placed# = Add({scores}, position)")
+        scores = "placed#"
     if _bias(design):
         lines.append(f"scores# = Add({scores}, bias)")
         scores = "scores#"
@@ -187,24 +226,31 @@ def _layer(design, number):
     lines.append("y# = Add(a#, x#)")
     lines.append(_CROSS_ATTENTION if design.has_encoder else "z# = Identity(y#)")
     lines.append(_GATE if design.has_gate else "f# = Identity(z#)")
-    lines.append(f"x{number + 1} = Tanh(f#)")
+    if design.state and number == 0:
+        lines += ["bounded = Tanh(f#)", _ENTERING[design.state], _STATE]
+    else:
+        lines.append(f"x{number + 1} = Tanh(f#)")
     return [each.replace("#", str(number)) for each in lines]
 
 
 def _signature(design):
     batch, heads, size = design.batch or "B", design.kv_heads, design.head_size
     parts = [f"{layer}_{part}" for layer in range(design.layers) for part in ("key", "value")]
-    inputs = [f"int64[{batch},S] input_ids"]
+    length = 1 if design.is_step and design.state else "S"
+    inputs = [f"int64[{batch},{length}] input_ids"]
     if design.mask:
         inputs.append(f"{design.mask}[{batch},T] attention_mask")
     if design.has_positions:
-        shape = "S" if design.positions == "cache_position" else f"{batch},S"
+        shape = length if design.positions == "cache_position" else f"{batch},{length}"
         inputs.append(f"int64[{shape}] {design.positions}")
     inputs += [f"float[{batch},{heads},P,{size}] past_{each}" for each in parts]
     if design.has_encoder:
         inputs += [f"float[{batch},{heads * design.group},E,{size}] encoder_{p}" for p in "kv"]
-    outputs = [f"float[{batch},S,{VOCABULARY}] logits"]
+    outputs = [f"float[{batch},{length},{VOCABULARY}] logits"]
     outputs += [f"float[{batch},{heads},T,{size}] present_{each}" for each in parts]
+    if design.state:
+        inputs.append(f"float[{batch},1,{heads * design.group * size}] state")
+        outputs.append(f"float[{batch},1,{heads * design.group * size}] next_state")
     return f"({', '.join(inputs)}) => ({', '.join(outputs)})"
 
 
@@ -234,6 +280,8 @@ def _constants(design):
     widths = {"wq": width, "wk": kv_width, "wv": kv_width, "wc": width, "head": VOCABULARY}
     widths |= {"wg": width, "wu": width}
     floats |= {name: normal((width, each)) * width**-0.5 for name, each in widths.items()}
+    slopes = 2.0 ** -np.arange(1, heads + 1)[:, None, None]
+    floats |= {"buckets": normal((8, heads)), "slopes": slopes, "ramps": slopes * np.arange(-63, 1)}
     integers = {"first": 0, "one": 1, "two": 2, "window": design.window or 0, "far": [2**62]}
     integers |= {"at0": [0], "at1": [1], "at2": [2], "last": [-1], "middle": [1, 2]}
     integers |= {
@@ -255,6 +303,7 @@ def decoder_of(design, *replacements):
         "ids_shape = Shape(input_ids) length = Gather(ids_shape, one)",
         "total = Add(past, length) queries = Range(past, total, one)",
         *_bias(design),
+        POSITION_BIASES.get(design.position_bias, ""),
         *_embedding(design),
         *(line for number in range(design.layers) for line in _layer(design, number)),
         f"logits = MatMul(x{design.layers}, head)",
@@ -312,7 +361,7 @@ def random_calls(design, capacity, choose):
             width = {"never": mask.shape[1], "to the capacity": capacity, "partly": end}[fills]
             ids = numbers.integers(0, VOCABULARY, (batch, length))
             calls.append(Call(ids, mask, width, positions))
-            if drafts and length > 1:  # Some of its tokens are taken back.
+            if drafts and length > 1 and not design.state:  # Some of its tokens are taken back.
                 mask, drafts = mask[:, : -choose.randint(1, length - 1)], drafts - 1
     return calls
 
@@ -352,5 +401,6 @@ _OPTIONS = (
 def case_of(seed):
     choose = random.Random(seed)
     design, capacity = random_design(choose), choose.choice([4, 9, 16, 24])
+    design = with_extras(design, random.Random(seed)) if seed % 2 else design
     options = choose.choice(_OPTIONS) | {"shared_cache": capacity}
     return Case(design, options, random_calls(design, capacity, choose))

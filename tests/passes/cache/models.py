@@ -83,6 +83,11 @@ class Loop:
             for each in inputs
             if "past" in each.name and len(each.shape) == 4 and each.name not in self.others
         }
+        self._states = {
+            each.name: np.zeros((batch, *each.shape[1:]), _TYPES[each.type])
+            for each in inputs
+            if each.name == "state"
+        }
 
     def run(self, ids, mask, *, width=None, positions="counted"):
         """The first output. `mask` covers the past and the new tokens; zeros fill it to `width`."""
@@ -96,16 +101,20 @@ class Loop:
         }
         names = feed.keys() & self._types
         feed = {name: np.ascontiguousarray(feed[name], self._types[name]) for name in names}
+        feed |= {name: each if past else np.zeros_like(each) for name, each in self._states.items()}
         if self._capacity:
             return self._run_in_place(feed)
         pasts = {name: cache[:, :, :past] for name, cache in self.caches.items()}
         first, *present = self._session.run(None, feed | pasts)
+        self._states = {name: present.pop() for name in self._states}
         self.caches = dict(zip(self.caches, present, strict=True))
         return first
 
     def _run_in_place(self, feed):
         binding, (first, *present) = self._session.io_binding(), self._session.get_outputs()
         binding.bind_output(first.name)
+        for _ in self._states:
+            binding.bind_output(present.pop().name)
         buffers = {}
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
@@ -115,6 +124,7 @@ class Loop:
             binding.bind_ortvalue_output(output.name, buffers[name])
         self._session.run_with_iobinding(binding)
         self.caches = {name: buffer.numpy().copy() for name, buffer in buffers.items()}
+        self._states = {name: binding.get_outputs()[1].numpy() for name in self._states}
         return binding.get_outputs()[0].numpy()
 
 

@@ -154,33 +154,14 @@ def test_indices_that_depend_on_the_length_of_the_past(placed):
         "t = Greater(t4, first) cs0 = Where(t, cp0, lowest)",
     ],
 )
-def test_cross_attention_with_a_term_for_each_query_is_refused(term):
+def test_cross_attention_with_a_term_for_each_query_stays_right(term):
     by_query = "t3 = Unsqueeze(terms, at1) t4 = Unsqueeze(t3, last)"
     model = decoder_of(
         LLAMA._replace(has_encoder=True),
         ("int64[B,S] position_ids", "int64[B,S] position_ids, int64[B,S] terms"),
         ("cs0 = MatMul(cqt0, ckt0)", f"cp0 = MatMul(cqt0, ckt0) {by_query} {term}"),
     )
-    with pytest.raises(FuseError, match="for each query"):
-        fuse_sdpa(model, shared_cache=16)
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        ("x1 = Tanh(f0)", "x1 = Add(f0, state) next = Identity(x1)"),
-        ("x1 = Tanh(f0)", "x1 = Add(f0, state) next = Identity(f0)"),
-        ("x0 = Identity(embedded)", "x0 = Add(embedded, state) next = Tanh(f0)"),
-    ],
-    ids=["recurrence", "delay", "feedback"],
-)
-def test_a_state_that_would_carry_padded_positions_is_refused(use):
-    declared = [("int64[B,S] input_ids", "int64[B,S] input_ids, float[B,1,32] state")]
-    declared += [("] present_0_value", "] present_0_value, float[B,1,32] next"), (",S", ",1")]
-    with pytest.raises(FuseError, match="may come back as 'state'"):
-        fuse_sdpa(decoder_of(LLAMA._replace(is_step=True), use, *declared), shared_cache=16)
-    unmasked = decoder_of(LLAMA._replace(is_step=True, mask=None), use, *declared)
-    assert analyze(unmasked, shared_cache=16).fused
+    assert verify(model, fuse_sdpa(model, shared_cache=64)).passed
 
 
 def zeroing(counted="keep", limit="unit"):
