@@ -107,9 +107,10 @@ class Elements:
             raise UnprovenError(f"the rank of '{value.name}' does not suit its reader")
         if (number := self.facts.number(value)) is not None:
             return always(rounded(dtype, number))
-        if self.facts.raw(value).data is not None and all(isinstance(at, int) for at in index):
-            return always(rounded(dtype, _element(self.facts.data(value), index)))
         node = value.producer()
+        has_data = self.facts.raw(value).data is not None and kind(node) != "Range"
+        if has_data and all(isinstance(at, int) for at in index):
+            return always(rounded(dtype, _element(self.facts.data(value), index)))
         if stored_tensor(value) is not None:
             found = self._stored_at(value, index)
         elif node is None or kind(node) not in _RULES or value is not node.outputs[0]:

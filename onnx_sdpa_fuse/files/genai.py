@@ -125,6 +125,10 @@ def _token_inputs(interface: LikelyInterface, shared: SharedCache) -> dict[str, 
     mask, tokens = interface.cache_mask, interface.tokens
     if mask is None:
         raise UnprovenError("it tells how full a cache is through a mask, which this model lacks")
+    if tokens.dtype in PRECISIONS:
+        raise UnprovenError(
+            f"it feeds token ids, and this model takes embeddings as '{tokens.name}'"
+        )
     found = {"input_ids": tokens, "attention_mask": mask}
     if interface.positions:
         found["position_ids"] = interface.positions[0]

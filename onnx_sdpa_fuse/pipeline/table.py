@@ -25,6 +25,7 @@ from onnx_sdpa_fuse.passes.runtime.presents import free_unread_presents
 from onnx_sdpa_fuse.passes.runtime.size_checks import check_assumed_sizes
 from onnx_sdpa_fuse.passes.runtime.transposed_products import part_transposed_products
 from onnx_sdpa_fuse.passes.runtime.widening import widen_model, widen_nodes
+from onnx_sdpa_fuse.pipeline.advice import advise
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.rewriting.stages import Stage
@@ -92,7 +93,10 @@ STAGES = (
     Stage("join neighbours", layers.join_neighbours, _layers, after=("idioms", "convert")),
     Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
     Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),
-    Stage("attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache")),
+    Stage("advice", advise, after=("join projections", "join neighbours")),
+    Stage(
+        "attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache", "advice")
+    ),
     # The new positions of a shared cache have shapes that prove more.
     Stage(
         "join again",

@@ -9,12 +9,11 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD, HEAD_NORMS, SHARED_CACHE, WINDOW
+from onnx_sdpa_fuse.backends.releases import FULL_MULTI_HEAD, HEAD_NORMS, WINDOW
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.graph.refusals import Refusal, unproven
 from onnx_sdpa_fuse.passes.attention.emit import emit_plans
 from onnx_sdpa_fuse.passes.attention.sorting import sortable_regions
-from onnx_sdpa_fuse.report.data import NextStep
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.routes import findings
@@ -36,7 +35,6 @@ def fuse_attention(analyses: Analyses) -> Proposal:
         findings=[
             *(each for plan in plans for each in findings.of_plan(plan, analyses.options)),
             *(findings.of_refusal(node, refusal) for node, refusal in refusals),
-            *_next_steps(analyses),
         ],
         emit=functools.partial(emit_plans, analyses, plans, [each for each, _ in regions])
         if plans
@@ -44,20 +42,6 @@ def fuse_attention(analyses: Analyses) -> Proposal:
         opset=max((target_of(route).opset(route.form) for route in routes), default=1),
         features=frozenset(each for route in routes for each in _features(route, analyses)),
     )
-
-
-def _next_steps(analyses: Analyses) -> Iterator[NextStep]:
-    options, blocks = analyses.options, analyses.blocks
-    if blocks and not (options.fuses_layers or options.float16):
-        yield NextStep("--fast also speeds up the rest of each layer, which gains far more.")
-    if options.skip_padding or options.shared_cache:
-        return
-    cached = (each for each in blocks if each.cache and each.node.graph is analyses.model.graph)
-    can_share = analyses.backend.has_feature(SHARED_CACHE) and analyses.backend.is_onnxruntime
-    if can_share and any(block.only_hides_keys for block in cached):
-        yield NextStep("to generate faster, add --shared-cache N, where N is the most tokens.")
-    if any(block.has_padded_tokens for block in blocks):
-        yield NextStep("if your batches are padded, add --skip-padding.")
 
 
 def _features(route: Route, analyses: Analyses) -> Iterator[str]:

@@ -44,8 +44,9 @@ def drop_zeroing_of_empty_rows(analyses: Analyses) -> Proposal:
                     )
 
     zeroed = {block for block, _ in found}
-    steps = (e for e in analyses.blocks if e.cache and e.queries == 1 and e not in zeroed)
-    averaging = list(filter(_wipes_out_its_scores, steps))
+    cached = [block for block in analyses.blocks if block.cache]
+    is_step = any(block.queries == 1 for block in cached)
+    averaging = [e for e in cached if is_step and e not in zeroed and _wipes_out_its_scores(e)]
 
     def emit(edit: Edit) -> None:
         for _, node in found:

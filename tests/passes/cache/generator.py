@@ -93,6 +93,8 @@ def with_extras(design, choose):
         state = "as it is"
     if state == "as it is" and design.mask:  # Only a step of one token can serve its padding.
         design, has_bias = design._replace(is_step=True, window=None), False
+    if state and design.is_step and design.positions == "running sum":  # Its length is unproven.
+        design = design._replace(positions="position_ids")
     return design._replace(state=state, position_bias=choose.choice(biases) if has_bias else None)
 
 
@@ -146,7 +148,8 @@ _STATE = """joined = Concat <axis = 1> (state, entering) earlier = Slice(joined,
     next_state = Slice(joined, last, far, at1) x1 = Add(bounded, earlier)"""
 _ENTERING = {
     "as it is": "entering = Identity(bounded)",
-    "zeroed": """newest = Unsqueeze(past, at0) own = Slice(attention_mask, newest, far, at1)
+    "zeroed": """fewer = Neg(length) newest = Unsqueeze(fewer, at0)
+        own = Slice(attention_mask, newest, far, at1)
         factors = Cast <to = 1> (own) by_token = Unsqueeze(factors, last)
         entering = Mul(bounded, by_token)""",
 }

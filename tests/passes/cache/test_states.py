@@ -95,3 +95,16 @@ def test_sinks_in_float16_come_with_a_node_that_fails_without_flash_attention():
 def test_they_are_refused_where_the_result_must_run_on_a_t4(options):
     with pytest.raises(FuseError, match="drops sinks"):
         fuse_sdpa(decoder_of(LLAMA, SINKS), shared_cache=16, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "works"),
+    [
+        (decoder_of(HYBRID), True),
+        (decoder_of(LLAMA._replace(position_bias="buckets")), True),
+        (decoder_of(HYBRID, ("Mul(bounded, by_token)", "Identity(bounded)")), False),
+        (decoder_of(LLAMA._replace(position_bias="buckets"), ("Sub(rows", "Add(rows")), False),
+    ],
+)
+def test_the_flag_is_advised_only_where_it_works(model, works):
+    assert ("--shared-cache" in (analyze(model, layers=True).next_step or "")) == works
