@@ -60,6 +60,11 @@ def _layers_will_convert(now: Analyses) -> bool:
     return _converts(now) and has_layers_to_convert(now)
 
 
+def _advise(now: Analyses) -> Proposal:
+    preparing = (count_positions_from_the_past, respell_position_biases, drop_zeroing_of_empty_rows)
+    return advise(now, (*preparing, share_cache), skip_padding)
+
+
 # The conversion needs the trials of one model, so `stages_after` puts its pass in.
 _CONVERT = Stage(
     "convert", lambda now: Proposal(), _converts, ("prepare conversion", "store wide weights")
@@ -93,7 +98,7 @@ STAGES = (
     Stage("join neighbours", layers.join_neighbours, _layers, after=("idioms", "convert")),
     Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
     Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),
-    Stage("advice", advise, after=("join projections", "join neighbours")),
+    Stage("advice", _advise, after=("join projections", "join neighbours")),
     Stage(
         "attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache", "advice")
     ),
