@@ -13,6 +13,12 @@ from onnx_sdpa_fuse.passes.cache.position_input import add_position_input
 from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
 from onnx_sdpa_fuse.passes.feeders import stages as feeders
 from onnx_sdpa_fuse.passes.layers import stages as layers
+from onnx_sdpa_fuse.passes.layers.hybrids import stages as hybrids
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.fuse import (
+    fuse_delta_rules,
+    report_delta_rules,
+)
+from onnx_sdpa_fuse.passes.layers.hybrids.state_sizes import declare_state_sizes
 from onnx_sdpa_fuse.passes.layers.images import stages as images
 from onnx_sdpa_fuse.passes.layers.images.sinking import sink_transposes
 from onnx_sdpa_fuse.passes.padding.skip import skip_padding
@@ -80,6 +86,12 @@ STAGES = (
     Stage("count positions", count_positions_from_the_past, _shares, after=("respell repeats",)),
     Stage("position biases", respell_position_biases, _shares, after=("count positions",)),
     Stage("empty rows", drop_zeroing_of_empty_rows, _shares, after=("position biases",)),
+    Stage("state sizes", declare_state_sizes, after=("inline",)),
+    Stage("delta rule", fuse_delta_rules, after=("state sizes",)),
+    Stage("gated norms", hybrids.fuse_gated_norms, hybrids.has_delta_rules, ("delta rule",)),
+    Stage(
+        "short convolutions", hybrids.fuse_short_convolutions, _layers_or_shares, ("state sizes",)
+    ),
     Stage("idle nodes", layers.drop_idle_nodes, _layers),
     Stage("idioms", layers.fuse_idioms, _layers, after=("idle nodes",)),
     Stage("biases in weights", layers.rearrange_weights, _moves_biases, after=("idioms",)),
@@ -92,6 +104,7 @@ STAGES = (
     Stage("prepare conversion", layers.before_float16, _layers_will_convert),
     Stage("store wide weights", store_weights, _converts, ("biases in weights", "early experts")),
     _CONVERT,
+    Stage("report delta rules", report_delta_rules, after=("delta rule", "convert")),
     Stage("experts", layers.fuse_experts, _layers, after=("idioms", "convert")),
     Stage("routers", layers.fuse_routers, _layers, after=("experts",)),
     Stage("channels last", images.convolutions_and_norms, _puts_channels_last, after=("convert",)),
