@@ -46,6 +46,8 @@ ANY_NVIDIA = Device(
     counts_slowly=frozenset({HALF, BRAIN}),
     breaks_ties_as_top_k=frozenset({HALF}),
     rotates_by_head=frozenset({HALF, BRAIN}),
+    convolves_any_state=True,
+    shared_memory=64 * 2**10,  # Of a T4.
 )
 
 TURING = dataclasses.replace(
