@@ -1,11 +1,15 @@
 """The run-time tests that choose a route. Layers with the same mask share them."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.backends.device import Device
+from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.routes import bias as biases
@@ -14,6 +18,7 @@ from onnx_sdpa_fuse.routes.plan import (
     BiasMatches,
     Condition,
     LeftPadded,
+    Plan,
     RightPadded,
     Sortable,
     Unpadded,
@@ -28,16 +33,42 @@ class Guard(NamedTuple):
     lengths: ir.Value | None = None  # [batch], from a test that measures them.
 
 
-def tested(builder: Builder, block: Block, condition: Condition) -> Guard:
+def tested(builder: Builder, plan: Plan, condition: Condition) -> Guard:
+    is_on_host = not plan.context.device.provider.has_int64
     match condition:
         case AtMost(small, large):
             return Guard(builder.op("Less", builder.shape((small - large,)), builder.shape((1,))))
+        case Unpadded(token_mask) if is_on_host and token_mask.tensor.dtype in (BOOL, INT64):
+            return Guard(_is_unpadded_on_host(builder, token_mask))
         case Unpadded(token_mask):
             return Guard(_none(builder, differs(builder, token_mask, token_mask.visible)))
         case RightPadded() | LeftPadded() | Sortable():
             return _with_lengths(builder, condition)
         case _:
-            return _bias_matches(builder, block, condition)
+            return _bias_matches(builder, plan.block, condition)
+
+
+def all_hold(builder: Builder, tests: Sequence[ir.Value], device: Device) -> ir.Value:
+    """Join `tests`. In int64 they stay on the host, where the device has no kernels for that."""
+    if device.provider.has_int64 or len(tests) == 1:
+        return functools.reduce(functools.partial(builder.op, "And"), tests)
+    failed = (_count_unless(builder, each, True) for each in tests)
+    total = functools.reduce(functools.partial(builder.op, "Add"), failed)
+    return builder.op("Less", total, builder.constant(1, INT64))
+
+
+def _is_unpadded_on_host(builder: Builder, token_mask: TokenMask) -> ir.Value:
+    """The mask is there already, and a test on the device would have to be read back."""
+    flags, wanted = builder.view(token_mask.tensor.view), bool(token_mask.visible)
+    if token_mask.tensor.dtype != BOOL:
+        flags, wanted = builder.op("Equal", flags, builder.constant(wanted, INT64)), True
+    padded = builder.sum(_count_unless(builder, flags, wanted))
+    return builder.op("Less", padded, builder.constant(1, INT64))
+
+
+def _count_unless(builder: Builder, flags: ir.Value, wanted: bool) -> ir.Value:
+    """Return 0 where `flags` are as `wanted`, and else 1. A Cast would run on the device."""
+    return builder.op("Where", flags, *(builder.constant(e, INT64) for e in (not wanted, wanted)))
 
 
 def _none(builder: Builder, flags: ir.Value) -> ir.Value:

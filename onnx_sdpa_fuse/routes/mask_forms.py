@@ -36,6 +36,8 @@ class FastForms(NamedTuple):
 def fast_forms(block: Block, context: Context) -> Iterator[FastForms]:
     mask = block.mask
     unpadded = tuple(map(Unpadded, mask.token_masks))
+    if context.device.takes_any_bias and mask.band is None and mask.reach is None:
+        return  # Only a guard that builds the whole bias could tell what it means.
     if block.has_fixed_cache and mask.band is None and mask.resembles is not None:
         conditions = (BiasMatches(causal=True, lengths=True), _has_enough_keys(block))
         yield FastForms([MaskForm(conditions, offset=0, lengths=True)])

@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
 TOO_LARGE = "the attention bias is larger than the device is sure to bind"
+WHEN = f"if {TOO_LARGE}"  # The doc string of a Loop's body, for reports.
 
 
 def bias_fits(block: Block, device: Device) -> AtMost | None:
@@ -81,7 +82,7 @@ def in_parts(
     ]
     results[0].dtype, results[1].dtype = BOOL, dtype
     body = ir.Graph([turn, goes_on, done], results, nodes=inner.nodes, name=names("parts"))
-    body.doc_string = f"if {TOO_LARGE}"
+    body.doc_string = WHEN
     turns = outer.scalar(sizes.derive("floor", queries + step - 1, step))
     nothing = outer.filled((query.shape[0], 0, query.shape[1] * query.shape[3]), 0, dtype)
     return outer.op("Loop", turns, None, nothing, body=body)

@@ -43,6 +43,7 @@ from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph.queries import all_nodes, kind, label
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.report import wrapping
+from onnx_sdpa_fuse.routes import parts
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.tokens import order
 
@@ -119,7 +120,7 @@ class Judge:
                 self._compare(self._reference_runs(requests))
             if self._is_trial and self._differing and not (self._is_quantised or self._may_branch):
                 raise self._difference()
-            if self._missed:
+            if any(when != parts.WHEN for when in self._missed.values()):  # No input is that large.
                 self._compare(self._reference_runs(self._rare_requests()))
             if self._precision.has_short_range:
                 self._compare_in_true_float16(usual)

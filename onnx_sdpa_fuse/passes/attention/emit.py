@@ -19,7 +19,7 @@ from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
-from onnx_sdpa_fuse.routes.guards import Guard, tested
+from onnx_sdpa_fuse.routes.guards import Guard, all_hold, tested
 from onnx_sdpa_fuse.routes.plan import Plan, Route, in_words
 from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted
 from onnx_sdpa_fuse.symbolic.views import View
@@ -59,12 +59,12 @@ def _put_biases_second(blocks: Iterable[Block]) -> None:
                 node.replace_input_with(index, value)
 
 
-def _guards(builder: Builder, block: Block, route: Route) -> list[Guard]:
-    return [tested(builder, block, condition) for condition in route.form.conditions]
+def _guards(builder: Builder, plan: Plan, route: Route) -> list[Guard]:
+    return [tested(builder, plan, condition) for condition in route.form.conditions]
 
 
-def _tests(builder: Builder, block: Block, route: Route) -> Tests:
-    return tuple(each.passes for each in _guards(builder, block, route))
+def _tests(builder: Builder, plan: Plan, route: Route) -> Tests:
+    return tuple(each.passes for each in _guards(builder, plan, route))
 
 
 def _emit_plan(
@@ -76,7 +76,7 @@ def _emit_plan(
     if len(emitted) == 1:
         return replacements(builder, block, emitted[0])
     options = [
-        Alternative(_tests(builder, block, route), (builder.rows(each.output), *each.present))
+        Alternative(_tests(builder, plan, route), (builder.rows(each.output), *each.present))
         for route, each in zip(plan.routes, emitted, strict=True)
     ]
     output, *present = choose(builder, options)
@@ -90,7 +90,7 @@ def _emit_plan(
 
 def _emit_route(builder: Builder, plan: Plan, route: Route, region: TokenRegion | None) -> Emitted:
     block = plan.block
-    lengths = next((each.lengths for each in _guards(builder, block, route) if each.lengths), None)
+    lengths = next((each.lengths for each in _guards(builder, plan, route) if each.lengths), None)
     if region is not None and route.sorts_tokens and route.changes.folds_rotary:
         block = order.with_moved_positions(builder, block, region, _real_first(builder, region))
     if not route.form.chunks:
@@ -114,9 +114,7 @@ def _sort_tokens(edit: Edit, region: TokenRegion, plan: Plan) -> None:
 
     def chosen(plain: ir.Value, moved: ir.Value) -> ir.Value:
         options = [
-            Alternative(
-                _tests(builder, plan.block, route), [moved if route.sorts_tokens else plain]
-            )
+            Alternative(_tests(builder, plan, route), [moved if route.sorts_tokens else plain])
             for route in plan.routes
         ]
         return choose(builder, options)[0]
@@ -127,12 +125,13 @@ def _sort_tokens(edit: Edit, region: TokenRegion, plan: Plan) -> None:
 def _brancher(analyses: Analyses, plans: list[Plan], edit: Edit) -> Brancher:
     facts = analyses.main_facts
     meanings = {
-        tested(edit.builder(graph_of(plan.block.node)), plan.block, each).passes: in_words(each)
+        tested(edit.builder(graph_of(plan.block.node)), plan, each).passes: in_words(each)
         for plan in plans
         for route in plan.routes
         for each in route.form.conditions
     }
-    return Brancher(edit, meanings, facts.dtype, _stays_on_the_device)
+    join = functools.partial(all_hold, device=analyses.backend.device)
+    return Brancher(edit, meanings, facts.dtype, _stays_on_the_device, join)
 
 
 def _stays_on_the_device(node: ir.Node) -> bool:

@@ -1,6 +1,5 @@
 """Replace the choices of a graph by `If`s, each branch of which holds a whole region of layers."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +24,7 @@ class Brancher:
     meanings: Mapping[ir.Value, str]  # What each test says, in words.
     dtype: Callable[[ir.Value], ir.DataType | None]
     has_device_kernel: Callable[[ir.Node], bool]
+    all_hold: Callable[[Builder, Sequence[ir.Value]], ir.Value]
 
     def branch_out(self, graph: ir.Graph) -> None:
         index = GraphIndex(graph)
@@ -51,7 +51,7 @@ class Brancher:
         """An `If` on `tests` between the variant `at` and all the later ones."""
         outputs = builder.node(
             "If",
-            functools.reduce(functools.partial(builder.op, "And"), tests),
+            self.all_hold(builder, tests),
             outputs=len(region.results),
             then_branch=self._variant(region, at),
             else_branch=self._later_variants(region, at + 1),
