@@ -81,7 +81,7 @@ def _keeps_channels_of_its_state_first(node: ir.Node) -> bool:
 EQUIVALENTS = {
     operators.PACKED_MULTI_HEAD: _Form(attention.packed_attention, (5, 6), "num_heads scale"),
     operators.PAGED_ATTENTION: _Form(
-        attention.paged_attention, (9,), "num_heads kv_num_heads scale"
+        attention.paged_attention, (9, 10), "num_heads kv_num_heads scale"
     ),
     operators.NHWC_CONV: _Form(
         images.convolution, (2,), "kernel_shape group strides dilations pads"
