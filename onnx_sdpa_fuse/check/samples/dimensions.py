@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.check.samples.chunks import unrolled_lengths
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.facts.convolutions import TIME, usual_state_length
 from onnx_sdpa_fuse.files.settings import RealSizes
@@ -80,6 +81,7 @@ class Dimensions:
             for axis, symbol in self._symbols(value)
             if axis == TIME
         }
+        self._unrolled = unrolled_lengths(analyses.nodes, facts)
         self._roles: dict[Symbol, Role] = {}
         self._assign_roles()
         self.names = sorted({symbol.name for symbol in self._roles} - {"?"})
@@ -132,6 +134,8 @@ class Dimensions:
         longest = self._real.length or math.inf
         # CUDA writes past the end of a cache without complaint, but to no defined effect.
         first = min(request.length, self._interface.slots or request.length)
+        if self._unrolled:
+            first = self._unrolled[min(first, len(self._unrolled)) - 1]
         lengths = [first, *(each for each in _SHORTER_LENGTHS if each < first)]
         pasts = [request.past, *(each for each in _SHORTER_PASTS if each < request.past)]
         pairs = [pair for pair in itertools.product(lengths, pasts) if sum(pair) <= longest]

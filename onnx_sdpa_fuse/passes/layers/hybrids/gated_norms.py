@@ -28,6 +28,7 @@ from onnx_sdpa_fuse.operators import DELTA_NET, GATED_RMS_NORM
 from onnx_sdpa_fuse.passes.layers.formulas import Formula, expansions
 from onnx_sdpa_fuse.passes.layers.norms import read_norm
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
+from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.views import View
 
 _TITLE = "gated RMS norm"
@@ -98,10 +99,12 @@ def _as_node(site: Site, norm: _Norm, gate: ir.Value, activation: str) -> Match 
     fits = (
         facts.shape(norm.x) == facts.shape(gate) == shape and facts.shape(norm.gain) == shape[-1:]
     )
-    if x is None or not fits or facts.rank(x) != 4 or facts.shape(x)[-1] != shape[-1]:
+    if x is None or not fits or facts.rank(x) != 4:
         return None
     batch, length, heads, size = facts.shape(x)
     rows, dtype = (batch, length, heads * size), facts.dtype(x) or FLOAT
+    if sizes.divide_exactly(rows[-1], shape[-1]) is None:
+        return None  # The norm spans several tokens.
     z = trace(gate, facts, casts=True)
     if z.dtype != dtype and dtype != FLOAT:
         return None  # The gate would be rounded.

@@ -6,6 +6,7 @@ short vectors, so an RMS norm with the model's epsilon stands before it.
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,9 +23,11 @@ from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.proof import DeltaRule
 from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Site
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 from onnx_sdpa_fuse.symbolic.views import Factor, View
 
 _SWAP = (0, 1, 3, 2)
+_HELD_IN_REGISTERS = (64, 128, 256)  # Sizes of keys whose kernels need no shared memory.
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,12 @@ class Node:
     has_sigmoid: bool
     decay: Operand
     softplus: Softplus | None
+    parts: int  # The operator has this many heads for each of the rule's.
+
+    @property
+    def state_shape(self) -> Shape:
+        rule = self.rule
+        return rule.batch, rule.heads * self.parts, rule.sizes.value // self.parts, rule.sizes.key
 
     @property
     def replaced(self) -> list[ir.Value]:
@@ -64,54 +73,94 @@ def node_for(rule: DeltaRule, site: Site) -> Node:
         raise UnprovenError("it is not in 16 or 32 bits")
     if problem := site.objection(DELTA_NET, dtype):
         raise UnprovenError(f"{DELTA_NET} cannot serve: {problem}")
-    decay = softplus.x if softplus else decay
-    return Node(rule, dtype, query, key, value, logit or beta, logit is not None, decay, softplus)
+    return Node(
+        rule,
+        dtype,
+        query,
+        key,
+        value,
+        beta=logit or beta,
+        has_sigmoid=logit is not None,
+        decay=softplus.x if softplus else decay,
+        softplus=softplus,
+        parts=_parts_of_a_head(rule, site),
+    )
 
 
 def _for_each_head(normed: Normed, heads: int) -> Normed:
-    view = normed.x.view
-    batch, length, own, channels = view.axes
-    repeats = sizes.divide_exactly(heads, view.shape[2]) or 1
-    own += (Factor(repeats, 0),) if repeats != 1 else ()
-    repeated = normed.x._replace(view=view.with_axes((batch, length, own, channels)))
-    return dataclasses.replace(normed, x=repeated)
+    view = _repeated(normed.x.view, sizes.divide_exactly(heads, normed.x.view.shape[2]) or 1)
+    return dataclasses.replace(normed, x=normed.x._replace(view=view))
+
+
+def _repeated(view: View, times: Size) -> View:
+    batch, length, heads, channels = view.axes
+    return (
+        view
+        if times == 1
+        else view.with_axes((batch, length, (*heads, Factor(times, 0)), channels))
+    )
+
+
+def _parts_of_a_head(rule: DeltaRule, site: Site) -> int:
+    """Return into how many heads to divide each, so that their states fit into shared memory.
+
+    The channels of a value never meet, so each share of them is a head of its own.
+    """
+    room, key, value = site.analyses.backend.device.shared_memory, rule.sizes.key, rule.sizes.value
+    if room is None or key in _HELD_IN_REGISTERS:
+        return 1
+    for parts in (each for each in range(1, value + 1) if value % each == 0):
+        if FLOAT.itemsize * ((key + 1) * value // parts + 3 * key) <= room:
+            return parts
+    raise UnprovenError(f"keys of {key} channels do not fit into the kernel's shared memory")
 
 
 def emit(builder: Builder, node: Node, norm: str, facts: Facts) -> list[ir.Value]:
     """Return a new value for each of `node.replaced`. `norm` is the operator of an RMS norm."""
-    rule, roles, softplus = node.rule, node.rule.roles, node.softplus
-    gate_type = node.dtype if node.beta.dtype == node.decay.dtype == node.dtype else FLOAT
-    tokens = (rule.batch, rule.length, rule.heads)
-    decays = (*tokens, rule.sizes.decay) if rule.sizes.decay > 1 else tokens
+    rule, roles = node.rule, node.rule.roles
+    tokens, size = (
+        (rule.batch, rule.length, rule.heads * node.parts),
+        rule.sizes.value // node.parts,
+    )
     result, present = builder.results(
         DELTA_NET,
         _normed(builder, node.query, 1, node.dtype, norm),
         _normed(builder, node.key, node.key.factor, node.dtype, norm),
-        builder.converted(*node.value, node.dtype),
+        builder.converted(node.value.view.reshape((*tokens, size)), node.value.dtype, node.dtype),
         None,
-        builder.converted(node.decay.view.reshape(decays), node.decay.dtype, gate_type),
-        builder.converted(node.beta.view.reshape(tokens), node.beta.dtype, gate_type),
-        _past(builder, rule, facts),
-        *_gate_weights(builder, softplus),
+        *_gates(builder, node),
+        _past(builder, node, facts),
+        *_gate_weights(builder, node),
         outputs=2,
         scale=float(node.query.factor),
         beta_activation="sigmoid" if node.has_sigmoid else None,
-        gate_activation="softplus" if softplus else None,
+        gate_activation="softplus" if node.softplus else None,
     )
-    by_head = View.of(result, (*tokens, rule.sizes.value)).transpose((0, 2, 1, 3))
+    by_token = View.of(result, (*tokens, size)).reshape(node.value.view.shape)
+    by_head = by_token.transpose((0, 2, 1, 3))
     values = [_laid_out(builder, by_head, node.dtype, rule, roles.result, facts)]
     if roles.present is not None:
-        state = View.of(present, (rule.batch, rule.heads, rule.sizes.value, rule.sizes.key))
-        state = state if roles.is_value_major else state.transpose(_SWAP)
-        values.append(_laid_out(builder, state, FLOAT, rule, roles.present, facts))
+        state = builder.reshape(present, node.state_shape, _state_shape(rule, is_value_major=True))
+        state = state if roles.is_value_major else builder.op("Transpose", state, perm=_SWAP)
+        view = View.of(state, _state_shape(rule, is_value_major=roles.is_value_major))
+        values.append(_laid_out(builder, view, FLOAT, rule, roles.present, facts))
     return values
 
 
-def _gate_weights(builder: Builder, softplus: Softplus | None) -> list[ir.Value]:
-    if softplus is None:
+def _gates(builder: Builder, node: Node) -> Iterator[ir.Value]:
+    """Yield the decay and beta, which must have one type."""
+    dtype = node.dtype if node.beta.dtype == node.decay.dtype == node.dtype else FLOAT
+    for gate in (node.decay, node.beta):
+        view = _repeated(gate.view, node.parts)
+        view = view.reshape(view.shape[:-1]) if view.shape[-1] == 1 else view
+        yield builder.converted(view, gate.dtype, dtype)
+
+
+def _gate_weights(builder: Builder, node: Node) -> list[ir.Value]:
+    if node.softplus is None:
         return []
-    bias = softplus.bias[:, 0] if softplus.bias.shape[1] == 1 else softplus.bias
-    return [builder.constant(softplus.log_rate), builder.constant(bias)]
+    bias = node.softplus.bias[:, 0] if node.rule.sizes.decay == 1 else node.softplus.bias
+    return [builder.constant(each.repeat(node.parts, 0)) for each in (node.softplus.log_rate, bias)]
 
 
 def _normed(
@@ -125,17 +174,22 @@ def _normed(
     return builder.op(norm, x, gain, axis=-1, epsilon=normed.epsilon / size)
 
 
-def _past(builder: Builder, rule: DeltaRule, facts: Facts) -> ir.Value | None:
+def _state_shape(rule: DeltaRule, *, is_value_major: bool) -> Shape:
+    key, value = rule.sizes.key, rule.sizes.value
+    return rule.batch, rule.heads, *((value, key) if is_value_major else (key, value))
+
+
+def _past(builder: Builder, node: Node, facts: Facts) -> ir.Value | None:
     """Return the state as the operator takes it: in float32, and with the key's channels last."""
-    if (past := rule.roles.past) is None:
+    rule, roles = node.rule, node.rule.roles
+    if roles.past is None:
         return None
-    traced, key, value = operands.behind(past, facts), rule.sizes.key, rule.sizes.value
-    view = traced.view.transpose(operands.lanes_first(rule, past, facts.rank(past)))
-    if rule.roles.is_value_major:
-        view = view.reshape((rule.batch, rule.heads, value, key))
-    else:
-        view = view.reshape((rule.batch, rule.heads, key, value)).transpose(_SWAP)
-    return builder.converted(view, traced.dtype, FLOAT)
+    traced = operands.behind(roles.past, facts)
+    view = traced.view.transpose(operands.lanes_first(rule, roles.past, facts.rank(roles.past)))
+    view = view.reshape(_state_shape(rule, is_value_major=roles.is_value_major))
+    state = builder.converted(view, traced.dtype, FLOAT)
+    state = state if roles.is_value_major else builder.op("Transpose", state, perm=_SWAP)
+    return builder.reshape(state, _state_shape(rule, is_value_major=True), node.state_shape)
 
 
 def _laid_out(

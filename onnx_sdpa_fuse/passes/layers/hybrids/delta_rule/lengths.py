@@ -11,12 +11,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts import namesakes
 from onnx_sdpa_fuse.facts.infer import infer_node
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
 from onnx_sdpa_fuse.facts.store import Fact, Facts
 from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands, produced_by, producers
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import Region, pad_behind, varying_inputs
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import (
+    Region,
+    pad_behind,
+    varying_inputs,
+)
 from onnx_sdpa_fuse.passes.layers.hybrids.zero_padding import zero_padding
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
@@ -41,11 +46,11 @@ def at_full_length(
     if region.decay not in pads:
         return facts, None
     axes = {value: _padded_axis(pad, facts) for value, pad in pads.items()}
-    lengths = {facts.shape(operand(pad))[axes[value]] for value, pad in pads.items()}
+    length = common_size([facts.shape(operand(pad))[axes[e]] for e, pad in pads.items()], facts)
     cuts = producers(each for each in region.results if produced_by(each, "Slice"))
-    if len(lengths) != 1 or len(cuts) != 1:
+    if length is None or len(cuts) != 1:
         raise UnprovenError(NOT_PADDED_ALIKE)
-    (length,), (cut,) = lengths, cuts
+    (cut,) = cuts
     if isinstance(length, int):
         full, same, each_length = facts, range(length, length + 1), {length: facts}
     else:
@@ -60,6 +65,12 @@ def at_full_length(
             raise UnprovenError(f"'{padded.name}' is not padded to the end of the last chunk")
     axes[cut.outputs[0]] = _cut_axis(cut, each_length)
     return full, Padding(length, same, axes, cut)
+
+
+def common_size(found: Sequence[Size], facts: Facts) -> Size | None:
+    """Return the one size of all `found`. Namesakes are assumed equal, which the result checks."""
+    are_equal = all(namesakes.assume_equal(found[0], each, facts.equalities) for each in found)
+    return facts.equalities.resolve(found[0]) if are_equal else None
 
 
 def _padded_axis(pad: ir.Node, facts: Facts) -> int:

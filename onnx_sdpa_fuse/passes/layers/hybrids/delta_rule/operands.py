@@ -13,7 +13,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.layouts import Traced, trace
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import operand, operands, produced_by, producers
+from onnx_sdpa_fuse.graph.queries import operand, operands, produced_by
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.passes.layers.formulas import Formula, expansions, mean
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.constants import Constants

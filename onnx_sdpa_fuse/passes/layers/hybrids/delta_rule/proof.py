@@ -26,11 +26,13 @@ from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.lengths import (
     NOT_PADDED_ALIKE,
     Padding,
     at_full_length,
+    common_size,
 )
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import Region
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 
 TOKEN_INPUTS = 4  # Besides the decay: query, key, value and beta.
+_NO_LANES = "its inputs have no batch and heads in common"
 
 
 class Roles(NamedTuple):
@@ -79,6 +81,9 @@ def prove(region: Region, order: Sequence[ir.Node], facts: Facts) -> DeltaRule:
         raise UnprovenError("its inputs are not just a query, key, value, beta, decay and state")
     if len(region.results) > 2:
         raise UnprovenError("others read more of it than its result and its state")
+    shapes = [facts.shape(each) for each in region.inputs]
+    if min(map(len, shapes)) < 2 or common_size([each[0] for each in shapes], facts) is None:
+        raise UnprovenError(_NO_LANES)
     full, padding = at_full_length(region, order, facts)
     errors = []
     for heads, lanes in _possible_lanes(region, full):
@@ -86,7 +91,7 @@ def prove(region: Region, order: Sequence[ir.Node], facts: Facts) -> DeltaRule:
             return _proven(region, heads, lanes, padding, full)
         except UnprovenError as error:
             errors.append(error)
-    raise errors[0] if errors else UnprovenError("its inputs have no batch and heads in common")
+    raise errors[0] if errors else UnprovenError(_NO_LANES)
 
 
 def _possible_lanes(
@@ -94,8 +99,6 @@ def _possible_lanes(
 ) -> Iterator[tuple[int, dict[ir.Value, tuple[Lane, ...]]]]:
     """The batch comes first in each input, and the heads before or after the tokens."""
     shapes = [facts.shape(each)[:3] for each in region.inputs]
-    if min(map(len, shapes)) < 2 or len({shape[0] for shape in shapes}) > 1:
-        return
     rows, *others = shapes[0]
     batch = () if rows == 1 else (Lane(rows, 0),)
     for heads in dict.fromkeys(each for each in others if isinstance(each, int) and each > 1):

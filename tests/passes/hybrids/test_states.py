@@ -1,0 +1,65 @@
+"""States under `--fast`. The forms of short convolutions are in the rule book."""
+
+import onnx
+import pytest
+
+from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from tests import support
+from tests.passes.hybrids.models import delta_rule
+from tests.rule_book import SIZES
+from tests.support import count, feed_for, rule
+
+HALF, SINGLE = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+
+
+def types(values):
+    return [each.type.tensor_type.elem_type for each in values]
+
+
+def test_cuda_takes_the_state_of_a_convolution_as_it_is():
+    model = rule("short_convolution")
+    fused = fuse_sdpa(model, fast=True)
+    assert (count(fused, "CausalConvWithState"), count(fused, "Transpose")) == (1, 0)
+    assert types(fused.graph.input) == types(fused.graph.output) == [SINGLE, HALF]
+    assert verify(model, fused).passed
+
+
+def test_equivalent_fails_on_a_state_of_another_length():
+    fused = support.runnable(fuse_sdpa(rule("short_convolution"), fast=True))
+    fused.graph.input[1].type.tensor_type.shape.dim[2].dim_param = "K"
+    with pytest.raises(Exception, match=r"Split|past_state"):
+        support.session(fused, support.PROVIDER).run(None, feed_for(fused, SIZES[0] | {"K": 5}))
+
+
+def test_present_of_a_prompt_has_the_type_that_a_step_takes():
+    fused = fuse_sdpa(rule("short_convolution_gated"), float16=True)
+    assert types(fused.graph.output) == [SINGLE, HALF]
+
+
+def test_state_of_open_length_stays_written_out_and_is_checked_at_its_usual_one():
+    model = rule("short_convolution", ("float[B,6,4] past", "float[B,6,K] past"))
+    (left,) = analyze(model, layers=True).left_layers
+    assert "no fixed length" in left.reason
+    found = verify(model, fuse_sdpa(model, layers=True))
+    assert found.passed
+    assert all("K=4" in each for each in found.inputs)
+
+
+def test_state_of_the_delta_rule_stays_in_float32():
+    projections = "".join(f"{e} = MatMul({e}_in, mixing) " for e in "qkvz")
+    changes = [(f"] {each},", f"] {each}_in,") for each in "qkvz"]
+    changes += [
+        ("q_squares =", f"{projections} q_squares ="),
+        ("int64 within", "float[8,8] mixing, int64 within"),
+    ]
+    model = delta_rule(*changes, steps=2, key=8, value=8)
+    fused = fuse_sdpa(model, float16=True)
+    assert analyze(model, float16=True).fused[0].dtype == "float16"
+    node = next(each for each in fused.graph.node if each.op_type == "GatedDeltaNet")
+    around = [
+        e.op_type
+        for e in fused.graph.node
+        if node.input[6] in e.output or node.output[1] in e.input
+    ]
+    assert around == ["Transpose", "Transpose"]
+    assert types(fused.graph.input)[-1] == types(fused.graph.output)[-1] == SINGLE
