@@ -59,9 +59,9 @@ class Magnitudes:
     def __init__(
         self,
         measured: Mapping[ir.Value, Extremes],
-        inside: Mapping[ir.Value, Sequence[Extremes]] | None = None,
+        inside: Mapping[ir.Value, Sequence[Extremes]],
     ) -> None:
-        self._known, self._inside = dict(measured), inside or {}
+        self._known, self._inside = dict(measured), inside
 
     def inside(self, node: ir.Node) -> list[float] | None:
         """Return those of the values that a fused node stores on its way; None if not known."""
