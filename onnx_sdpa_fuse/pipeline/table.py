@@ -6,6 +6,7 @@ import functools
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.check.calibration.trial import Trials
 from onnx_sdpa_fuse.passes import expose
+from onnx_sdpa_fuse.passes.attention.device_masks import build_masks_on_device
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
 from onnx_sdpa_fuse.passes.cache.empty_rows import drop_zeroing_of_empty_rows
 from onnx_sdpa_fuse.passes.cache.position_biases import respell_position_biases
@@ -119,6 +120,7 @@ STAGES = (
     Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
     Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),
     Stage("advice", _advise, after=("join projections", "join neighbours")),
+    Stage("masks on the device", build_masks_on_device, after=("skip padding", "share cache")),
     Stage(
         "attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache", "advice")
     ),
