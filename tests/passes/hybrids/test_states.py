@@ -36,13 +36,22 @@ def test_present_of_a_prompt_has_the_type_that_a_step_takes():
     assert types(fused.graph.output) == [SINGLE, HALF]
 
 
-def test_state_of_open_length_stays_written_out_and_is_checked_at_its_usual_one():
-    model = rule("short_convolution", ("float[B,6,4] past", "float[B,6,K] past"))
-    (left,) = analyze(model, layers=True).left_layers
-    assert "no fixed length" in left.reason
-    found = verify(model, fuse_sdpa(model, layers=True))
-    assert found.passed
-    assert all("K=4" in each for each in found.inputs)
+OPEN_LENGTH = ("float[B,6,4] past", "float[B,6,K] past")
+
+
+def test_step_takes_a_state_of_open_length_and_is_checked_at_the_usual_one():
+    step = ("float[B,S,", "float[B,1,"), (", pads=[3,3]", ""), ("joined_length, time", "end, time")
+    model = rule("short_convolution", OPEN_LENGTH, ("[B,6,4] present", "[B,6,L] present"), *step)
+    fused = fuse_sdpa(model, layers=True)
+    assert count(fused, "CausalConvWithState") == 1
+    feeds = [feed_for(model, {"B": 2, "K": length}) for length in (3, 4, 6)]
+    support.assert_same_outputs(model, fused, feeds)
+    assert all("K=4" in each for each in verify(model, fused).inputs)
+
+
+def test_convolution_that_stays_is_reported():
+    (left,) = analyze(rule("short_convolution", OPEN_LENGTH), layers=True).left_layers
+    assert (left.kind, left.name) == ("short convolution", "full")
 
 
 def test_state_of_the_delta_rule_stays_in_float32():

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import LeftLayerError
 from onnx_sdpa_fuse.facts.convolutions import TIME, short_taps
-from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
+from onnx_sdpa_fuse.facts.shape_rules import ENDLESS, slice_ranges
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
@@ -49,7 +49,7 @@ class _Tokens(NamedTuple):
     """What a Conv reads: `zeros` columns of zeros, then `kept` columns of `past`, then `x`."""
 
     zeros: int
-    kept: int
+    kept: Size
     past: ir.Value | None
     x: ir.Value
 
@@ -73,25 +73,23 @@ def _convolution(site: Site) -> Match | None:
     reach = (taps - 1) * dilation
     tokens = _tokens(node, facts)
     length = facts.shape(tokens.x)[TIME]
+    # The column after the one whose last tap reads the last token.
+    end = facts.shape(site.result)[TIME] - attribute(node, "pads", [0, 0])[1]
     causal = [
         (value, has_silu)
         for value, start, has_silu in _windows(site.result, facts)
-        if start == tokens.zeros + tokens.kept - reach and facts.shape(value)[TIME] == length
+        if start + length == end and facts.shape(value)[TIME] == length
     ]
     if not causal or not sizes.at_most(1, length):
         joined = produced_by(operand(node), "Concat")
         if joined is not None and operand(joined).is_graph_input():
-            raise LeftLayerError(
-                "its results are not shown to end at each new token"
-                if tokens.past
-                else "its state has no fixed length, unless --shared-cache gives it one"
-            )
+            raise LeftLayerError("its results are not shown to end at each new token")
         return None
     presents = [
         each
         for each in data_results(operand(node), ["Slice"])
         if tokens.past and each.graph is node.graph and _start(each, facts) == length
-        if facts.shape(each)[TIME] == tokens.kept
+        if isinstance(tokens.kept, int) and facts.shape(each)[TIME] == tokens.kept
     ]
     return _as_node(site, _Convolution(node, tokens, dilation, reach, *causal[-1], presents))
 
@@ -100,9 +98,8 @@ def _tokens(conv: ir.Node, facts: Facts) -> _Tokens:
     source, (zeros, _) = operand(conv), attribute(conv, "pads", [0, 0])
     if (joined := produced_by(source, "Concat")) and len(joined.inputs) == 2:
         past, x = operands(joined)
-        kept = facts.shape(past)[TIME]
-        if facts.axis(joined) == TIME and isinstance(kept, int) and kept > 0:
-            return _Tokens(zeros, kept, past, x)
+        if facts.axis(joined) == TIME and facts.has_shape(past) and facts.has_shape(x):
+            return _Tokens(zeros, facts.shape(past)[TIME], past, x)
     if (pad := produced_by(source, "Pad")) and (amounts := zero_padding(pad, facts)):
         before, after = amounts.get(TIME, (0, 0))
         if amounts.keys() == {TIME} and isinstance(before, int) and before > 0 and after == 0:
@@ -152,10 +149,19 @@ def _silu_of(x: ir.Value) -> ir.Value | None:
     return None
 
 
+def _tokens_to_keep(found: _Convolution) -> int:
+    """Return the length of the node's state. Of one whose length is open, it reads just the end."""
+    zeros, kept, past, _ = found.tokens
+    if past is None or (not isinstance(kept, int) and zeros == 0):
+        return found.reach
+    if not isinstance(kept, int) or kept < found.reach or kept % found.dilation:
+        raise LeftLayerError("its state is not shown to fit its kernel")
+    return kept
+
+
 def _as_node(site: Site, found: _Convolution) -> Match:
-    facts, (_, kept, past, x) = site.facts, found.tokens
-    if past is not None and (kept < found.reach or kept % found.dilation):
-        raise LeftLayerError(f"its state of {kept} tokens does not fit its kernel")
+    facts, (_, _, past, x) = site.facts, found.tokens
+    kept = _tokens_to_keep(found)
     if past is not None and (problem := site.objection(CAUSAL_CONV, facts.dtype(x))):
         raise LeftLayerError(f"{CAUSAL_CONV} cannot serve: {problem}")
     # Only `--fast` may give a result that the CPU does not run.
@@ -171,11 +177,16 @@ def _as_node(site: Site, found: _Convolution) -> Match:
 
     def emit(builder: Builder) -> list[ir.Value]:
         source = with_channels_last(builder, x, facts, {}) if is_last else x
+        state = past
+        if past is not None and kept != found.tokens.kept:
+            state = builder.slice(past, TIME, -kept, ENDLESS)
         if is_last and past is not None and takes_any_state:
             layout = {"channels_last": 1, "state_channels_last": 0, "state_length": kept}
-            result, present = _node(builder, found, source, operand(found.node, 1), past, layout)
+            result, present = _node(builder, found, source, operand(found.node, 1), state, layout)
         else:
-            result, present = _on_a_fitting_state(builder, found, source, facts, is_last=is_last)
+            result, present = _on_a_fitting_state(
+                builder, found, source, state, facts, is_last=is_last
+            )
         given = {found.result: result}
         return [
             _swapped(builder, result) if is_last else result,
@@ -201,14 +212,20 @@ def _unswapped(value: ir.Value) -> ir.Value:
 
 
 def _on_a_fitting_state(
-    builder: Builder, found: _Convolution, x: ir.Value, facts: Facts, *, is_last: bool
+    builder: Builder,
+    found: _Convolution,
+    x: ir.Value,
+    past: ir.Value | None,
+    facts: Facts,
+    *,
+    is_last: bool,
 ) -> Sequence[ir.Value]:
     """The state must have the layout of `x`, and be just as long as the kernel reaches.
 
     A longer one, as transformers keeps, is met by taps of zero.
     """
-    weights, past = operand(found.node, 1), found.tokens.past
-    if past is not None and (extra := (found.tokens.kept - found.reach) // found.dilation):
+    weights = operand(found.node, 1)
+    if extra := (_tokens_to_keep(found) - found.reach) // found.dilation:
         channels = attribute(found.node, "group", 1)
         zeros = builder.constant(np.zeros((channels, 1, extra)), facts.dtype(weights) or FLOAT)
         weights = builder.op("Concat", zeros, weights, axis=TIME)
