@@ -205,7 +205,7 @@ class InputMaker:
             content = random.uniform(0.5, 1, shape) if is_setting else noise
             content = content / math.sqrt(_fan_in(value, shape))
         elif value in self.interface.positions:
-            content = self._positions(shape, sizing, padding)
+            content = _apart_by_axis(value, self._positions(shape, sizing, padding))
         elif name == PAST_LENGTH:
             content = sizing.past
         elif re.search("len", name):
@@ -248,6 +248,14 @@ def _sizes_in_words(sizing: Sizing) -> list[str]:
     if len(named) > _MOST_NAMED:
         named = [first for first, *_ in wrapping.grouped(named, lambda each: each[1])]
     return [f"{name}={size}" for name, size in named]
+
+
+def _apart_by_axis(value: ir.Value, positions: Array) -> Array:
+    """Give time, height and width positions of their own, so that no mix-up of them can hide."""
+    shape = list(value.shape or ())
+    if len(shape) != 3 or not isinstance(shape[0], int) or shape[0] not in (3, 4):
+        return positions
+    return np.asarray(positions // np.arange(1, shape[0] + 1).reshape(-1, 1, 1))
 
 
 def _fan_in(value: ir.Value, shape: tuple[int, ...]) -> int:
