@@ -24,13 +24,13 @@ from onnx_sdpa_fuse.check.running.sessions import (
 )
 from onnx_sdpa_fuse.check.timing.benchmark import benchmark
 from onnx_sdpa_fuse.cli.outcome import Outcome
+from onnx_sdpa_fuse.cli.sharing import Sharing
 from onnx_sdpa_fuse.errors import ConversionError, FuseError, UnprovenError
 from onnx_sdpa_fuse.files import folders, genai, loading
 from onnx_sdpa_fuse.files.checkpoints import check_is_exported
 from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
 from onnx_sdpa_fuse.files.manifests import Manifests
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
-from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.options import Options
@@ -71,12 +71,6 @@ def _naming(model: Path) -> Iterator[None]:
         raise FuseError(f"{model.as_posix()}: {error}") from error
 
 
-def _is_merged(model: ir.Model) -> bool:
-    """Whether one `If` holds the first step and the later ones, as optimum merges decoders."""
-    producers = {value.producer() for value in model.graph.outputs}
-    return len(model.graph.outputs) > 1 and [kind(each) for each in producers] == ["If"]
-
-
 def _size_of(model: Path) -> int:
     """Of the file and the files beside it that its weights have gone to."""
     return sum(each.stat().st_size for each in (model, *loading.data_files(loading.load(model))))
@@ -95,6 +89,7 @@ class Job:
         self.notices = self._listing.notices
         self._data_files: set[Path] = set()
         self._caches = CacheTypes()
+        self._sharing = Sharing(source, self._listing.models)
         self._manifests = Manifests(source)
         self._generated: set[Path] = set()
         self._untaken = {*checks.dims, *checks.inputs}  # By the models so far.
@@ -120,6 +115,7 @@ class Job:
                     self._fuse_one(relative, options, stage, (root, report), bool(destination))
             for name in sorted(self._untaken):
                 self.notices.append(f"Warning: no model has an input or a dimension '{name}'.")
+            self.notices += self._sharing.notices()
             self._check_count()
             self.failures += self._caches.mismatches() if options.float16 or options.fast else []
             if destination is not None and not self.failures:
@@ -174,9 +170,10 @@ class Job:
             options = dataclasses.replace(
                 options, inputs=checks.inputs, dims=checks.dims, folder=source.parent
             )
-        if options.shared_cache and len(self._listing.models) > 1 and _is_merged(model):
+        shares_with_others = bool(options.shared_cache) and len(self._listing.models) > 1
+        if shares_with_others and (objection := self._sharing.objection(relative, model)):
             options = dataclasses.replace(options, shared_cache=None)
-            self.notices.append(f"{name} is a merged decoder, so it keeps its growing cache.")
+            self.notices.append(objection)
         try:
             report, _ = run_stages(model, options)
         except ConversionError as error:
@@ -184,6 +181,8 @@ class Job:
             self.failures.append(f"{name}: {error}")
             return
         self._caches.add(name, caches, folders.caches_of(model))
+        if shares_with_others and options.shared_cache:
+            self._sharing.add(relative, model)
         if self.is_folder:
             gained = [value for value in model.graph.inputs if value.name not in inputs]
             self._manifests.add_inputs(relative, gained)

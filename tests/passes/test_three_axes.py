@@ -151,8 +151,8 @@ def test_query_and_key_become_one_node_each(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_one_node_makes_the_tables_where_attention_may_rotate(form):
-    fused = checked(model_of(**FORMS[form]), device="cpu", skip_padding=True)
+def test_one_node_makes_the_tables_of_all_layers_under_layers(form):
+    fused = checked(model_of(**FORMS[form]), device="cpu", layers=True)
     assert (count(fused, "MRotaryEmbedding"), count(fused, "RotaryEmbedding")) == (1, 2)
 
 

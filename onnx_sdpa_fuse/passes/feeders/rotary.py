@@ -16,6 +16,7 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.linear import Linear
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
+from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.feeders.rotations import Rotation, Table, rotation_behind
 from onnx_sdpa_fuse.passes.feeders.three_axes import EqualAxes, ThreeAxes, picked_table
 from onnx_sdpa_fuse.rewriting.rules import Match, Site
@@ -46,7 +47,7 @@ def rotary_embeddings(block: Block, site: Site) -> Iterator[Match]:
         turns = _on_wide_heads(found, block, site)
     except UnprovenError:
         turns = [_Turn(each) for each in found]
-    yield from (_match(turn, block, site) for turn in turns)
+    yield from (_match(turn, site) for turn in turns)
     if errors:
         raise errors[0]
 
@@ -87,13 +88,13 @@ def _on_wide_heads(rotations: list[Rotation], block: Block, site: Site) -> list[
     ]
 
 
-def _match(turn: _Turn, block: Block, site: Site) -> Match:
+def _match(turn: _Turn, site: Site) -> Match:
     rotation, result = turn.rotation, base_value(turn.rotation.view)
     wanted = site.facts.dtype(result) or rotation.dtype
     dtype = wanted if wanted == rotation.dtype else FLOAT
     operator = _STANDARD if site.objection(operators.ROTARY) else operators.ROTARY
     picking = _picking(rotation.tables, dtype, site)
-    stands_alone = turn.joined_heads == 1 and not _attention_may_rotate(block, site)
+    stands_alone = turn.joined_heads == 1 and not _needs_plain_tables(site.analyses.options)
 
     def rotated(builder: Builder, rows: ir.Value) -> ir.Value:
         batch, _, length, _ = rotation.view.shape
@@ -132,10 +133,12 @@ def _picking(
     return None
 
 
-def _attention_may_rotate(block: Block, site: Site) -> bool:
-    """Whether the attention operator may take the rotation in. It knows only plain tables."""
-    options, takes_norms = site.analyses.options, site.analyses.takes_head_norms
-    return bool(options.shared_cache or options.skip_padding or (takes_norms and not block.cache))
+def _needs_plain_tables(options: Options) -> bool:
+    """Whether later passes may join the layers before a rotation, or have attention do it.
+
+    That gains in every layer, and they know only rotations by plain tables.
+    """
+    return bool(options.fuses_layers or options.shared_cache or options.skip_padding)
 
 
 def _settings(turn: _Turn) -> dict[str, object]:

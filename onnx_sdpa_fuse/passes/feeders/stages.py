@@ -31,9 +31,8 @@ from onnx_sdpa_fuse.rewriting.rules import Found, Match, Site, near_miss, propos
 from onnx_sdpa_fuse.symbolic.views import base_value
 
 BlockRule: TypeAlias = Callable[[Block, Site], Iterable[Match]]
-_AFTER_PROJECTIONS = (
-    operators.REARRANGING | operators.CUTS | operators.CASTS | operators.NORMS | {operators.ROTARY}
-)
+_AFTER_PROJECTIONS = operators.REARRANGING | operators.CUTS | operators.CASTS | operators.NORMS
+_AFTER_PROJECTIONS |= {operators.ROTARY, operators.THREE_AXIS_ROTARY}
 _WINDOWING = operators.REARRANGING | {"Slice", "Concat", "Pad"}
 
 
@@ -83,6 +82,12 @@ def _cuts_of_earlier_runs(analyses: Analyses) -> set[ir.Node]:
     return _after_the_last_products(value for node in fused for value in operands(node)[:3])
 
 
+def _cuts_before_states(analyses: Analyses) -> set[ir.Node]:
+    """A layer that goes on from a state decodes too, and a step is bound by its launches."""
+    nodes = (node for node in analyses.nodes if inputs_with_role(node, "past_state"))
+    return _after_the_last_products(value for node in nodes for value in operands(node))
+
+
 def _projected_tensors(analyses: Analyses) -> Iterator[ir.Value]:
     for block in analyses.blocks:
         facts = analyses.facts[graph_of(block.node)]
@@ -117,7 +122,7 @@ def tidy_feeders(analyses: Analyses) -> Proposal:
     # Under `layers`, gated feed-forward blocks are split as well. A decoder's query never is.
     cuts = _cuts_before(blocks) | (_nodes_on_tokens(analyses) if is_whole else set())
     cuts -= _cuts_before(block for block in blocks if block.cache or block.has_fixed_cache)
-    cuts -= _cuts_of_earlier_runs(analyses)
+    cuts -= _cuts_of_earlier_runs(analyses) | _cuts_before_states(analyses)
     rules = [
         *(rule.only_at(biases) for rule in position_biases.RULES),
         window_padding.RULE.only_at(windows),
