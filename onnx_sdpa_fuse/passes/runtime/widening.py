@@ -29,20 +29,26 @@ def widen_model(analyses: Analyses) -> Proposal:
     if not _can_be_retyped(model, types):
         return Proposal()
 
+    # Attention writes into the caller's buffers itself, so no Cast may stand between them.
+    ends = {*model.graph.inputs, *model.graph.outputs}
+    buffers = ends & analyses.interface.keys_and_values if analyses.options.shared_cache else set()
+    inputs = [each for each in model.graph.inputs if each not in buffers]
+
     def emit(edit: Edit) -> None:
         builder = edit.builder(model.graph)
-        for value in (each for each in model.graph.inputs if each.dtype in types):
+        for value in (each for each in inputs if each.dtype in types):
             for node, index in value.uses():
                 edit.replace_input(node, index, builder.cast(value, FLOAT))
         for value in dict.fromkeys(model.graph.outputs):
-            if value.dtype in types and not value.is_graph_input():
+            if value.dtype in types and not value.is_graph_input() and value not in buffers:
                 edit.insert_after(value, builder.cast(value, value.dtype), users=())
-        edit.afterwards(lambda _: widen(model, types, model.graph.inputs, set(builder.nodes)))
+        edit.afterwards(lambda _: widen(model, types, inputs, set(builder.nodes)))
 
     names = " or ".join(PRECISIONS[each].name for each in types)
     note = (
         f"There is no {names} arithmetic on {analyses.backend.device.title}, so the result computes"
-        " in float32. Its inputs and outputs keep their types."
+        " in float32. Its inputs and outputs keep their types"
+        + (", but for its keys and values, which are float32." if buffers else ".")
     )
     return Proposal([note], emit)
 

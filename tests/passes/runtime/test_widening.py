@@ -9,7 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa
+from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from onnx_sdpa_fuse.cli import main
 from onnx_sdpa_fuse.graph.tensors import ConvertedTensor, slots
 from tests.rule_book import SIZES
@@ -92,3 +92,11 @@ def test_the_command_writes_what_the_cpu_loads(tmp_path):
     assert main([str(source), str(result), "--fast", "--device", "cpu", "--quiet"]) == 0
     assert session(result).get_outputs()[0].type == "tensor(bfloat16)"
     assert BFLOAT16 not in {each.data_type for each in onnx.load(result).graph.initializer}
+
+
+def test_a_shared_cache_is_widened_with_its_model():
+    model = to_bfloat16(rule("decoder"))
+    fused = fuse_sdpa(model, device="cpu", shared_cache=32)
+    logits, *presents = (each.type.tensor_type.elem_type for each in fused.graph.output)
+    assert (logits, set(presents)) == (BFLOAT16, {FLOAT})
+    assert verify(model, fused).passed
