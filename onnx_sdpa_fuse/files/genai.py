@@ -1,6 +1,9 @@
 """The genai_config.json with which onnxruntime-genai runs a decoder that has a shared cache."""
 
+import itertools
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +20,7 @@ from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.edit import remove_unused
 from onnx_sdpa_fuse.graph.queries import input_with_role, kind
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES
-from onnx_sdpa_fuse.interface.buffers import SharedCache
+from onnx_sdpa_fuse.interface.buffers import SharedCache, find_shared_cache
 from onnx_sdpa_fuse.interface.hints import LikelyInterface, with_hints
 from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
@@ -26,6 +29,9 @@ from onnx_sdpa_fuse.symbolic import sizes
 NAME = "genai_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _FEW_TOKENS = 1024  # Logits that never cover more than this are those of the last few.
+_STATE_KINDS = {operators.CAUSAL_CONV: "conv", operators.DELTA_NET: "recurrent"}
+_NUMBER = re.compile("[0-9]+")
+_UNNUMBERED = "its caches are not numbered by layer"
 _UNEQUAL_PROMPTS = "In onnxruntime-genai, a batch of prompts of unequal length"
 
 
@@ -33,7 +39,7 @@ class Configuration(NamedTuple):
     text: str
     warnings: list[str]  # Each names a way of using onnxruntime-genai that the model cannot serve.
     has_positions: bool
-    counts_padding: bool  # In its windows. genai's padding would then change a row's result.
+    counts_padding: bool  # In a window, a bias or a state. genai's would change a row's result.
 
 
 def configuration(model: ir.Model, source: Path, provider: Provider, name: str) -> Configuration:
@@ -56,13 +62,13 @@ def configuration(model: ir.Model, source: Path, provider: Provider, name: str) 
     decoder = {
         "filename": name,
         "session_options": {"provider_options": providers},
-        "num_hidden_layers": len(buffers) // 2,
+        **_layers(shared),
         "num_attention_heads": shared.query_heads,
         "num_key_value_heads": first.heads,
         "head_size": first.size,
         "hidden_size": shared.query_heads * first.size,
-        "inputs": inputs | _patterns("past", [each.past for each in buffers]),
-        "outputs": {"logits": logits.name} | _patterns("present", [e.present for e in buffers]),
+        "inputs": inputs | _patterns(shared, "past"),
+        "outputs": {"logits": logits.name} | _patterns(shared, "present"),
     }
     described = {"type": "decoder", "context_length": shared.capacity, "vocab_size": vocabulary}
     search = {"max_length": shared.capacity, "past_present_share_buffer": True}
@@ -70,7 +76,8 @@ def configuration(model: ir.Model, source: Path, provider: Provider, name: str) 
         "model": described | _token_ids(source.parent, vocabulary) | {"decoder": decoder},
         "search": search,
     }
-    counts_padding = shared.counts_padding and analyses.main_facts.shape(interface.tokens)[0] != 1
+    is_batched = analyses.main_facts.shape(interface.tokens)[0] != 1
+    counts_padding = is_batched and (shared.counts_padding or _needs_one_row(shared))
     text = json.dumps(whole, indent=2) + "\n"
     return Configuration(text, list(_warnings(shared)), "position_ids" in inputs, counts_padding)
 
@@ -81,13 +88,26 @@ def own_name(model: Path) -> str:
 
 
 def with_windows_of_real_tokens(model: ir.Model) -> ir.Model:
-    """Return a copy without the biases that make its windows count padding."""
+    """Return a copy that genai's padding cannot mislead.
+
+    It lacks the biases that make its windows count padding, or else takes no batch.
+    """
     copy = copy_of(model)
+    shared = find_shared_cache(copy)
+    if shared is not None and _needs_one_row(shared):
+        for value in (each for each in copy.graph.inputs if each.shape):
+            value.shape = ir.Shape([1, *list(value.shape or ())[1:]])
+        return copy
     for node in (each for each in copy.graph if kind(each) == operators.GROUP_QUERY):
         if (bias := input_with_role(node, "attention_bias")) is not None:
             node.replace_input_with(node.inputs.index(bias), None)
             remove_unused([bias])
     return copy
+
+
+def _needs_one_row(shared: SharedCache) -> bool:
+    """genai pads a batch on the right, and those tokens would pass through a state or a bias."""
+    return bool(shared.states) or shared.keeps_padding
 
 
 def _vocabulary(logits: ir.Value, tokens: ir.Value, facts: Facts) -> int:
@@ -105,7 +125,9 @@ def _vocabulary(logits: ir.Value, tokens: ir.Value, facts: Facts) -> int:
 
 def _warnings(shared: SharedCache) -> Iterator[str]:
     """It pads a batch on the right, so the shorter rows have padding between real tokens."""
-    if shared.window is not None:
+    if _needs_one_row(shared):
+        yield "In onnxruntime-genai, it takes one prompt at a time: padding would change results."
+    elif shared.window is not None:
         yield f"{_UNEQUAL_PROMPTS} gives NaN once it passes the window of {shared.window:,} tokens."
 
 
@@ -133,6 +155,7 @@ def _token_inputs(interface: LikelyInterface, shared: SharedCache) -> dict[str, 
     if interface.positions:
         found["position_ids"] = interface.positions[0]
     filled = {each.name for each in found.values()} | {each.past for each in shared.buffers}
+    filled |= {each.past.name for each in shared.states}
     if others := [str(each.name) for each in interface.inputs if each.name not in filled]:
         raise UnprovenError(f"it does not know how to fill the inputs {', '.join(others)}")
     for role, each in found.items():
@@ -143,16 +166,49 @@ def _token_inputs(interface: LikelyInterface, shared: SharedCache) -> dict[str, 
     return {role: str(value.name) for role, value in found.items()}
 
 
-def _patterns(side: str, names: list[str]) -> dict[str, str]:
-    """Return the names of keys and values, with %d for the number of the layer."""
-    keys = [name for position, name in enumerate(names) if position % 2 == 0]
-    values = [name for name in names if name not in keys]
+def _names(shared: SharedCache, side: str) -> dict[str, list[str]]:
+    """Return the names of the pasts or the presents, by genai's word for their kind."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for part, buffer in zip(itertools.cycle(("key", "value")), shared.buffers):
+        names[part].append(buffer.past if side == "past" else buffer.present)
+    for state in shared.states:
+        value = state.past if side == "past" else state.present
+        names[_STATE_KINDS[state.operator]].append(str(value.name))
+    return names
+
+
+def _patterns(shared: SharedCache, side: str) -> dict[str, str]:
+    """Return those names with %d for the number of the layer."""
     found = {}
-    for part, own in (("key", keys), ("value", values)):
-        found[f"{side}_{part}_names"] = pattern = own[0].replace("0", "%d", 1)
-        if own != [pattern.replace("%d", str(layer)) for layer in range(len(own))]:
-            raise UnprovenError("its caches are not numbered by layer")
+    for part, names in _names(shared, side).items():
+        found[f"{side}_{part}_names"] = pattern = _NUMBER.sub("%d", names[0], count=1)
+        numbers = _numbers(_names(shared, "past")[part])
+        if names != [pattern.replace("%d", str(each)) for each in numbers]:
+            raise UnprovenError(_UNNUMBERED)
     return found
+
+
+def _numbers(names: list[str]) -> list[int]:
+    return [int(found[0]) for name in names if (found := _NUMBER.search(name))]
+
+
+def _layers(shared: SharedCache) -> dict[str, object]:
+    """Each layer has keys and values, a convolution's state, or that and a recurrent state."""
+    numbers = defaultdict(list, {k: _numbers(e) for k, e in _names(shared, "past").items()})
+    attending, convolving = numbers["key"], numbers["conv"]
+    layers = range(len(attending) + len(convolving))
+    if numbers["recurrent"] not in ([], convolving) or set(attending) & set(convolving):
+        raise UnprovenError("its layers have other sets of states than it knows")
+    if sorted(attending + convolving) != list(layers) or numbers["value"] != attending:
+        raise UnprovenError(_UNNUMBERED)
+    for kind_of_state in _STATE_KINDS:
+        pasts = (each.past for each in shared.states if each.operator == kind_of_state)
+        if len({(each.dtype, str(list(each.shape or ())[1:])) for each in pasts}) > 1:
+            raise UnprovenError("its states differ in shape")
+    described: dict[str, object] = {"num_hidden_layers": len(layers)}
+    if convolving and not numbers["recurrent"]:
+        described["layer_types"] = ["conv" if e in convolving else "full_attention" for e in layers]
+    return described
 
 
 def _token_ids(folder: Path, vocabulary: int) -> dict[str, int | list[int]]:

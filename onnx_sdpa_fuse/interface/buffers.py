@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.graph.queries import (
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, stored_array
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.interface.states import State, find_states
 
 # transformers defines this input as the slots of the cache at which the new tokens go.
 CACHE_POSITION = "cache_position"
@@ -40,6 +41,7 @@ class Buffer(NamedTuple):
 
 class SharedCache(NamedTuple):
     buffers: list[Buffer]  # The key and the value of each layer in turn.
+    states: list[State]
     query_heads: int
     # The inputs whose elements tell how full the buffers are: a mask, positions or a length.
     fill_inputs: list[ir.Value]
@@ -76,14 +78,15 @@ def find_shared_cache(model: ir.Model) -> SharedCache | None:
     )
     keeps_padding = bool(biased) and not counts_padding
     return SharedCache(
-        buffers,
-        heads,
-        fill_inputs,
-        takes_chunks,
-        takes_padded_chunks,
-        counts_padding,
-        keeps_padding,
-        window,
+        buffers=buffers,
+        states=find_states(model.graph),
+        query_heads=heads,
+        fill_inputs=fill_inputs,
+        takes_chunks=takes_chunks,
+        takes_padded_chunks=takes_padded_chunks,
+        counts_padding=counts_padding,
+        keeps_padding=keeps_padding,
+        window=window,
     )
 
 

@@ -30,6 +30,7 @@ from onnx_sdpa_fuse.graph.queries import (
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
+from onnx_sdpa_fuse.interface.states import find_states
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, emit_slot_tables
 from onnx_sdpa_fuse.passes.cache.columns import (
     ColumnBias,
@@ -136,11 +137,11 @@ class _Emitter:
         self._replay: Replay | None = None
         self._fill = fill = self._read_fill()
         self._columns = ColumnBias(self._builder, fill, self._tokens, decoder.capacity)
-        if fill.reading is not None and self._tokens.length != 1 and not decoder.keeps_padding:
-            real = self._builder.cast(fill.reading.real, INT64)
-            self._order = order.real_first(self._builder, real, self._tokens)
         if decoder.chunks == "replayed":
             self._replay = Replay(self._builder, fill, self._tokens, decoder.capacity)
+        elif fill.reading is not None and self._tokens.length != 1 and not decoder.keeps_padding:
+            real = self._builder.cast(fill.reading.real, INT64)
+            self._order = order.real_first(self._builder, real, self._tokens)
         self._wrong_rows = self._find_problems().wrong_rows(fails=decoder.runs_on_the_host)
 
     def _read_fill(self) -> Fill:
@@ -264,16 +265,13 @@ class _Emitter:
         is_read = self._analyses.has_dynamic_scales or own_order is not None
         if self._counts.queries and self._order and is_read:
             rows = self._blank_at_padding(rows, block.dtype)
-        if own_order is None:
-            return rows
-        rows = order.moved_rows(builder, rows, width, own_order.back, self._tokens)
-        is_last = plan is self._decoder.plans[-1]
-        # In a row that cannot be served, a real token may have been taken for padding.
-        return (
-            builder.op("Add", rows, mark(builder, self._wrong_rows, block.dtype))
-            if is_last
-            else rows
-        )
+        if own_order is not None:
+            rows = order.moved_rows(builder, rows, width, own_order.back, self._tokens)
+        moves_here = own_order or (self._replay and self._fill.reading)
+        if moves_here and plan is self._decoder.plans[-1]:
+            # In a row that cannot be served, a real token may have been taken for padding.
+            return builder.op("Add", rows, mark(builder, self._wrong_rows, block.dtype))
+        return rows
 
     def _adapted(self, plan: Plan, given: dict[str, ir.Value]) -> dict[str, ir.Value]:
         """Return the inputs of the operator, by role, as a shared cache needs them."""
@@ -350,7 +348,7 @@ class _Emitter:
 
     def _marked_outputs(self) -> Iterator[tuple[ir.Value, ir.Value]]:
         """Mark those that no NaN reaches: an ArgMax turns it into a token that looks right."""
-        builder, region = self._builder, self._decoder.region
+        builder, region, graph = self._builder, self._decoder.region, self._analyses.model.graph
 
         def float_results(value: ir.Value) -> list[ir.Value]:
             passing = (node for node in readers(value) if not _swallows_nan(node))
@@ -360,8 +358,12 @@ class _Emitter:
         blocks = [plan.block for plan in self._decoder.plans]
         unmarked = set(walk(result_values(blocks), reader_results))
         unmarked -= set(walk(result_values(blocks[-1:]), float_results))
-        unmarked -= set(self._decoder.buffers.values())
-        for value in self._analyses.model.graph.outputs:
+        # The buffers keep their NaN, so whatever follows from a state is NaN too.
+        unmarked -= {
+            *self._decoder.buffers.values(),
+            *(each.present for each in find_states(graph)),
+        }
+        for value in graph.outputs:
             if value in unmarked and not (region and value in region.exits):
                 is_wrong = builder.cast(builder.sum(builder.cast(self._wrong_rows, FLOAT)), BOOL)
                 dtype = self._facts.dtype(value) or FLOAT

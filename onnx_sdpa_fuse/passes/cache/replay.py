@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.tensors import INT64
+from onnx_sdpa_fuse.graph.tensors import BOOL, INT64
 from onnx_sdpa_fuse.passes.cache.fill import Fill, indicator, number, numbers
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
@@ -24,6 +24,8 @@ _NEEDS_CUDA = (
 
 
 class Replay:
+    """The detour also moves each row's real tokens to its front, and back."""
+
     def __init__(self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int) -> None:
         self._builder, self._fill, self._tokens = builder, fill, tokens
         batch, length = tokens.batch, tokens.length
@@ -34,37 +36,42 @@ class Replay:
         self._cached: Size = self._is_prompt * (width - length)
         self._length = self._cached + length
         self.total = capacity + self._is_prompt * (self._length - capacity)
-        # How many of each row's cached tokens come again.
-        self._again = builder.op("Mul", fill.past, number(builder, self._is_prompt))
+        # How many of each row's cached tokens do not come again.
+        self._staying = builder.op("Mul", fill.past, number(builder, 1 - self._is_prompt))
 
     @property
     def keys(self) -> ir.Value:
-        builder = self._builder
-        staying = builder.op("Sub", self._fill.past, self._again)
-        return builder.op("Add", staying, number(builder, self._length))
+        return self._builder.op("Add", self._staying, number(self._builder, self._length))
 
-    def _starts(self, first: Size, step: Size) -> ir.Value:
-        """Return [batch, 1] of integers: `first`, and `step` more for each further row."""
+    @functools.cached_property
+    def _places(self) -> ir.Value:
+        """[batch, length]: each new token's place in its row. Padding shares the next one."""
+        builder, fill = self._builder, self._fill
+        counted = numbers(builder, 0, self._tokens.length)
+        slots = fill.reading.slots if fill.reading else builder.op("Add", fill.past, counted)
+        return builder.cast(builder.op("Sub", slots, self._staying), INT64)
+
+    def _by_row(self, first: Size, count: Size) -> ir.Value:
+        """Return [batch, count] of integers, which count on from `first`."""
         builder, batch = self._builder, self._tokens.batch
-        starts = builder.op("Range", *map(builder.scalar, (first, first + batch * step, step)))
-        return builder.op("Reshape", starts, builder.shape((-1, 1)))
+        flat = builder.op("Range", *map(builder.scalar, (first, first + batch * count, 1)))
+        return builder.op("Reshape", flat, builder.shape((batch, -1)))
 
     @functools.cached_property
     def _sources(self) -> ir.Value:
-        """[batch, prompt]: indices into the new tokens, one blank token, and the cached ones."""
-        builder, tokens = self._builder, self._tokens
-        own = builder.op("Sub", numbers(builder, 0, self._length), self._again)
-        new = builder.op("Add", builder.cast(own, INT64), self._starts(0, tokens.length))
-        is_real = builder.op("Less", own, self._fill.new)
-        sources = builder.op("Where", is_real, new, builder.on_device(tokens.count))
-        # A step must not be 0, even where nothing is cached.
-        starts = self._starts(tokens.count + 1, sizes.derive("max", self._cached, 1))
-        cached = builder.op("Add", builder.range(self._length), starts)
-        return builder.op("Where", builder.op("Less", own, builder.constant(0)), cached, sources)
+        """[batch, prompt]: indices into one blank token, the new tokens, and the cached ones."""
+        builder, tokens, targets = self._builder, self._tokens, self._places
+        if self._fill.reading is not None:  # Padding goes to a last column, which is dropped.
+            is_real = builder.cast(self._fill.reading.real, BOOL)
+            targets = builder.op("Where", is_real, targets, builder.constant(-1, INT64))
+        blanks = builder.filled((tokens.batch, tokens.length + 1), 0, INT64)
+        before = builder.op("Concat", self._by_row(tokens.count + 1, self._cached), blanks, axis=1)
+        new = self._by_row(1, tokens.length)
+        return builder.slice(builder.op("ScatterElements", before, targets, new, axis=1), 1, 0, -1)
 
-    def _spread(self, new: ir.Value, blank: ir.Value, cached: ir.Value) -> ir.Value:
+    def _spread(self, blank: ir.Value, new: ir.Value, cached: ir.Value) -> ir.Value:
         builder = self._builder
-        return builder.op("Gather", builder.op("Concat", new, blank, cached, axis=0), self._sources)
+        return builder.op("Gather", builder.op("Concat", blank, new, cached, axis=0), self._sources)
 
     def prompt(self, block: Block, joined: ir.Value, pasts: list[ir.Value]) -> ir.Value:
         """`joined` holds each new token's query, key and value. Cached ones get queries of 0."""
@@ -77,7 +84,7 @@ class Replay:
         new, cached = (
             builder.op("Reshape", e, builder.shape((-1, width))) for e in (joined, cached)
         )
-        return self._spread(new, builder.filled((1, width), 0, block.dtype), cached)
+        return self._spread(builder.filled((1, width), 0, block.dtype), new, cached)
 
     def angles(
         self, inputs: dict[str, ir.Value], pairs: Size, dtype: ir.DataType
@@ -93,7 +100,7 @@ class Replay:
         new = builder.op("Reshape", inputs["positions"], builder.shape((-1,)))
         new = builder.op("Add", new, builder.constant(1, INT64))
         cached = builder.filled((self._tokens.batch * self._cached,), 0, INT64)
-        positions = self._spread(new, builder.shape((0,)), cached)
+        positions = self._spread(builder.shape((0,)), new, cached)
         # Without the Cast, onnxruntime makes a Slice of this Gather, and no Slice fails.
         is_prompt = builder.cast(number(builder, self._is_prompt), INT64)
         zero = builder.zero_or_failure(is_prompt, _NEEDS_CUDA)
@@ -101,7 +108,7 @@ class Replay:
 
     def results(self, output: ir.Value, width: Size) -> ir.Value:
         """Return the rows of the operator's `output` that belong to the new tokens."""
-        builder = self._builder
-        starts = builder.op("Add", builder.cast(self._again, INT64), self._starts(0, self._length))
-        own = builder.op("Add", starts, builder.range(self._tokens.length))
+        builder, rows = self._builder, self._tokens.batch * self._length
+        starts = builder.op("Range", *map(builder.scalar, (0, rows, self._length)))
+        own = builder.op("Add", builder.op("Reshape", starts, builder.shape((-1, 1))), self._places)
         return builder.op("Gather", builder.op("Reshape", output, builder.shape((-1, width))), own)

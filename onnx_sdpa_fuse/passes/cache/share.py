@@ -35,6 +35,7 @@ from onnx_sdpa_fuse.interface.buffers import (
     POSITION_IDS,
     find_first_step_buffers,
 )
+from onnx_sdpa_fuse.interface.states import find_states
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables, slot_tables
 from onnx_sdpa_fuse.passes.cache.columns import apart_from_its_lookup
@@ -183,7 +184,7 @@ def _decoder(analyses: Analyses) -> Decoder:
         buffers=buffers,
         past_readers=readers,
         mask=mask,
-        region=region,
+        region=None if chunks == "replayed" else region,
         heads=heads,
         positions=positions,
         chunks=chunks,
@@ -361,6 +362,8 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
     capacity = f"{decoder.capacity:,} positions"
     yield f"Bind one buffer of {capacity} as each past and its present."
     yield _how_full(decoder) if decoder.mask is None else Detail(_how_full(decoder))
+    if states := find_states(decoder.analyses.model.graph):
+        yield f"Its {len(states)} states keep their size. Zero them for each conversation."
     if decoder.takes_one_token:
         yield "It has no causal mask, so it now takes exactly one token in each run."
     elif decoder.chunks == "replayed":

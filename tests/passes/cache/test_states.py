@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from tests.passes.cache.generator import LLAMA, POSITION_BIASES, decoder_of
 from tests.passes.cache.models import Loop
 from tests.passes.cache.test_positions import zeroing
-from tests.support import assert_close, runnable
+from tests.support import PROVIDER, assert_close, runnable
 
 MASK = np.array([[1] * 11, [0, 0, 1, 1, 1, 1, 1, 0, 1, 1, 1]])
 TURNS = (0, 5, 6, 7, 10, 11)
@@ -24,7 +25,8 @@ def conversation(loop, turns):
 
 
 def assert_converses_alike(model, turns=TURNS, tolerance=1e-4, **options):
-    shared = Loop(runnable(fuse_sdpa(model, shared_cache=16, **options)), 2, 16)
+    fused = runnable(fuse_sdpa(model, shared_cache=16, **options))
+    shared = Loop(fused, 2, 16, provider=PROVIDER if options else HOST)
     assert_close(conversation(Loop(model, 2), turns), conversation(shared, turns), tolerance)
 
 
