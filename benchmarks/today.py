@@ -5,6 +5,7 @@ FOLDER holds the exports that `benchmarks.today_models` writes. This needs no tr
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import subprocess
@@ -35,6 +36,8 @@ _TYPES = {
     "tensor(int64)": torch.int64,
 }
 _SECONDS_TO_CONVERT = 100
+# An export unrolls its delta rule for one chunk, and copies its experts for each token.
+_MOST_EXPORTED_TOKENS = 64
 
 
 def _path(scratch, stack, variant):
@@ -68,10 +71,8 @@ def _make_by_hand(export, scratch, stack, capacity):
     ir.save(model, _path(scratch, stack, BY_HAND))
 
 
-def _drawn(name, batch, draw):
-    """Random rows, of which the last is the same in every batch."""
-    seed = zlib.crc32(name.encode())
-    return np.stack([draw(np.random.default_rng([seed, row])) for row in range(batch)[::-1]])
+def _random(name):
+    return np.random.default_rng(zlib.crc32(name.encode()))
 
 
 class _Conversation:
@@ -81,9 +82,7 @@ class _Conversation:
         self._native, self._device = session.native, session.provider.memory
         self._config, self._batch, self._prompt, self._is_shared = config, batch, prompt, is_shared
         self._inputs = {each.name: each for each in self._native.get_inputs()}
-        self._ids = _drawn(
-            "ids", batch, lambda r: r.integers(config["vocab_size"], size=prompt + 1)
-        )
+        self._ids = _random("ids").integers(config["vocab_size"], size=(batch, prompt + 1))
         self._presents = {
             name: self._first_past(name) for name in self._inputs if name.startswith("past_key")
         }
@@ -98,11 +97,11 @@ class _Conversation:
         if ".encoder." not in name:
             sizes = (size if isinstance(size, int) else 0 for size in declared)
             return self._tensor(name, np.zeros((self._batch, *sizes), np.float32))
-        shape = self._prompt, self._config["num_heads"], self._config["d_kv"]
-        rows = _drawn(name, self._batch, lambda random: random.standard_normal(shape, np.float32))
+        shape = self._batch, self._prompt, self._config["num_heads"], self._config["d_kv"]
+        rows = _random(name).standard_normal(shape, np.float32)
         is_by_head = len(declared) == 3
         return self._tensor(
-            name, rows.swapaxes(1, 2) if is_by_head else rows.reshape(self._batch, self._prompt, -1)
+            name, rows.swapaxes(1, 2) if is_by_head else rows.reshape(*shape[:2], -1)
         )
 
     def _feed(self, past, total):
@@ -134,10 +133,8 @@ class _Conversation:
         return past.new_empty(*past.shape[:2], total, past.shape[3])
 
     def _bound(self, past, total, options):
-        inputs, (head, *others) = (
-            self._feed(past, total) | self._presents,
-            self._native.get_outputs(),
-        )
+        inputs = self._feed(past, total) | self._presents
+        head, *others = self._native.get_outputs()
         shape = self._batch, total - past, self._config["vocab_size"]
         outputs = {head.name: torch.empty(shape, dtype=_TYPES[head.type], device=self._device)}
         for each in others:
@@ -156,11 +153,17 @@ class _Conversation:
             binding.synchronize_outputs()
 
         run()
-        return run, outputs[head.name][-1].float().cpu().numpy()
+        return run, outputs[head.name].float().cpu().numpy()
 
     def prompt(self):
-        """Run it. Return a function that does so again, and the last row's logits."""
+        """Run it. Return a function that does so again, and the logits."""
         return self._bound(0, self._prompt, measure.uncaptured())
+
+    def logits_in_pieces(self):
+        """Run the prompt a few tokens at a time, and return its logits."""
+        edges = [*range(0, self._prompt, _MOST_EXPORTED_TOKENS), self._prompt]
+        pieces = (self._bound(*each, None)[1] for each in itertools.pairwise(edges))
+        return np.concatenate(list(pieces), axis=1)
 
     def step(self):
         return self._bound(self._prompt, self._prompt + 1, None)
@@ -173,45 +176,45 @@ def _rows(case, results, expected, counts_kernels):
         row, notes = Row("today", case, variant, times[variant]), []
         if variant == OURS and BY_HAND in times:
             notes.append(f"{times[OURS] / times[BY_HAND]:.2f} times by hand")
-        if variant != EXPORTED and expected is not None:
+        if expected is not None:
             row.error = measure.error_of(expected, logits)
             # Rounding gives a few tokens other experts, and those then decide the largest error.
             errors = np.abs(logits - expected).max(-1) / np.abs(expected).max()
-            notes += [f"median token's error {np.median(errors):.1e}"] if len(errors) > 1 else []
-        if variant != EXPORTED and torch.cuda.is_available():
+            notes += (
+                [f"median token's error {np.median(errors):.1e}"] if logits.shape[1] > 1 else []
+            )
+        if torch.cuda.is_available():
             row.kernels = measure.launches_of(run)
             row.kernels += f" [{measure.launch_counts(run)}]" if counts_kernels else ""
         row.note = "; ".join(notes)
         yield row
 
 
-def _failure(error):
-    return "fails: " + " ".join(str(error).split())[-300:]
-
-
 def _prepared(scratch, export, given, case):
     (stack, batch), provider = case, sessions.provider_here(CUDA)
     config = seeded.Checkpoint.of(seeded.load_emptied(export)).config
-    results, failures = {"prompt": {}, "step": {}}, []
+    results, expected, failures = {"prompt": {}, "step": {}}, {}, []
     for variant in (OURS, BY_HAND, EXPORTED):
         is_shared = variant != EXPORTED
         settings = {"enable_cuda_graph": 1} if is_shared and provider == CUDA else {}
         try:
             session = measure.open_session(_path(scratch, stack, variant), provider, **settings)
-            # An export copies its experts for each token, and a batch of prompts would not fit.
-            rows = batch if is_shared else 1
-            conversation = _Conversation(session, config, rows, given.prompt, is_shared)
-            results["prompt"][variant] = conversation.prompt()
-            results["step"][variant] = conversation.step()
+            conversation = _Conversation(session, config, batch, given.prompt, is_shared)
+            if is_shared:
+                results["prompt"][variant] = conversation.prompt()
+                results["step"][variant] = conversation.step()
+            else:
+                expected["prompt"] = conversation.logits_in_pieces()
+                _, expected["step"] = conversation.step()
         except FuseError as error:
-            failures.append(Row("today", f"{stack}, batch {batch}", variant, note=_failure(error)))
+            note = "fails: " + " ".join(str(error).split())[-300:]
+            failures.append(Row("today", f"{stack}, batch {batch}", variant, note=note))
 
     def rows():
         yield from failures
         for part, found in results.items():
-            _, expected = found.get(EXPORTED, (None, None))
-            timed = {name: each for name, each in found.items() if batch == 1 or name != EXPORTED}
-            yield from _rows(f"{stack}, {part}, batch {batch}", timed, expected, given.kernels)
+            title = f"{stack}, {part}, batch {batch}"
+            yield from _rows(title, found, expected.get(part), given.kernels)
 
     return rows
 
