@@ -195,8 +195,10 @@ def test_a_mutant_keeps_its_outputs(seed):
     assert_same_outputs(mutant, fuse_sdpa(mutant, **ON_THE_CPU), feeds, 2e-4)
 
 
-def test_a_token_that_is_not_a_number_stays_so():
-    fused = fuse_sdpa(model_of([("Add(back, x)", "Identity(back)")]), **ON_THE_CPU)
+@pytest.mark.parametrize("options", [ON_THE_CPU, {"fast": True}], ids=str)
+def test_without_a_residual_a_token_that_is_not_a_number_stays_so(options):
+    fused = fuse_sdpa(model_of([("Add(back, x)", "Identity(back)")]), **options)
+    assert count(fused, "MoE") == 1
     x = np.ones((1, 3, 32), "f")
     x[0, 1, 0] = np.nan
     assert np.isnan(session(fused).run(None, {"x": x})[0]).all(-1).tolist() == [[0, 1, 0]]

@@ -6,7 +6,14 @@ import pytest
 from onnx import helper
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
-from tests.passes.layers.experts import ON_THE_CPU, assert_agree, model_of, store, without_unused
+from tests.passes.layers.experts import (
+    ON_THE_CPU,
+    assert_agree,
+    model_of,
+    store,
+    stored,
+    without_unused,
+)
 from tests.support import count
 
 INT4, UINT4 = ml_dtypes.int4, ml_dtypes.uint4
@@ -132,8 +139,21 @@ def test_a_near_miss_stays_and_the_report_says_why(words):
 
 
 def test_cuda_gets_the_node_in_float16():
-    fused = fuse_sdpa(model := packed(), fast=True)
+    fused = fuse_sdpa(model := packed(block=32), fast=True)
     assert (count(fused, "QMoE"), count(fused, "TopK")) == (1, 0)
     assert verify(model, fused).passed
-    (left,) = analyze(packed(block=16), fast=True).left_layers
-    assert "blocks of 32" in left.reason
+
+
+def test_zero_points_of_zero_are_no_obstacle():
+    model = coded("looped", np.int8, 0, 1)
+    for name in [each.name for each in model.graph.initializer if each.name.endswith("_zeros")]:
+        store(model, name, stored(model, name) * 0)
+    fused = fuse_sdpa(model, **ON_THE_CPU)
+    assert [len(each.input) for each in fused.graph.node if each.op_type == "QMoE"] == [7]
+    assert_agree(model, fused)
+
+
+@pytest.mark.parametrize(("block", "words"), [(16, "blocks of 32"), (64, "bytes of zero points")])
+def test_what_cuda_would_get_wrong_stays(block, words):
+    (left,) = analyze(packed(block=block), fast=True).left_layers
+    assert words in left.reason

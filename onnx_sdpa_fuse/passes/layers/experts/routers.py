@@ -15,19 +15,32 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.axes import reduced_axes
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import attribute, is_new, kind, operand, operands, settings_of
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    data_results,
+    data_sources,
+    is_new,
+    is_private,
+    kind,
+    operand,
+    operands,
+    produced_by,
+    settings_of,
+)
 from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.layers.experts.choices import are_distinct
 from onnx_sdpa_fuse.passes.layers.experts.emit import as_rows, routing_of_node
 from onnx_sdpa_fuse.passes.layers.experts.groups import GroupRouter, group_router_of
 from onnx_sdpa_fuse.passes.layers.experts.mixtures import OPERATORS, Routing
-from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin, without_number
+from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin, uncast, without_number
 from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 
 # DeepSeek adds this to a sum of sigmoids, which is noise in float32 long before it is that small.
 _NEGLIGIBLE = 1.01e-20
 _NOT_CHOSEN = -1000.0  # As a logit.
+_KEEPING_NAN = operators.RESHAPES | operators.CASTS | operators.NORMS | {"Identity", "Mul", "Div"}
 
 
 class _Weights(NamedTuple):
@@ -51,6 +64,8 @@ def _fused_router(site: Site) -> Match | None:
         return None
     if PRECISIONS.get(dtype) not in site.analyses.backend.device.breaks_ties_as_top_k:
         return None
+    if not _is_added_to_its_tokens(site.result, operand(node)):
+        raise UnprovenError("without a residual, only the router's weights would keep a NaN")
     ranking = maker(routing.choices, facts, "TopK")
     if ranking is None or not (are_distinct(routing, facts) and attribute(ranking, "largest", 1)):
         raise UnprovenError("it does not choose a fixed number of the best experts")
@@ -67,6 +82,17 @@ def _fused_router(site: Site) -> Match | None:
         return [_finished(builder, mixed, weights.factor, dtype, site)]
 
     return Match("", kind(node), [site.result], emit, dtype=dtype)
+
+
+def _is_added_to_its_tokens(result: ir.Value, tokens: ir.Value) -> bool:
+    """Given logits that are NaN, MoE gives finite numbers. A residual then brings the NaN back."""
+    sources = set(walk([tokens], lambda each: data_sources(each, _KEEPING_NAN)))
+
+    def onwards(value: ir.Value) -> list[ir.Value]:
+        return data_results(value, _KEEPING_NAN | {"Add"}) if is_private(value) else []
+
+    sums = (produced_by(each, "Add") for each in walk([result], onwards))
+    return any(not sources.isdisjoint(map(uncast, operands(each))) for each in sums if each)
 
 
 def _weights_of(routing: Routing, facts: Facts) -> _Weights:

@@ -100,19 +100,25 @@ def _check_device(site: Site, operator: str, dtype: ir.DataType) -> None:
 
 
 def _check_sizes(site: Site, mixture: Mixture, coding: Coding | None) -> None:
-    network, is_aligned = mixture.networks[0], site.analyses.backend.device.chooses_kernels
-    widths = network.width, network.second.inputs
-    if is_aligned and any(each % _ALIGNMENT or each < 2 * _ALIGNMENT for each in widths):
+    network = mixture.networks[0]
+    if site.analyses.backend.device.chooses_kernels:
+        _check_fits_cuda((network.width, network.second.inputs), coding)
+    codes = base_value(network.second.stacks[0].tensors[0])
+    if coding and coding.unpacked and not will_be_stored(codes, site.analyses.model):
+        raise UnprovenError("its quantised weights are not at hand")
+
+
+def _check_fits_cuda(widths: tuple[int, int], coding: Coding | None) -> None:
+    if any(each % _ALIGNMENT or each < 2 * _ALIGNMENT for each in widths):
         raise UnprovenError(f"its widths are no multiples of {_ALIGNMENT} from {2 * _ALIGNMENT} on")
     if coding is None:
         return
-    if is_aligned and (
-        any(each % _TILE for each in widths) or (coding.block or _TILE) < _TILE // 2
-    ):
+    if any(each % _TILE for each in widths) or (coding.block or _TILE) < _TILE // 2:
         raise UnprovenError(f"it needs widths in multiples of {_TILE}, and blocks of {_TILE // 2}")
-    codes = base_value(network.second.stacks[0].tensors[0])
-    if coding.unpacked is not None and not will_be_stored(codes, site.analyses.model):
-        raise UnprovenError("its quantised weights are not at hand")
+    block = coding.block
+    fills_bytes = block and not any(each // block * coding.bits % 8 for each in widths)
+    if coding.has_zero_points and not fills_bytes:
+        raise UnprovenError("CUDA's QMoE is right only with whole bytes of zero points for blocks")
 
 
 def _fused_or_reported(read: _Reader, site: Site) -> Match | None:

@@ -8,8 +8,9 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.linear import Linear, any_linear_behind
 from onnx_sdpa_fuse.facts.quantised import Encoding
-from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts
 from onnx_sdpa_fuse.graph.queries import ancestors, attribute, kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.tensors import stored_array
 from onnx_sdpa_fuse.passes.layers.experts.mixtures import Coding, Layer, Stack
 from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin
 from onnx_sdpa_fuse.symbolic import sizes
@@ -117,9 +118,13 @@ def _of_codes(
     values: Sequence[ir.Value], block: int | None, inputs_axis: int, facts: Facts
 ) -> Stack:
     """`values` are codes with one element for each weight, scales and perhaps zero points."""
-    dtype, has_zero_points = facts.dtype(values[0]), len(values) == 3
+    dtype = facts.dtype(values[0])
     if dtype is None or dtype not in _CODES:
         raise UnprovenError("its weights are no integers of 4 or 8 bits")
+    points = stored_array(values[2], READING_LIMIT) if len(values) == 3 else None
+    if dtype.is_signed() and points is not None and not points.astype(int).any():
+        values = values[:2]
+    has_zero_points = len(values) == 3
     if not (dtype.is_signed() or has_zero_points):
         raise UnprovenError("its unsigned weights have no zero points")
     tensors = tuple(_inputs_last(facts.view(each).with_rank(3), inputs_axis) for each in values)
