@@ -79,6 +79,10 @@ class Backend:
 
 
 def _reason(known: Reasons, operator: str, dtype: ir.DataType | None) -> str:
+    """Without a type, only a reason that holds in every precision counts."""
+    if dtype is None:
+        found = [known.get((operator, each), "") for each in PRECISIONS.values()]
+        return found[0] if all(found) else ""
     return known.get((operator, PRECISIONS[dtype]), "") if dtype in PRECISIONS else ""
 
 

@@ -1,0 +1,116 @@
+"""What `--device webgpu` emits, and declines. None of this needs the provider."""
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, operators
+from onnx_sdpa_fuse.backends.backend import backend_for
+from onnx_sdpa_fuse.backends.devices.providers import HOST
+from onnx_sdpa_fuse.check.calibration import trial
+from onnx_sdpa_fuse.check.judging import narrow_sums
+from onnx_sdpa_fuse.options import Options
+from tests import support
+from tests.backends.webgpu import bound_to, layers, model_of
+from tests.rule_book import FORMS, feeds_for
+from tests.support import assert_same_outputs, count, example, nodes, rule
+
+WEBGPU = {"device": "webgpu"}
+IGNORED = {"softcap", "local_window_size", "do_rotary", "q_norm_epsilon"}
+
+
+@pytest.fixture
+def without_the_provider(monkeypatch):
+    monkeypatch.setattr(trial, "provider_here", lambda wanted: HOST)
+
+
+@pytest.mark.parametrize("entry", FORMS, ids=str)
+def test_a_form_gets_only_what_the_provider_honours(entry):
+    fused = fuse_sdpa(entry.model, **WEBGPU)
+    assert fused.opset_import[0].version == entry.model.opset_import[0].version
+    attentions = [node for node in nodes(fused.graph) if "Attention" in node.op_type]
+    assert bool(attentions) == ("soft_cap" not in entry.name)
+    for node in attentions:
+        assert node.domain == "com.microsoft"
+        assert IGNORED.isdisjoint(each.name for each in node.attribute)
+        assert not any(node.input[7 if "Group" in node.op_type else 8 :][:4] + node.input[12:])
+    assert_same_outputs(entry.model, fused, feeds_for(entry.model)[::4], entry.tolerance)
+
+
+def test_a_soft_cap_stays_with_its_reason():
+    (unfused,) = analyze(rule("soft_cap"), **WEBGPU).unfused
+    assert unfused.reason == "No attention operator on WebGPU applies a soft cap."
+
+
+@pytest.mark.parametrize("operator", [operators.BIAS_SPLIT_GELU, operators.QUANTISED_MOE])
+def test_a_kernel_that_is_not_known_to_be_right_is_not_used(operator):
+    backend = backend_for(Options(**WEBGPU))
+    assert backend.device.provider.runs(operator)
+    assert "not known to be right" in backend.objection(operator)
+
+
+def test_a_shared_cache_is_declined_with_its_reason():
+    with pytest.raises(FuseError, match="ignores the positions"):
+        analyze(example("decoder"), shared_cache=64, **WEBGPU)
+
+
+def test_the_target_attention_leaves_blocks_written_out():
+    report = analyze(example("encoder"), target="attention", layers=True, **WEBGPU)
+    assert report.rewrites and not report.fused
+    assert all("no kernel on WebGPU" in each.reason for each in report.unfused)
+
+
+def test_fixed_sizes_need_no_control_flow():
+    model = support.with_static_sizes(rule("mask_padding"), {"B": 2, "S": 256, "T": 256})
+    fused = fuse_sdpa(model, **WEBGPU)
+    assert (count(fused, "If"), count(fused, "Loop"), count(fused, "Softmax")) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("entry", FORMS, ids=str)
+def test_a_bias_that_does_not_fit_is_served_in_parts(entry, monkeypatch):
+    bound_to(300, monkeypatch)
+    fused = fuse_sdpa(entry.model, **WEBGPU)
+    onnx.checker.check_model(fused, full_check=True)
+    assert_same_outputs(entry.model, fused, feeds_for(entry.model)[2::3], entry.tolerance)
+
+
+def test_without_guards_a_bias_that_does_not_fit_fails_the_run(monkeypatch):
+    bound_to(2 * 7 * 9 * 4, monkeypatch)
+    model = rule("mask_padding")
+    fused = fuse_sdpa(model, guards=False, **WEBGPU)
+    assert (count(fused, "If"), count(fused, "Loop")) == (0, 0)
+    fitting, larger = (support.feed_for(model, {"B": 2, "S": s, "T": 9}, "left") for s in (7, 8))
+    assert_same_outputs(model, fused, [fitting])
+    with pytest.raises(Exception, match="larger than the device is sure to bind"):
+        support.session(fused).run(None, larger)
+
+
+def weight_types(model):
+    return {each.name: each.data_type for each in model.graph.initializer if len(each.dims) == 2}
+
+
+@pytest.mark.parametrize(("width", "is_converted"), [(1024, True), (1028, False)])
+def test_a_long_sum_stays_wide_where_nothing_can_try_it(width, is_converted, without_the_provider):
+    half, single = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    types = weight_types(fuse_sdpa(layers(width), float16=True, **WEBGPU))
+    assert types == {"up": half, "down": half if is_converted else single}
+    assert set(weight_types(fuse_sdpa(layers(width), float16=True)).values()) == {half}
+
+
+def test_the_rounding_of_sums_counts_where_nothing_can_try_it(without_the_provider, monkeypatch):
+    quiet = analyze(layers(1024), float16=True).float16.largest_error
+    assert analyze(layers(1024), float16=True, **WEBGPU).float16.largest_error > 5 * quiet
+    monkeypatch.setattr(narrow_sums, "_ERROR_OF_A_TERM", 2)
+    assert analyze(layers(1024), fast=True, **WEBGPU).float16 is None
+
+
+def test_attention_that_stays_written_out_stays_wide(without_the_provider):
+    model = model_of(
+        "float[B,S,16] x",
+        """q = MatMul(x, w) k = Transpose<perm=[0,2,1]>(q) s = MatMul(q, k) p = Softmax(s)
+        a = MatMul(p, q) y = MatMul(a, w)""",
+        w=np.eye(16) / 2,
+    )
+    report = analyze(model, float16=True, target="attention", **WEBGPU)
+    assert sum("long sums" in each.reason for each in report.float16.kept_in_float32) == 3
+    assert not analyze(model, float16=True, **WEBGPU).float16.kept_in_float32
