@@ -162,8 +162,6 @@ def _no_operator(block: Block, context: Context, targets: tuple[Target, ...]) ->
 def _holds_large_weights_twice(block: Block, routes: list[Route], mask_readers: int) -> bool:
     if len({target_of(route).projects for route in routes}) == 1:
         return False
-    if routes[-1].form.in_parts:  # So rare a route is worth no second copy.
-        return True
     weights = sum(sizes.product(layer.weights.shape) for layer in block.projections)
     return not sizes.at_most(weights * mask_readers, _MOST_WEIGHTS_HELD_TWICE)
 

@@ -43,9 +43,13 @@ def _bytes_for_each_query(block: Block) -> Size:
 def checked(builder: Builder, bias: ir.Value, fits: AtMost) -> ir.Value:
     """Return `bias`, through a node that fails on the host unless it fits."""
     excess = builder.shape((sizes.derive("floor", fits.small - 1, fits.large),))
-    shape = builder.op("Shape", bias)
+    return failing_on_excess(builder, bias, excess)
+
+
+def failing_on_excess(builder: Builder, value: ir.Value, excess: ir.Value) -> ir.Value:
+    """Return `value`, through a node that fails on the host unless the size `excess` is 0."""
     zero = builder.zero_or_failure(excess, TOO_LARGE)
-    return builder.op("Reshape", bias, builder.op("Add", shape, zero))
+    return builder.op("Reshape", value, builder.op("Add", builder.op("Shape", value), zero))
 
 
 def in_parts(

@@ -24,7 +24,7 @@ FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.B
     [
         "cpu",
         pytest.param("cuda", marks=pytest.mark.network),
-        pytest.param("webgpu", marks=needs_webgpu()),
+        pytest.param("webgpu", marks=[needs_webgpu(), pytest.mark.webgpu]),
     ],
 )
 def test_a_kernel_table_is_current(name):

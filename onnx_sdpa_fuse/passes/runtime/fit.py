@@ -11,6 +11,7 @@ from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
 from onnx_sdpa_fuse.operators.records import Release
+from onnx_sdpa_fuse.passes.runtime.large_masks import make_safe, misreading_nodes
 from onnx_sdpa_fuse.passes.runtime.workarounds import tiny_epsilons, workarounds
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
@@ -31,7 +32,9 @@ def check_opset(analyses: Analyses) -> Proposal:
 def fit_runtime(analyses: Analyses) -> Proposal:
     model, backend = analyses.model, analyses.backend
     faulty, epsilons = workarounds(analyses), tiny_epsilons(analyses)
-    if backend.is_onnxruntime and backend.release is None and not (faulty or epsilons):
+    misreading = misreading_nodes(analyses)
+    has_work = faulty or epsilons or misreading
+    if backend.is_onnxruntime and backend.release is None and not has_work:
         return Proposal()
     domains = {node.domain for node in analyses.nodes} | {"", "ai.onnx"}
     version = model.ir_version
@@ -43,6 +46,8 @@ def fit_runtime(analyses: Analyses) -> Proposal:
     def emit(edit: Edit) -> None:
         for node, respell in faulty.items():
             edit.replace(node.outputs[0], respell(edit.builder(queries.graph_of(node)), node))
+        for node in misreading:
+            make_safe(node, analyses, edit)
         edit.afterwards(relabel)
 
     def relabel(edited: ir.Model) -> None:
@@ -58,7 +63,7 @@ def fit_runtime(analyses: Analyses) -> Proposal:
             f"The epsilon of float16 norms is raised to {max(epsilons.values()):g}. Below that,"
             f" {backend.device.title} turns a row of zeros into NaN."
         )
-    is_changed = faulty or epsilons or unused or version != model.ir_version
+    is_changed = has_work or unused or version != model.ir_version
     return Proposal(notes, emit if is_changed else None)
 
 

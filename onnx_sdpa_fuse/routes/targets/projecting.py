@@ -1,5 +1,7 @@
 """com.microsoft Attention: MultiHeadAttention's kernels behind one packed projection."""
 
+import dataclasses
+
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.kernels import SHORTEST_PACKED_FLASH, Kernel, is_aligned
@@ -11,6 +13,7 @@ from onnx_sdpa_fuse.routes.targets import base
 from onnx_sdpa_fuse.routes.targets.base import Emitted, Operands
 from onnx_sdpa_fuse.routes.targets.mha import MultiHeadAttention, has_tensorrt_kernel
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.views import View
 
 
 class ProjectingAttention(MultiHeadAttention):
@@ -32,8 +35,6 @@ class ProjectingAttention(MultiHeadAttention):
             found.append(drawback)
         elif block.has_wide_scores:
             found.append("it cannot run in float32, as the scores need")
-        if form.in_parts:
-            found.append("it takes all the queries at once")
         if base.has_odd_heads(block) or base.flash_head(block, context):
             found.append("it cannot pad an odd head size")
         return found + super().objections(block, form, context)
@@ -59,6 +60,11 @@ class ProjectingAttention(MultiHeadAttention):
     ) -> Emitted:
         layer, extra = joined(builder, block.projections, block.dtype), operands.extra_tokens
         assert layer.bias is not None
+        if form.in_parts:  # It takes all the queries at once, but its weights serve the parts too.
+            rows = builder.split(layer.emit(builder), -1, [e.width for e in block.projections])
+            query, key, value = (View.by_head(each, operands.query.shape) for each in rows)
+            apart = dataclasses.replace(operands, query=query, key=key, value=value)
+            return super().emit(builder, block, form, apart, context)
         output = builder.op(
             "Attention",
             *map(
