@@ -31,7 +31,14 @@ _Key: TypeAlias = tuple[str | None, int]
 class Ranges:
     """The extremes of a model's values. They are kept by name, so they hold for its copies too."""
 
-    def __init__(self, analyses: Analyses, samples: Sequence[Sample], provider: Provider) -> None:
+    def __init__(
+        self,
+        analyses: Analyses,
+        samples: Sequence[Sample],
+        untried: Sequence[Sample],
+        provider: Provider,
+    ) -> None:
+        """The original has run the `samples`. The model may reject those that are `untried`."""
         facts = analyses.main_facts
         copier = Copier()
         model = copy_of(analyses.model, copier)
@@ -47,12 +54,13 @@ class Ranges:
                     recorder.run(sample.feed)
             except RunError as error:
                 raise UnmeasurableError(f"ranges cannot be measured: {error}") from error
+            accepted = [each for each in untried if _runs(recorder, each)]
         found = recorder.extremes
         self._extremes = {key: found[copy] for copy, key in measured.items() if copy in found}
         self._inside = {
             key: [found[each] for each in values if each in found] for key, values in inside.items()
         }
-        self.inputs = tuple(sample.label for sample in samples)
+        self.inputs = tuple(sample.label for sample in (*samples, *accepted))
 
     def of(self, model: ir.Model) -> dict[ir.Value, Extremes]:
         named = _named_values(model)
@@ -61,6 +69,14 @@ class Ranges:
     def inside(self, model: ir.Model) -> dict[ir.Value, list[Extremes]]:
         named = _named_values(model)
         return {value: self._inside[key] for key, value in named if key in self._inside}
+
+
+def _runs(recorder: RangeRecorder, sample: Sample) -> bool:
+    try:
+        recorder.run(sample.feed)
+    except RunError:
+        return False
+    return True
 
 
 def _inside_experts(

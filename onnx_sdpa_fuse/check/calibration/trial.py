@@ -10,6 +10,8 @@ from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.check.calibration.ranges import Ranges
 from onnx_sdpa_fuse.check.judging.verify import Verifier
 from onnx_sdpa_fuse.check.running.sessions import RunError, as_file, provider_here, scratch_folder
+from onnx_sdpa_fuse.check.samples.copies import WeightCopies
+from onnx_sdpa_fuse.check.samples.inputs import Sample
 from onnx_sdpa_fuse.check.samples.trials import usual_requests
 from onnx_sdpa_fuse.errors import FuseError, UnmeasurableError
 from onnx_sdpa_fuse.facts.ranges import TrialResult
@@ -40,11 +42,16 @@ class Trials(contextlib.ExitStack):
         if self._ranges is None:
             reference = self._verifier.reference
             capacity = self._options.shared_cache if reference.maker.interface.pasts else None
+            requests = usual_requests(reference.maker)
             try:
-                runs = reference.trials(usual_requests(reference.maker), capacity, steadies=True)
+                runs = reference.trials(requests, capacity, steadies=True)
             except RunError as error:
                 raise UnmeasurableError(str(error)) from error
-            self._ranges = Ranges(prepared, [each.sample for each in runs], reference.provider)
+            longer: list[Sample] = []
+            if not WeightCopies(prepared):  # With its experts fused, the model takes them.
+                longer = [s for each in requests for s in reference.maker.too_large_to_run(*each)]
+            samples = [each.sample for each in runs]
+            self._ranges = Ranges(prepared, samples, longer, reference.provider)
         return self._ranges
 
     def judge(self, result: ir.Model) -> TrialResult:

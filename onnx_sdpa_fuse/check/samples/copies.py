@@ -27,6 +27,9 @@ class WeightCopies:
             if gathers_matrices(node, facts) and facts.has_shape(node.outputs[0])
         }
 
+    def __bool__(self) -> bool:
+        return bool(self._copies)
+
     def excess(self, sizing: Sizing) -> float:
         """Return by how many bytes the largest copy is too large for inputs of these sizes."""
 

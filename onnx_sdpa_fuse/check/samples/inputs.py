@@ -94,7 +94,8 @@ class InputMaker:
         A sample whose label is `known` is not run again, and comes without outputs.
         """
         first_error = None
-        for sizing in self._sizings(request)[:_MOST_ATTEMPTS]:
+        # Sizes that copy too many weights come last, and of those the smallest first.
+        for sizing in sorted(self._sizings(request), key=self._copies.excess)[:_MOST_ATTEMPTS]:
             sample = self.sample(sizing, padding)
             if sample.label in known:
                 return sample, {}
@@ -109,11 +110,15 @@ class InputMaker:
         raise RunError(f"{self._rejection()}. It said: {str(first_error)[:300]}")
 
     def _sizings(self, request: WantedSizes) -> list[Sizing]:
-        """Return the sizes to try. Those that copy too many weights come last, the least first."""
         sizings = list(self.dimensions.sizings(request))
         if self.most_tokens:
             sizings = [e for e in sizings if e.past + e.length <= self.most_tokens] or sizings
-        return sorted(sizings, key=self._copies.excess)
+        return sizings
+
+    def too_large_to_run(self, request: WantedSizes, padding: Padding) -> list[Sample]:
+        """Return the prompt that `accepted` passes over for its copies of weights, if it does."""
+        wanted = self._sizings(request)[:1]
+        return [self.sample(e, padding) for e in wanted if not e.past and self._copies.excess(e)]
 
     def _rejection(self) -> str:
         advice = "Pass real inputs with --inputs FEEDS.npz"
