@@ -19,7 +19,7 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import data_sources, operand
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT32, INT64
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.cache.fill import Fill, number
+from onnx_sdpa_fuse.passes.cache.fill import Fill, number, real_before
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
@@ -32,18 +32,22 @@ class Lookup(NamedTuple):
     counts_padding: bool
 
 
+def lookup_of(block: Block) -> Lookup | None:
+    last = block.bias[-1] if block.bias else None
+    starts = [base_value(last.term.view)] if isinstance(last, Add) else []
+    through = operators.CASTS | operators.REARRANGING
+    for value in walk(starts, lambda each: data_sources(each, through)):
+        if (counts := counts_padding(value)) is not None and (node := value.producer()):
+            return Lookup(operand(node), counts)
+    return None
+
+
 def apart_from_its_lookup(block: Block, masks: Masks) -> tuple[Block, Lookup | None]:
     """Return `block` with its mask alone, and the position bias that is added to that."""
-    last = block.bias[-1] if block.bias else None
-    if not isinstance(last, Add):
+    if (lookup := lookup_of(block)) is None:
         return block, None
-    through = operators.CASTS | operators.REARRANGING
-    for value in walk([base_value(last.term.view)], lambda each: data_sources(each, through)):
-        if (counts := counts_padding(value)) is not None and (node := value.producer()):
-            mask = masks.meaning(block.bias[:-1], block.shape, True, block.hiding.level)
-            bare = dataclasses.replace(block, bias=block.bias[:-1], mask=mask, bare_mask=mask)
-            return bare, Lookup(operand(node), counts)
-    return block, None
+    mask = masks.meaning(block.bias[:-1], block.shape, True, block.hiding.level)
+    return dataclasses.replace(block, bias=block.bias[:-1], mask=mask, bare_mask=mask), lookup
 
 
 def with_padding_kept(builder: Builder, fill: Fill, tokens: Tokens) -> Fill:
@@ -93,7 +97,9 @@ class ColumnBias:
         distances = self._distances
         if reading is not None and not counts_padding:
             own = builder.op("Reshape", reading.slots, builder.shape((0, 1, -1, 1)))
-            keys = builder.op("Reshape", reading.counted, builder.shape((0, 1, 1, -1)))
+            keys = builder.op(
+                "Reshape", real_before(builder, reading), builder.shape((0, 1, 1, -1))
+            )
             rows, distances = self._tokens.batch, builder.cast(builder.op("Sub", own, keys), INT64)
         picked = builder.op("Gather", table, distances, axis=1)
         shape = (heads, rows, self._tokens.length, self._width)

@@ -41,7 +41,7 @@ from onnx_sdpa_fuse.passes.cache.empty_rows import averages_empty_rows
 from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length, number, numbers
 from onnx_sdpa_fuse.passes.cache.positions import PastReaders
 from onnx_sdpa_fuse.passes.cache.problems import Problems, mark
-from onnx_sdpa_fuse.passes.cache.replay import Replay
+from onnx_sdpa_fuse.passes.cache.replay import Replay, with_head_norms
 from onnx_sdpa_fuse.passes.cache.sinks import only_with_flash
 from onnx_sdpa_fuse.passes.cache.windows import first_visible, hiding_bias
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -283,6 +283,8 @@ class _Emitter:
             inputs["query"] = builder.op("Concat", *parts, axis=2)
         heads = block.heads if "key" in inputs else block.heads + 2 * block.kv_heads
         width = heads * block.head_size
+        if self._replay and inputs.pop("query_gain", None) and inputs.pop("key_gain"):
+            inputs["query"] = with_head_norms(builder, block, inputs["query"])
         if own_order := self._own_order:
             moved = order.moved_rows(builder, inputs["query"], width, own_order.forth, self._tokens)
             inputs["query"] = moved

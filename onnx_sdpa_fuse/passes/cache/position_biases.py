@@ -27,6 +27,7 @@ from onnx_sdpa_fuse.graph.queries import kind, label, only_describes, operand, o
 from onnx_sdpa_fuse.graph.refusals import Refusal, blaming
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.passes.cache.columns import lookup_of
 from onnx_sdpa_fuse.passes.cache.distances import ByDistance, Distances
 from onnx_sdpa_fuse.passes.cache.premises import mask_input, refusing_the_model, with_premises
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -73,7 +74,7 @@ def respell_position_biases(analyses: Analyses) -> Proposal:
 
 
 def _may_have_one(block: Block) -> bool:
-    is_written_out = block.cache is not None and bool(block.path)
+    is_written_out = block.cache is not None and bool(block.path) and not lookup_of(block)
     return is_written_out and (block.mask.band is None or bool(block.position_bias))
 
 

@@ -7,6 +7,7 @@ run the cached part is empty, and the detour costs three small launches for each
 
 import functools
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
@@ -112,3 +113,25 @@ class Replay:
         starts = builder.op("Range", *map(builder.scalar, (0, rows, self._length)))
         own = builder.op("Add", builder.op("Reshape", starts, builder.shape((-1, 1))), self._places)
         return builder.op("Gather", builder.op("Reshape", output, builder.shape((-1, width))), own)
+
+
+def with_head_norms(builder: Builder, block: Block, joined: ir.Value) -> ir.Value:
+    """Apply the norms of query and key here, as cached keys must not meet them again.
+
+    One norm for all heads, and one choice, take half the launches of a product and a norm for each.
+    """
+    assert block.rotary is not None
+    counts = block.heads, block.kv_heads, block.kv_heads
+    by_head = builder.op("Reshape", joined, builder.shape((-1, sum(counts), block.head_size)))
+    query, key = block.rotary.norms
+    gains = [
+        builder.op("Expand", norm.gain, builder.shape((1, count, 1)))
+        for norm, count in zip((query, key, key), counts, strict=True)
+    ]
+    gain, result = builder.op("Concat", *gains, axis=1), by_head
+    for epsilon in dict.fromkeys((query.epsilon, key.epsilon)):
+        is_its_own = np.repeat([query.epsilon == epsilon, key.epsilon == epsilon, False], counts)
+        normed = builder.op("SimplifiedLayerNormalization", by_head, gain, epsilon=epsilon)
+        result = builder.op("Where", builder.constant(is_its_own[:, None], BOOL), normed, result)
+    width = sum(counts) * block.head_size
+    return builder.op("Reshape", result, builder.shape((-1, block.queries, width)))

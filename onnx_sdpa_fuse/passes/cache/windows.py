@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import INT64
-from onnx_sdpa_fuse.passes.cache.fill import Reading, numbers
+from onnx_sdpa_fuse.passes.cache.fill import Reading, numbers, real_before
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.order import Order
 
@@ -13,7 +13,7 @@ def first_visible(builder: Builder, reading: Reading, columns: ir.Value, window:
     """Return [batch, length]: the first slot that each new token sees in the original."""
     first = builder.op("Sub", columns, builder.constant(window - 1, INT64))
     first = builder.op("Max", first, builder.constant(0, INT64))
-    return builder.op("Gather", reading.counted, first, axis=1)
+    return builder.op("Gather", real_before(builder, reading), first, axis=1)
 
 
 def hiding_bias(

@@ -99,11 +99,8 @@ class GroupQueryAttention(Target):
         rotary = block.rotary if operands.changes.folds_rotary else None
         if rotary:
             inputs |= _angles(builder, block, rotary, total)
-        epsilons = {}
         if rotary and rotary.norms:
             inputs["query_gain"], inputs["key_gain"] = (each.gain for each in rotary.norms)
-            numbers = (each.epsilon for each in rotary.norms)
-            epsilons = dict(zip(operators.HEAD_NORM_EPSILONS, numbers, strict=True))
         if block.sink is not None:
             by_head = block.sink.view.with_axes(block.sink.view.axes[1:2])
             inputs["sinks"] = builder.converted(by_head, block.sink.dtype, block.dtype)
@@ -112,6 +109,8 @@ class GroupQueryAttention(Target):
             inputs["query_lengths"] = builder.cast(counts.queries, INT32)
             window = form.window  # These keep it off cuDNN too, and flash is faster without one.
         inputs = counts.adapt(inputs) if counts else inputs
+        numbers = [each.epsilon for each in rotary.norms] if rotary and "key_gain" in inputs else []
+        epsilons = dict(zip(operators.HEAD_NORM_EPSILONS, numbers, strict=False))
         output, *present = builder.results(
             self.operator,
             *map(inputs.get, operators.record(self.operator).inputs),

@@ -28,8 +28,8 @@ def assert_generates_alike(model, fused, batch=2):
 def test_a_batch_keeps_its_norms_outside_since_its_cached_keys_come_again():
     model = decoder_of(QWEN)
     fused = fuse_sdpa(model, **OPTIONS)
-    assert count(fused, "RMSNormalization") == 4
-    assert not any(node.input[16:] for node in fused.graph.node if "Attention" in node.op_type)
+    assert count(fused, "RMSNormalization") + count(fused, "SimplifiedLayerNormalization") == 4
+    assert not any(node.input[14:] for node in fused.graph.node if "Attention" in node.op_type)
     assert_generates_alike(model, fused)
     assert verify(model, fused).passed
     assert fuse_sdpa(fused, **OPTIONS) == fused
