@@ -185,6 +185,7 @@ def delta_rule(*changes, steps=0, chunks=0, key=3, value=5, by_key=False, has_pa
         "float epsilon = {1e-6}, float scale = {0.5}, float never = {-inf}",
         f"float[{HEADS}{',1' * by_key}] rates = {{-0.02, -0.3, -1, -6}}",
         f"float[{decay}] shift, float[{value}] gain",
+        "float[4,1] by_head_on = {1, 1, 0, 1}",
         "bool[4,4] is_later = {0,1,1,1, 0,0,1,1, 0,0,0,1, 0,0,0,0}",
         "float[4,4] identity = {1,0,0,0, 0,1,0,0, 0,0,1,0, 0,0,0,1}",
     ]

@@ -102,6 +102,43 @@ def test_heads_that_repeat_in_another_order_stay_repeated():
     assert_same_outputs(model, fuse_sdpa(model), feeds(model, {}))
 
 
+# TorchScript assigns to a slice with a grid of all rows and heads.
+ON_A_GRID = [
+    (
+        "out = Concat<axis=1>(out0)",
+        """
+        whole = Shape(v)
+        blank = ConstantOfShape(whole)
+        batch = Gather(whole, at0)
+        rows = Range(at0, batch, step)
+        rows_apart = Unsqueeze(rows, last_three)
+        leading = Shape<end=3>(v)
+        grid_shape = Concat<axis=0>(leading, one)
+        by_row = Expand(rows_apart, grid_shape)
+        by_token = Expand(zero, grid_shape)
+        by_head = Expand(heads, grid_shape)
+        grid = Concat<axis=-1>(by_row, by_token, by_head)
+        out = ScatterND(blank, grid, out0)
+        """,
+    ),
+    (
+        "int64 within",
+        "int64 step = {1}, int64[3] last_three = {1, 2, 3}, int64[4,1] heads = {0, 1, 2, 3},"
+        " int64 within",
+    ),
+]
+
+
+def test_assignment_through_a_grid_is_followed_only_if_it_keeps_the_heads_in_place():
+    model = delta_rule(*ON_A_GRID, steps=1)
+    fused = fuse_sdpa(model)
+    assert (count(fused, "GatedDeltaNet"), count(fused, "ScatterND")) == (1, 0)
+    assert_same_outputs(model, fused, feeds(model, {}))
+    for change in (("{0, 1, 2, 3}", "{0, 1, 3, 2}"), ("Expand(rows_apart", "Expand(zero")):
+        (unfused,) = analyze(delta_rule(*ON_A_GRID, change, steps=1)).unfused
+        assert "mixes heads" in unfused.reason
+
+
 ANOTHER_FORMULA = "do not multiply out"
 STEP, CHUNKS = {"steps": 2, "key": 4, "value": 4}, {"chunks": 2}
 NEAR_MISSES = [
@@ -110,6 +147,7 @@ NEAR_MISSES = [
     (STEP, ANOTHER_FORMULA, ("(weighted0, two)", "(weighted0, three)")),
     (STEP, ANOTHER_FORMULA, ("(out0, out1)", "(out1, out0)")),
     (STEP, ANOTHER_FORMULA, ("Identity(state2)", "Identity(state1)")),
+    (STEP, "alike", ("Mul(error0, rate0)", "Mul(some, rate0) some = Mul(error0, by_head_on)")),
     (STEP, "mixes heads", ("(weighted0, two)", "(weighted0, one)")),
     (STEP, "pair each head", ('"bhkv,bhk->bhv">(state1', '"bhkv,bhk->bvh">(state1')),
     (

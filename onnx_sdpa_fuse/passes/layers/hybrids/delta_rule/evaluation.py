@@ -6,7 +6,7 @@ exponential: a sum of such logarithms is then a product, and Exp changes nothing
 
 import math
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from onnx_sdpa_fuse.graph.queries import (
 from onnx_sdpa_fuse.graph.tensors import FLOAT, Array
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.constants import Constants
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.field import MOST_TERMS, Field
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.grids import columns_of
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.lanes import Layout
 
 
@@ -48,8 +49,10 @@ class _Step(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, layouts: Mapping[ir.Value, Layout], facts: Facts) -> None:
-        self._layouts, self._facts, self._constants = layouts, facts, Constants(facts)
+    def __init__(
+        self, layouts: Mapping[ir.Value, Layout], constants: Constants, facts: Facts
+    ) -> None:
+        self._layouts, self._facts, self._constants = layouts, facts, constants
         self._rules: dict[str, Callable[[_Step], Array]] = {
             **dict.fromkeys(operators.RESHAPES, self._reshape),
             **dict.fromkeys(operators.CASTS, self._cast),
@@ -110,10 +113,7 @@ class Evaluator:
             return array
         for axis in {lane.axis - len(result) for lane in lanes}:
             if array.ndim >= -axis:
-                first = array.take([0], axis)
-                if not (array == first).all():
-                    raise UnprovenError(f"{label(node)} does not treat all heads and rows alike")
-                array = first
+                array = _alike_along(array, [axis], node)
             if len(shape) >= -axis and shape[axis] != 1:
                 shape[axis] = result[axis]
         static = [size for size in shape if isinstance(size, int)]
@@ -161,9 +161,23 @@ class Evaluator:
 
     def _scatter_slices(self, step: _Step) -> Array:
         array, updates = _to_be_overwritten(step)
-        columns = np.moveaxis(self._constants.whole(operand(step.node, 1)), -1, 0)
-        places = zip(columns, array.shape, strict=False)
-        array[tuple(_within(each, size, step.node) for each, size in places)] = updates
+        columns = columns_of(step.node, self._constants, self._facts)
+        lanes = (each.axis for each in self._layouts[step.node.outputs[0]].lanes)
+        # The axis of the grid for each lane that an index counts through.
+        counted = {e: along for e in lanes for _, along in columns[e : e + 1] if along is not None}
+        if counted and operand(step.node, 2) not in self._layouts:
+            raise UnprovenError(f"{label(step.node)} has a constant that is no part of the rule")
+        grid = updates.shape[: self._facts.rank(operand(step.node, 1)) - 1]
+        places = []
+        for axis, (indices, _) in enumerate(columns):
+            if axis in counted:
+                indices = np.indices(grid, sparse=True)[counted[axis]]
+            elif indices is None:
+                raise UnprovenError(f"{label(step.node)} mixes heads, or the rows of a batch")
+            else:
+                indices = _alike_along(indices, counted.values(), step.node)
+            places.append(np.broadcast_to(_within(indices, array.shape[axis], step.node), grid))
+        array[tuple(places)] = updates
         return array
 
     def _triangle(self, step: _Step) -> Array:
@@ -235,6 +249,16 @@ def _to_be_overwritten(step: _Step) -> tuple[Array, Array]:
     if attribute(step.node, "reduction", "none") != "none":
         raise UnprovenError(f"{label(step.node)} does not just overwrite")
     return step.inputs[0].copy(), step.inputs[1]
+
+
+def _alike_along(array: Array, axes: Iterable[int], node: ir.Node) -> Array:
+    """Return the one slice that `array` repeats along each of `axes`."""
+    for axis in axes:
+        first = array.take([0], axis)
+        if not (array == first).all():
+            raise UnprovenError(f"{label(node)} does not treat all heads and rows alike")
+        array = first
+    return array
 
 
 def _within(indices: Array, size: int, node: ir.Node) -> Array:

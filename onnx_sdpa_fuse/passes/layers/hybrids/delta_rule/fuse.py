@@ -59,10 +59,17 @@ def fuse_delta_rules(analyses: Analyses) -> Proposal:
 def _regions(order: Sequence[ir.Node], facts: Facts) -> Iterator[tuple[ir.Node, Region]]:
     """Yield each region with its first Exp."""
     seen: set[ir.Node] = set()
+    decays: set[ir.Value] = set()
     for exp in (node for node in order if kind(node) == "Exp" and facts.is_live(node)):
         if exp in seen or exp.outputs[0] in facts.constants:
             continue
-        region = region_after(decay_behind(operand(exp), facts), order, facts)
+        if (decay := decay_behind(operand(exp), facts)) in decays:
+            continue
+        decays.add(decay)
+        try:
+            region = region_after(decay, order, facts)
+        except UnprovenError:
+            continue  # Without shapes, it cannot be told from any other Exp.
         if region is not None and exp in region.nodes and seen.isdisjoint(region.nodes):
             seen.update(region.nodes)
             yield exp, region
@@ -87,6 +94,7 @@ def _match(node: Node, region: Region, site: Site) -> Match:
         DELTA_NET,
         node.replaced,
         functools.partial(emit, node=node, norm=norm[0], facts=site.facts),
+        absorbed=[value for each in region.nodes for value in each.outputs],
         opset=norm[1],
         declared=(DELTA_NET, *RMS_NORMS),
     )

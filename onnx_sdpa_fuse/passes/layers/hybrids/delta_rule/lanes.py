@@ -17,6 +17,8 @@ from onnx_sdpa_fuse.facts.contraction import contraction
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import axis_in, kind, label, operand, role_of
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.constants import Constants
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.grids import columns_of
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import LARGEST_TENSOR
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
@@ -36,13 +38,16 @@ class Layout(NamedTuple):
 
 
 def layouts_of(
-    nodes: Sequence[ir.Node], given: Mapping[ir.Value, tuple[Lane, ...]], facts: Facts
+    nodes: Sequence[ir.Node],
+    given: Mapping[ir.Value, tuple[Lane, ...]],
+    constants: Constants,
+    facts: Facts,
 ) -> dict[ir.Value, Layout]:
     """Follow the lanes of the inputs through `nodes`. Raises if any node mixes along one."""
     layouts = {value: _layout(value, lanes, facts) for value, lanes in given.items()}
     for node in nodes:
         found = {
-            tuple(_moved(lane, node, index, facts) for lane in layouts[value].lanes)
+            tuple(_moved(lane, node, index, constants, facts) for lane in layouts[value].lanes)
             for index, value in enumerate(node.inputs)
             if value in layouts and role_of(node, index) != "type"
         }
@@ -65,13 +70,13 @@ def _layout(value: ir.Value, lanes: tuple[Lane, ...], facts: Facts) -> Layout:
     return Layout(lanes, tuple(shape))
 
 
-def _moved(lane: Lane, node: ir.Node, index: int, facts: Facts) -> Lane:
+def _moved(lane: Lane, node: ir.Node, index: int, constants: Constants, facts: Facts) -> Lane:
     before, after = facts.shape(operand(node, index)), facts.shape(node.outputs[0])
     if kind(node) in operators.RESHAPES:
         if moved := _reshaped(lane, before, after):
             return moved
     else:
-        axis = _surviving_axes(node, index, facts).get(lane.axis)
+        axis = _surviving_axes(node, index, constants, facts).get(lane.axis)
         if axis is not None and after[axis] == before[lane.axis]:
             return lane._replace(axis=axis)
     raise UnprovenError(f"{label(node)} mixes heads, or the rows of a batch")
@@ -88,8 +93,8 @@ def _reshaped(lane: Lane, before: Shape, after: Shape) -> Lane | None:
     return None
 
 
-def _surviving_axes(node: ir.Node, index: int, facts: Facts) -> AxisMap:
-    shape, result_rank = facts.shape(operand(node, index)), facts.rank(node.outputs[0])
+def _surviving_axes(node: ir.Node, index: int, constants: Constants, facts: Facts) -> AxisMap:
+    shape = facts.shape(operand(node, index))
     axes = range(len(shape))
     match kind(node):
         case "MatMul" | "Einsum":
@@ -102,10 +107,20 @@ def _surviving_axes(node: ir.Node, index: int, facts: Facts) -> AxisMap:
         case "Trilu":
             return {axis: axis for axis in axes[:-2]}
         case "ScatterND":
-            depth = facts.shape(operand(node, 1))[-1]
-            whole = range(depth, result_rank) if isinstance(depth, int) else ()
-            return {axis + len(shape) - result_rank: axis for axis in whole}
+            kept = _scattered_axes(node, constants, facts)
+            return kept if role_of(node, index) == "updates" else {e: e for e in kept.values()}
         case "Slice":  # Exporters may spell out the end of an axis that they keep whole.
             ranges = slice_ranges(node, facts)
             return {e: e for e in axes if ranges.get(e) in (None, (0, shape[e], 1))}
     return axis_map(node, index, facts)
+
+
+def _scattered_axes(node: ir.Node, constants: Constants, facts: Facts) -> AxisMap:
+    """Map the axes of the updates that no index reaches, or that one counts through."""
+    data, updates = facts.shape(operand(node)), facts.shape(operand(node, 2))
+    columns = columns_of(node, constants, facts)
+    kept = {axis + len(updates) - len(data): axis for axis in range(len(columns), len(data))}
+    for axis, (_, along) in enumerate(columns):
+        if along is not None and updates[along] == data[axis]:
+            kept[along] = axis
+    return kept

@@ -96,12 +96,21 @@ def _with_their_sizes(
     """Return `nodes`, and those that make their sizes, indices and fills from shapes."""
 
     def helpers(node: ir.Node) -> list[ir.Node]:
-        varying = operands(node) if kind(node) == "Shape" else varying_inputs(node, facts)
+        if kind(node) == "Shape" and _follows_from_inputs(operand(node), facts):
+            return []
+        varying = varying_inputs(node, facts)
         fixed = (each for each in operands(node) if each not in varying)
         return producers(each for each in fixed if each not in facts.constants)
 
     needed = set(walk(nodes, helpers))
     return [node for node in order if node in needed]
+
+
+def _follows_from_inputs(value: ir.Value, facts: Facts) -> bool:
+    """Whether the shape of `value` is known in terms of the shapes of the model's inputs."""
+    shape = facts.shape(value) if facts.has_shape(value) else None
+    symbols = (symbol for size in shape or () for symbol in sizes.symbols(size))
+    return shape is not None and all(e.source and not e.source.producer() for e in symbols)
 
 
 def _chunk_length(pad: ir.Node, axis: int, order: Sequence[ir.Node], facts: Facts) -> int:

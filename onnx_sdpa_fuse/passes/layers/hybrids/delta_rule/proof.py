@@ -19,6 +19,7 @@ from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import operand
 from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.constants import Constants
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.evaluation import Evaluator, Tensor
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.field import PRIMES, Field
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.lanes import Lane, Layout, layouts_of
@@ -121,8 +122,9 @@ def _proven(
     uncut = {each: each for each in (*region.inputs, *region.results)}
     uncut |= {padding.cut.outputs[0]: operand(padding.cut)} if padding else {}
     nodes = [node for node in region.nodes if not padding or node is not padding.cut]
-    layouts = layouts_of(nodes, lanes, facts)
-    roles, sizes = _roles(region, nodes, uncut, layouts, facts)
+    constants = Constants(facts)
+    layouts = layouts_of(nodes, lanes, constants, facts)
+    roles, sizes = _roles(region, nodes, uncut, layouts, Evaluator(layouts, constants, facts))
     for value, whole in uncut.items():
         if any(facts.shape(whole)[each.axis] != each.size for each in layouts[whole].lanes):
             raise UnprovenError(f"the heads or rows of '{value.name}' have no axis of their own")
@@ -159,12 +161,11 @@ def _roles(
     nodes: Sequence[ir.Node],
     uncut: Mapping[ir.Value, ir.Value],
     layouts: Mapping[ir.Value, Layout],
-    facts: Facts,
+    evaluator: Evaluator,
 ) -> tuple[Roles, Sizes]:
     """Find the role of each input and result, with which the region is the rule."""
     counts = {value: math.prod(layouts[whole].shape) for value, whole in uncut.items()}
     left = [(roles, sizes) for roles in _possible_roles(region) if (sizes := _sizes(roles, counts))]
-    evaluator = Evaluator(layouts, facts)
     for field in map(Field, PRIMES if left else ()):
         random = np.random.default_rng(field.prime)
         given = {

@@ -22,6 +22,7 @@ from onnx_sdpa_fuse.graph.queries import (
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INDEX_TYPES, stored_array
 from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.passes.layers.hybrids.zero_padding import zero_padding
 
 LARGEST_TENSOR = 2**22  # Elements of one head, or of a constant.
 _COPIES = operators.REARRANGING | operators.CASTS | {"Gather", "Slice"}
@@ -78,14 +79,13 @@ def _is_learned(value: ir.Value, facts: Facts) -> bool:
 
 def pad_behind(value: ir.Value, facts: Facts) -> tuple[ir.Node, float] | None:
     """Return the Pad that gives `value`, and the number by which it is multiplied since."""
-    if pad := produced_by(value, "Pad"):
-        return pad, 1.0
-    scaling = produced_by(value, "Mul", "Div")
-    for pad in (each for each in scaling.predecessors() if kind(each) == "Pad") if scaling else ():
+    source, factor = value, 1.0
+    if produced_by(value, "Mul", "Div"):
         traced = trace(value, facts, scales=True)
-        if traced.passed == (pad.outputs[0], value) and traced.view == facts.view(pad.outputs[0]):
-            return pad, traced.factor
-    return None
+        if len(traced.passed) == 2 and traced.view == facts.view(traced.passed[0]):
+            source, factor = traced.passed[0], traced.factor
+    pad = produced_by(source, "Pad")
+    return (pad, factor) if pad and zero_padding(pad, facts) != {} else None
 
 
 def decay_behind(value: ir.Value, facts: Facts) -> ir.Value:
@@ -102,7 +102,10 @@ def decay_behind(value: ir.Value, facts: Facts) -> ir.Value:
 
 
 def region_after(decay: ir.Value, order: Sequence[ir.Node], facts: Facts) -> Region | None:
-    """Return None unless `decay` enters a sum of products. `order` holds the graph's nodes."""
+    """Return None unless `decay` enters a sum of products. `order` holds the graph's nodes.
+
+    Raises `UnprovenError` where shapes are unknown.
+    """
     following = set(_following(decay, order, facts))
 
     def earlier(node: ir.Node) -> list[ir.Node]:
@@ -114,10 +117,11 @@ def region_after(decay: ir.Value, order: Sequence[ir.Node], facts: Facts) -> Reg
         return None
     later = walk(sums, lambda node: [each for each in node.successors() if each in nodes])
     subtracts = any(kind(node) in ("Sub", "Neg") for node in later)
+    _take_in_measured(nodes, [node for node in order if node in following], facts)
     others = _take_in_operands(nodes, decay, facts)
     decay, *others = (_last_shared_copy(each, nodes, facts) for each in (decay, *others))
     ordered = [node for node in order if node in nodes]
-    if produced_by(decay, "Pad"):
+    if pad_behind(decay, facts):
         ordered += _cuts_after(nodes)
         nodes.update(ordered)
     results = [each for node in ordered for each in node.outputs if _leaves(each, nodes, facts)]
@@ -148,6 +152,17 @@ def _is_step(node: ir.Node, inside: Container[ir.Value], facts: Facts) -> bool:
     is_mixed = kind(node) in _ASSEMBLING and not all(each in inside for each in inputs)
     fixed = (each for each in inputs_with_role(node, "data", "weights") if each not in inputs)
     return not (is_square or is_mixed or any(_is_learned(each, facts) for each in fixed))
+
+
+def _take_in_measured(nodes: set[ir.Node], following: Sequence[ir.Node], facts: Facts) -> None:
+    """Add to `nodes` the copies of their results of which nothing reads more than the shape."""
+    measured: set[ir.Node] = set()
+    for node in reversed(following):
+        if kind(node) in _COPIES and not _leaves(node.outputs[0], measured, facts):
+            measured.add(node)
+    for node in following:
+        if node in measured and operand(node).producer() in nodes:
+            nodes.add(node)
 
 
 def _take_in_operands(nodes: set[ir.Node], decay: ir.Value, facts: Facts) -> list[ir.Value]:
