@@ -117,9 +117,8 @@ class Analyses:
     def _extended(self, match: list[Block] | Refusal) -> list[Block] | Refusal:
         if isinstance(match, Refusal) or not self.takes_head_norms:
             return match
-        # Cached keys that pass through the operator again must not meet its norms.
         facts = self.facts[graph_of(match[0].node)]
-        return [each if self.replays(each) else with_head_norms(each, facts) for each in match]
+        return [with_head_norms(each, facts) for each in match]
 
     def replays(self, block: Block) -> bool:
         """Whether `block` will take several tokens of a batch by reading its shared cache again."""

@@ -72,3 +72,24 @@ def test_state_of_the_delta_rule_stays_in_float32():
     ]
     assert around == ["Transpose", "Transpose"]
     assert types(fused.graph.input)[-1] == types(fused.graph.output)[-1] == SINGLE
+
+
+def test_layers_of_the_gates_become_one_product():
+    layers = """
+      a = MatMul(x, for_decay)
+      b = MatMul(x, for_beta)
+      z_rows = MatMul(x, for_gate)
+      z = Reshape(z_rows, by_head)
+    """
+    stored = "float[6,4] for_decay, float[6,4] for_beta, float[6,32] for_gate"
+    changes = [
+        ("float[B,1,4,8] z,", ""),
+        ("float[B,1,4] a, float[B,1,4] b", "float[B,1,6] x"),
+        ("int64 within", f"{stored}, int64[4] by_head = {{0, 0, 4, 8}}, int64 within"),
+        ("q_squares =", f"{layers} q_squares ="),
+    ]
+    model = delta_rule(*changes, steps=1, value=8)
+    fused = fuse_sdpa(model, layers=True)
+    assert (count(fuse_sdpa(model), "MatMul"), count(fused, "MatMul")) == (3, 1)
+    support.assert_same_outputs(model, fused, [feed_for(model, {"B": 3})])
+    assert fuse_sdpa(fused, layers=True) == fused
