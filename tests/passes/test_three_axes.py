@@ -80,6 +80,24 @@ IN_PLACE = """
   $_half = Gather($_written, time)
   $_table = Concat <axis = -1> ($_half, $_half)
 """
+# As the TorchScript exporter writes it: with the indices of every element.
+BY_GRID = """
+  $_t = Gather(angles, time)  $_h = Gather(angles, height)  $_w = Gather(angles, width)
+  $_sizes = Shape($_t)  $_B = Gather($_sizes, time)  $_S = Gather($_sizes, height)
+  $_rows = Range(time, $_B, height)  $_tokens = Range(time, $_S, height)
+  $_axes = Constant <value = int64[3] {1, 2, 3}> ()  $_inner = Constant <value = int64[2] {1, 2}> ()
+  $_row = Unsqueeze($_rows, $_axes)  $_token = Unsqueeze($_tokens, $_inner)
+  $_some = Slice($_h, second, end, last, three)  $_more = Slice($_w, two, end, last, three)
+  $_shape = Shape($_some)  $_grid = Concat <axis = 0> ($_shape, second)
+  $_i = Expand($_row, $_grid)  $_j = Expand($_token, $_grid)  $_k = Expand(heights, $_grid)
+  $_at = Concat <axis = -1> ($_i, $_j, $_k)
+  $_once = ScatterND($_t, $_at, $_some)
+  $_T = Transpose($_once)  $_W = Transpose($_more)
+  $_again = ScatterND($_T, widths, $_W)
+  $_half = Transpose($_again)
+  $_both = Concat <axis = -1> ($_half, $_half)
+  $_table = $($_both)
+"""
 RUNS_IN_PAIRS = RUNS.replace(
     "Concat <axis = -1> ($_half, $_half)", "Gather <axis = 2> ($_half, doubled)"
 )
@@ -110,6 +128,7 @@ FORMS = {
     "runs of doubled tables": {"tables": DOUBLED_RUNS},
     "alternating": {"tables": ALTERNATING},
     "assigned in place": {"tables": IN_PLACE},
+    "assigned by a grid": {"tables": BY_GRID},
     "partial": {"tables": ALTERNATING, "rotation": PARTIAL},
     "neighbours": {"tables": RUNS_IN_PAIRS, "rotation": NEIGHBOURS},
     "one row of positions": {"positions": SHARED},
@@ -195,6 +214,12 @@ def test_tokens_that_swap_places_keep_their_nodes():
     )
     fused = checked(model_of(*square, tables=RUNS.replace(*swap)), device="cpu")
     assert count(fused, "MRotaryEmbedding") == 0
+
+
+def test_a_grid_that_writes_to_other_tokens_keeps_its_nodes():
+    square = (("float[B,2,S", "float[S,2,S"), ("[3,B,S]", "[3,S,S]"))
+    tables = BY_GRID.replace("($_i, $_j, $_k)", "($_j, $_i, $_k)")
+    assert count(checked(model_of(*square, tables=tables), device="cpu"), "MRotaryEmbedding") == 0
 
 
 @pytest.mark.parametrize("runtime", ["standard", "onnxruntime-1.28"])

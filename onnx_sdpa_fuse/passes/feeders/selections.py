@@ -15,7 +15,6 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges, split_lengths
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -29,9 +28,8 @@ from onnx_sdpa_fuse.graph.queries import (
     permutation,
     produced_by,
 )
-from onnx_sdpa_fuse.graph.tensors import Array
+from onnx_sdpa_fuse.graph.tensors import INT64, Array
 from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
-from onnx_sdpa_fuse.symbolic.views import base_value
 
 _ANY_SIZE = 2
 _MOST_ELEMENTS = 2**22
@@ -129,24 +127,28 @@ def _fixed_axis(node: ir.Node, facts: Facts) -> int:
     return axis
 
 
-def _integers(value: ir.Value, facts: Facts) -> Array:
-    """Return the elements of `value`: a small constant, or a part of a Range of fixed numbers."""
-    if facts.is_size(value):
-        return np.reshape(np.array(facts.integers(value), int), facts.data(value).shape)
-    found = selection_of(value, facts)
-    counting = produced_by(found.source, "Range")
-    if counting is None or found.steps:
-        raise UnprovenError(f"'{value.name}' is known only at run time")
-    start, _, step = _fixed(*map(facts.size, operands(counting)))
-    _fixed(*facts.shape(value))
-    return np.asarray(start + step * found.numbers.astype(int))
+def _indices(value: ir.Value, size: Size, facts: Facts) -> Array:
+    """Return the elements of `value`, as indices into an axis of `size`.
 
-
-def _indices(value: ir.Value, size: int, facts: Facts) -> Array:
-    indices = _integers(value, facts)
+    They are parts of a constant or a Range. Into an axis of any size, only its own count serves.
+    """
+    source, steps, numbers = selection_of(value, facts)
+    counting = produced_by(source, "Range")
+    if any(each != Step("Cast", INT64) for each in steps):
+        raise UnprovenError(f"'{value.name}' is computed")
+    if not isinstance(size, int):
+        if counting is None or [*map(facts.size, operands(counting))] != [0, size, 1]:
+            raise UnprovenError(f"'{value.name}' selects among the tokens")
+        return numbers
+    _fixed(*facts.shape(source))
+    if counting is None:
+        elements = np.array(facts.integers(source), int)
+    else:
+        elements = np.arange(*_fixed(*map(facts.size, operands(counting))))
+    indices = np.asarray(elements[numbers])
     if ((indices < -size) | (indices >= size)).any():
         raise UnprovenError("an index is out of range")
-    return indices % size
+    return np.asarray(indices % size)
 
 
 def _runs(shape: Shape) -> list[Size]:
@@ -216,32 +218,38 @@ def _chosen(node: ir.Node, value: ir.Value, parts: Sequence[Array], facts: Facts
     return np.where(is_first, first, second)
 
 
-def _written(node: ir.Node, parts: Sequence[Array], axis: int, at: Array, facts: Facts) -> Array:
-    """Return the first part, with the second in place of its entries `at` along `axis`."""
-    shape = list(facts.shape(operand(node)))
-    _fixed(shape[axis])
-    shape[axis] = len(at)
-    is_whole = facts.shape(operand(node, 2)) == tuple(shape) and len(set(at)) == len(at)
-    if not is_whole or attribute(node, "reduction", "none") != "none":
-        raise UnprovenError(f"{label(node)} does not just replace whole slices")
-    numbers = parts[0].copy()
-    numbers.swapaxes(0, axis)[at] = parts[1].swapaxes(0, axis)
+def _written(node: ir.Node, parts: Sequence[Array], places: Sequence[Array]) -> Array:
+    """Return the first part, with the second at the indices `places` of its first axes."""
+    numbers, updates = parts[0].copy(), parts[1]
+    flat = np.ravel_multi_index(places, numbers.shape[: len(places)])
+    if np.unique(flat).size < flat.size or attribute(node, "reduction", "none") != "none":
+        raise UnprovenError(f"{label(node)} does not just replace elements")
+    if updates.shape != flat.shape + numbers.shape[len(places) :]:
+        raise UnprovenError(f"the inputs of {label(node)} are not proven to fit")
+    numbers[tuple(places)] = updates
     return numbers
 
 
-def _scattered_rows(node: ir.Node, value: ir.Value, parts: Sequence[Array], facts: Facts) -> Array:
-    if facts.shape(operand(node, 1))[1:] != (1,):
-        raise UnprovenError(f"{label(node)} takes no list of rows")
-    return _written(node, parts, 0, _indices(operand(node, 1), len(parts[0]), facts)[:, 0], facts)
+def _scattered_nd(node: ir.Node, value: ir.Value, parts: Sequence[Array], facts: Facts) -> Array:
+    """Exporters give a list of rows, or join one grid of indices for each axis."""
+    indices, shape = operand(node, 1), facts.shape(operand(node))
+    joining = produced_by(indices, "Concat")
+    is_joined = joining is not None and facts.axis(joining) == facts.rank(indices) - 1
+    grids = operands(joining) if joining and is_joined else [indices]
+    rows = facts.shape(indices)[:-1]
+    if len(grids) > len(shape) or any(facts.shape(each) != (*rows, 1) for each in grids):
+        raise UnprovenError(f"the indices of {label(node)} are not given axis by axis")
+    places = [_indices(grid, size, facts)[..., 0] for grid, size in zip(grids, shape, strict=False)]
+    return _written(node, parts, places)
 
 
 def _scattered(node: ir.Node, value: ir.Value, parts: Sequence[Array], facts: Facts) -> Array:
-    axis, index = facts.axis(node), base_value(trace(operand(node, 1), facts).view)
-    if facts.number(index) is None:
-        raise UnprovenError(f"{label(node)} writes to several slices")
-    return _written(
-        node, parts, axis, np.unique(_indices(index, parts[0].shape[axis], facts)), facts
-    )
+    axis, (whole, indices, updates) = _fixed_axis(node, facts), map(facts.shape, operands(node))
+    if indices != updates or (*updates[:axis], whole[axis], *updates[axis + 1 :]) != whole:
+        raise UnprovenError(f"{label(node)} does not replace whole slices")
+    places: list[Array] = [*np.indices(parts[1].shape, sparse=True)]
+    places[axis] = _indices(operand(node, 1), whole[axis], facts)
+    return _written(node, parts, places)
 
 
 _MOVES: dict[str, Callable[[ir.Node, ir.Value, Sequence[Array], Facts], Array]] = {
@@ -254,6 +262,6 @@ _MOVES: dict[str, Callable[[ir.Node, ir.Value, Sequence[Array], Facts], Array]] 
     "Slice": _sliced,
     "Gather": _gathered,
     "Where": _chosen,
-    "ScatterND": _scattered_rows,
+    "ScatterND": _scattered_nd,
     "ScatterElements": _scattered,
 }
