@@ -6,21 +6,26 @@ import time
 from pathlib import Path
 
 import numpy as np
-from running import DEVICE, TYPES, BoundRun, on_device, open_model
+from running import DEVICE, TYPES, BoundRun, is_buffer, on_device, open_model, past_of
 from transformers import AutoTokenizer
+
+
+def empty(past):
+    """Zeros for one conversation. transformers' exporter writes some fixed sizes as text."""
+    shape = [int(size) if str(size).isdigit() else 1 for size in past.shape]
+    return np.zeros(shape, TYPES[past.type])
 
 
 class Decoder:
     def __init__(self, path, device):
         self._session, self._device = open_model(path, device, in_a_cuda_graph=True), device
-        pasts = [each for each in self._session.get_inputs() if "past_key_values" in each.name]
-        self._capacity = pasts[0].shape[2]
+        names = {past_of(each.name) for each in self._session.get_outputs()}
+        pasts = [each for each in self._session.get_inputs() if each.name in names]
+        self._capacity = next(each.shape[2] for each in pasts if is_buffer(each.name))
         if not isinstance(self._capacity, int):
             sys.exit(f"{path} has no shared cache. Convert it with --shared-cache.")
-        self._caches = {
-            each.name: on_device(np.zeros((1, *each.shape[1:]), TYPES[each.type]), device)
-            for each in pasts
-        }
+        self._caches = {each.name: on_device(empty(each), device) for each in pasts}
+        self._first_states = {each.name: empty(each) for each in pasts if not is_buffer(each.name)}
         self._step = self._bound(self._feed([0], 0), is_repeated=True)
 
     def _bound(self, feed, *, is_repeated):
@@ -38,6 +43,8 @@ class Decoder:
     def generate(self, prompt, end_token):
         if len(prompt) >= self._capacity:
             sys.exit(f"The conversation has outgrown the cache of {self._capacity} tokens.")
+        for name, zeros in self._first_states.items():  # The prompt holds all earlier turns.
+            self._caches[name].update_inplace(zeros)
         feed = self._feed(prompt, 0)
         token = self._bound(feed, is_repeated=False).next_token(feed)
         for past in range(len(prompt), self._capacity):
@@ -54,7 +61,9 @@ def main():
     parser.add_argument("--device", choices=("cuda", "cpu"), default=DEVICE)
     given = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(given.folder)
-    decoder, messages = Decoder(given.folder / "model.onnx", given.device), []
+    # The step of transformers' own export for generation also reads prompts.
+    path = next(given.folder.glob("decode.onnx"), given.folder / "model.onnx")
+    decoder, messages = Decoder(path, given.device), []
     for question in given.questions or sys.stdin:
         messages.append({"role": "user", "content": question.strip()})
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

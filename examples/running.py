@@ -25,11 +25,21 @@ def on_device(array, device):
     return ort.OrtValue.ortvalue_from_numpy(array, device, 0)
 
 
+def past_of(present):
+    """Return the input that an output comes back as, in optimum's names or transformers' own."""
+    return present.replace("present.", "past_key_values.").replace("output.", "input.")
+
+
+def is_buffer(name):
+    """Whether it holds keys or values. Anything else in a cache is a state of a fixed size."""
+    return name.endswith(("key", "value", "keys", "values"))
+
+
 class BoundRun:
     """A run whose tensors stay at their addresses, so that a CUDA graph can replay it.
 
-    `caches` holds a buffer for each input named `past_key_values.*`. The model writes its
-    `present.*` outputs into the same buffers.
+    `caches` holds a tensor for each past. The model writes keys and values into those very tensors.
+    A new state goes to a tensor of its own, and is copied back after the run.
     """
 
     def __init__(self, session, feed, caches, device, *, is_repeated):
@@ -43,9 +53,13 @@ class BoundRun:
         shape = (*np.shape(feed["input_ids"]), logits.shape[-1])
         self._logits = on_device(np.zeros(shape, TYPES[logits.type]), device)
         self._binding.bind_ortvalue_output(logits.name, self._logits)
+        self._states = []
         for each in presents:
-            buffer = caches[each.name.replace("present", "past_key_values")]
-            self._binding.bind_ortvalue_output(each.name, buffer)
+            past = present = caches[past_of(each.name)]
+            if not is_buffer(each.name):
+                present = on_device(past.numpy().copy(), device)
+                self._states.append((past, present))
+            self._binding.bind_ortvalue_output(each.name, present)
         self._options = ort.RunOptions()
         if not is_repeated:  # A prompt has a shape of its own, and stays out of the CUDA graph.
             self._options.add_run_config_entry("gpu_graph_id", "-1")
@@ -54,4 +68,6 @@ class BoundRun:
         for name, array in suited(self._session, feed).items():
             self._inputs[name].update_inplace(array)
         self._session.run_with_iobinding(self._binding, self._options)
+        for past, present in self._states:
+            past.update_inplace(present)
         return int(self._logits.numpy()[0, -1].argmax())
