@@ -57,7 +57,9 @@ def _aligned(node: ir.Node, index: int, facts: Facts, without: Container[int] = 
 def _all_but_last(node: ir.Node, index: int, facts: Facts) -> AxisMap:
     if role_of(node, index) != "data":
         return {}
-    return _aligned(node, index, facts, [facts.rank(operand(node, index)) - 1])
+    if (rank := facts.rank(operand(node, index))) > facts.rank(node.outputs[0]):
+        raise UnprovenError(f"{label(node)} merges axes")
+    return _aligned(node, index, facts, [rank - 1])
 
 
 def _all_but_axis(node: ir.Node, index: int, facts: Facts) -> AxisMap:

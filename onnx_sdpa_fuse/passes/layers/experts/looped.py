@@ -133,31 +133,41 @@ def _expert(term: _Term, experts: int, facts: Facts) -> _Expert:
     if width != network.width or facts.shape(term.weights) != (*rows, 1):
         raise UnprovenError("it does not weigh each expert's result as a whole")
     if term.scatter is None or term.found is None:
-        return _for_every_token(term, network, facts)
+        number, routing = _column_of_weights(term.weights, facts)
+        return _Expert(number, network, origin(network.source, facts), routing)
     picks = Picks(term.found, facts)
     picks.check_writes_own_tokens(term.scatter, network.width)
     tokens, row = picks.read_from(network.source, network.width)
     if row != picks.token or count(tokens, facts) != picks.tokens * network.width:
         raise UnprovenError("an expert reads other rows than those that have chosen it")
-    weights, place = picks.read_from(term.weights, 1)
-    routing = Routing(picks.choices, origin(weights, facts), picks.tokens, picks.chosen, experts)
-    if maker(weights, facts, "ScatterElements"):
-        spread = routing_behind(weights, facts)
-        is_own = spread == routing._replace(weights=spread.weights)
-        is_own, routing = is_own and place == picks.token * experts + picks.expert, spread
-    else:
-        is_own = place == picks.token * picks.chosen + picks.slot
-        is_own = is_own and count(weights, facts) == picks.tokens * picks.chosen
-    if not is_own:
-        raise UnprovenError("its weights are not those of the chosen experts")
+    routing = _routing(term.weights, picks, experts, facts)
     return _Expert(picks.expert, network, origin(tokens, facts), routing)
 
 
-def _for_every_token(term: _Term, network: Network, facts: Facts) -> _Expert:
-    column = column_behind(term.weights, facts)
+def _routing(picked: ir.Value, picks: Picks, experts: int, facts: Facts) -> Routing:
+    """Each pick reads its weight by its slot, or else from a table with one for each expert."""
+    weights, place = picks.read_from(picked, 1)
+    routing = Routing(picks.choices, origin(weights, facts), picks.tokens, picks.chosen, experts)
+    if _is_column_of_scatter(weights, facts):
+        expert, spread = _column_of_weights(weights, facts)
+        is_own = (expert, place) == (picks.expert, picks.token)
+    elif maker(weights, facts, "ScatterElements"):
+        spread = routing_behind(weights, facts)
+        is_own = place == picks.token * experts + picks.expert
+    else:
+        spread, is_own = routing, place == picks.token * picks.chosen + picks.slot
+        is_own = is_own and count(weights, facts) == picks.tokens * picks.chosen
+    if not is_own or spread != routing._replace(weights=spread.weights):
+        raise UnprovenError("its weights are not those of the chosen experts")
+    return spread
+
+
+def _column_of_weights(weights: ir.Value, facts: Facts) -> tuple[int, Routing]:
+    """Return the expert for which `weights` has that of every token, and the routing of all."""
+    column = column_behind(weights, facts)
     if column is None or not column.table.is_plain:
         raise UnprovenError("it has no weight for each token and expert")
     routing = routing_behind(base_value(column.table), facts)
     if column.table.shape[-1] != routing.experts:
         raise UnprovenError("it has no weight for each token and expert")
-    return _Expert(column.at, network, origin(network.source, facts), routing)
+    return column.at, routing
