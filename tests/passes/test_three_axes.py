@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_sdpa_fuse import fuse_sdpa
+from onnx_sdpa_fuse import fuse_sdpa, verify
 from tests.support import assert_same_outputs, count, feed_for, parse
 
 GRAPH = """
@@ -237,3 +237,9 @@ def test_in_float16():
         ("float[B,2", "float16[B,2"),
     )
     assert count(checked(model, 2e-2), "MRotaryEmbedding")
+
+
+def test_verify_sees_height_and_width_swapped():
+    named = ("given", "position_ids")
+    swapped = model_of(named, ("_b, height)", "_b, width)"), ("_c, width)", "_c, height)"))
+    assert not verify(model_of(named), swapped).passed
