@@ -31,6 +31,7 @@ from onnx_sdpa_fuse.report.report import Report
 logger = logging.getLogger(__name__)
 _LARGEST_CHECKED = 2**30  # Bytes. Loading more would undo the point of streaming.
 # What onnxruntime says of a valid model that this build or release cannot run.
+_EARLY_BFLOAT16 = "Type 'tensor(bfloat16)' of input parameter"
 _UNSUPPORTED = re.compile(
     "NOT_IMPLEMENTED|not a registered|No Op registered|Unsupported model IR|under development"
     "|[Nn]ot supported|Failed to allocate|out of memory"
@@ -84,6 +85,11 @@ def load_problem(original: Path, result: Path, providers: Iterable[Provider]) ->
         if (own := load_error(original, provider, optimise=False)) is not None:
             if _UNSUPPORTED.search(own):
                 continue
+            # torch writes a Conv in bfloat16 at opsets that lack the type. A result may mend that.
+            if _EARLY_BFLOAT16 in own:
+                problem = load_error(result, provider)
+                if problem is None or _UNSUPPORTED.search(problem):
+                    continue
             raise FuseError(f"{original} is invalid: onnxruntime cannot load it: {own}")
         if (problem := load_error(result, provider)) and not load_error(original, provider):
             return f"the result does not load on {provider.title}: {problem}"

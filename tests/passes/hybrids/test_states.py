@@ -4,7 +4,9 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse.cli import main
 from tests import support
+from tests.check.test_bfloat16 import in_bfloat16
 from tests.passes.hybrids.models import delta_rule
 from tests.rule_book import SIZES
 from tests.support import count, feed_for, rule
@@ -93,3 +95,9 @@ def test_layers_of_the_gates_become_one_product():
     assert (count(fuse_sdpa(model), "MatMul"), count(fused, "MatMul")) == (3, 1)
     support.assert_same_outputs(model, fused, [feed_for(model, {"B": 3})])
     assert fuse_sdpa(fused, layers=True) == fused
+
+
+def test_convolution_in_bfloat16_converts_though_its_opset_lacks_the_type(tmp_path):
+    onnx.save(in_bfloat16(rule("short_convolution")), original := tmp_path / "original.onnx")
+    result = tmp_path / "result.onnx"
+    assert main([str(original), str(result), "--layers", "--device", "cpu", "--verify"]) == 0
