@@ -108,7 +108,9 @@ class Elements:
         if (number := self.facts.number(value)) is not None:
             return always(rounded(dtype, number))
         node = value.producer()
-        has_data = self.facts.raw(value).data is not None and kind(node) != "Range"
+        # A rule may know more of an element than that it is one.
+        has_data = self.facts.raw(value).data is not None
+        has_data = has_data and (self.facts.is_size(value) or kind(node) not in _RULES)
         if has_data and all(isinstance(at, int) for at in index):
             return always(rounded(dtype, _element(self.facts.data(value), index)))
         if stored_tensor(value) is not None:

@@ -207,6 +207,8 @@ class _Emitter:
         builder, readers = self._builder, self._decoder.past_readers
         for value, position in readers.positions.items():
             self._edit.replace(value, position(builder, self._fill.columns))
+        for (node, index), position in readers.numbers.items():
+            self._edit.replace_input(node, index, position(builder, self._fill.columns))
         for node, index in readers.sizes:
             data = self._facts.data(operand(node, index))
             vector = builder.shape(tuple(data.flat))

@@ -25,13 +25,14 @@ from onnx_sdpa_fuse.graph.queries import (
     operands,
     produced_by,
     producers,
+    role_of,
 )
 from onnx_sdpa_fuse.graph.refusals import Refusal, blaming
 from onnx_sdpa_fuse.graph.tensors import INDEX_TYPES, INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.indices import mentions
-from onnx_sdpa_fuse.symbolic.sizes import Derived, Polynomial, Size
+from onnx_sdpa_fuse.symbolic.sizes import Derived, Polynomial, Shape, Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.region import Use
@@ -47,6 +48,8 @@ class PastReaders:
     positions: dict[ir.Value, Position] = field(default_factory=dict)
     # Those of them that hold each new token's column, plus a fixed number.
     by_column: list[ir.Value] = field(default_factory=list)
+    # Where the layers of a one-token step compute with the length of the past, as a number.
+    numbers: dict[Use, Position] = field(default_factory=dict)
     # Sizes that do not depend on the past, but are read off it or off the mask.
     sizes: list[Use] = field(default_factory=list)
 
@@ -147,6 +150,9 @@ class _Finder:
             return [each for each in inputs if not self._facts.is_size(each)]
         if self._is_stale(node.outputs[0]):
             raise UnprovenError(f"{label(node)} depends on the length of the past")
+        if numbers := self._numbers_of_a_step(node):
+            found.numbers |= numbers
+            return [each for each in inputs if not self._is_stale(each)]
         if kind(node) == "Gather" and self._is_a_prefix(operand(node), self._facts.axis(node)):
             if not self._counts_from_the_start(operand(node, 1)):
                 found.positions[node.outputs[0]] = self._gathered(node)
@@ -156,6 +162,25 @@ class _Finder:
             return others
         found.positions[node.outputs[0]] = self._sliced(node) or self._counted(node, found)
         return []
+
+    def _numbers_of_a_step(self, node: ir.Node) -> dict[Use, Position]:
+        """Return how to compute the stale inputs of `node`, if each is the one token's position."""
+        facts = self._facts
+        stale = [(at, e) for at, e in enumerate(node.inputs) if e and self._is_stale(e)]
+        are_numbers = all(
+            role_of(node, at) in ("data", "indices")
+            and facts.is_size(each)
+            and facts.data(each).size == 1
+            for at, each in stale
+        )
+        if self._tokens.length != 1 or not are_numbers:
+            return {}
+        return {
+            (node, at): _laid_out(
+                self._offset(facts.size(e)), facts.shape(e), facts.dtype(e) or INT64
+            )
+            for at, e in stale
+        }
 
     def _counts_from_the_start(self, indices: ir.Value) -> bool:
         facts = self._facts
@@ -268,9 +293,16 @@ class _Finder:
         if any(mentions((offset,), at) for at in index):
             raise UnprovenError(f"{label(node)} does not count the new tokens one by one")
         found.by_column += [value] if isinstance(offset, int) else []
-        return lambda builder, columns: builder.converted(
-            View.of(_shifted(builder, columns, offset), (length,)).reshape(shape), INT64, dtype
-        )
+        return _laid_out(offset, shape, dtype)
+
+
+def _laid_out(offset: Size, shape: Shape, dtype: ir.DataType) -> Position:
+    """Each new token's column plus `offset`, in the given shape and type."""
+    return lambda builder, columns: builder.converted(
+        View.of(_shifted(builder, columns, offset), (sizes.product(shape),)).reshape(shape),
+        INT64,
+        dtype,
+    )
 
 
 def _shifted(builder: Builder, columns: ir.Value, offset: Size) -> ir.Value:

@@ -192,3 +192,13 @@ def test_the_forms_of_the_exporter_of_transformers():
 def test_other_rows_than_the_empty_ones_stay_zeroed(changes):
     with pytest.raises(FuseError, match=r"length of the past|mixes tokens"):
         fuse_sdpa(decoder_of(LLAMA, *changes), shared_cache=16)
+
+
+@pytest.mark.parametrize(
+    "places",
+    ["places = Unsqueeze(queries, at0)", "later = Add(at1, past) places = Unsqueeze(later, at0)"],
+)
+def test_a_step_of_exactly_one_token_counts_on_from_its_past(places):
+    design = LLAMA._replace(positions="past", embedding="learned")
+    model = decoder_of(design, ("places = Unsqueeze(queries, at0)", places), (",S", ",1"))
+    converse(model, Loop(fuse_sdpa(model, shared_cache=16), 2, 16), LEFT_PADDED[:, 2:], range(5))
