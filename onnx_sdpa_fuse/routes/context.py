@@ -64,7 +64,8 @@ def _guard_pays(block: Block, analyses: Analyses, is_steady: bool, shares_mask: 
     if not analyses.backend.device.guard_waits:
         return not shares_mask  # The CPU would hold the weights of all those layers twice.
     if analyses.backend.device.takes_any_bias:  # Fixed sizes keep a run fit for capture.
-        return not all(isinstance(size, int) for size in block.shape)
+        has_if = analyses.backend.device.provider.runs("If", None, analyses.opset)
+        return has_if and not all(isinstance(size, int) for size in block.shape)
     if block.cache or block.has_fixed_cache:
         return True
     scores = block.queries * block.keys

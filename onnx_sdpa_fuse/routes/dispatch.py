@@ -3,12 +3,13 @@
 import dataclasses
 
 from onnx_sdpa_fuse.attention.block import Block
+from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD
 from onnx_sdpa_fuse.backends.releases import SOFT_CAP
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.options import TargetName
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
-from onnx_sdpa_fuse.routes import chunks, mask_forms
+from onnx_sdpa_fuse.routes import chunks, mask_forms, parts
 from onnx_sdpa_fuse.routes.context import check_can_be_fused, context_of
 from onnx_sdpa_fuse.routes.plan import Context, MaskForm, Plan, Route
 from onnx_sdpa_fuse.routes.redispatch import check_improves
@@ -36,6 +37,9 @@ def dispatch(
     plan = Plan(
         block, context, tuple(routes), _passed_over(block, context, routes[0], options.target)
     )
+    fits = parts.operands_fit(block, routes[0], backend.device)
+    if fits is not None and sizes.at_most(fits.large + 1, fits.small):
+        raise Refusal(block.node, f"It would be right only if {fits.meaning}.")
     if kind(block.node) != "Softmax":
         check_improves(plan)
     return plan
@@ -63,6 +67,12 @@ def _check_device_serves(block: Block, analyses: Analyses) -> None:
         raise Refusal(block.node, f"The target {target} has no kernel on {where}.")
     if block.cap is not None and not backend.has_feature(SOFT_CAP):
         raise Refusal(block.node, f"No attention operator on {where} applies a soft cap.")
+    heads = block.head_size, block.value_size
+    if backend.device.flash_head_multiple and not all(
+        sizes.at_most(each, LARGEST_FLASH_HEAD) for each in heads
+    ):
+        reason = f"Flash attention on {where} needs heads of at most {LARGEST_FLASH_HEAD} channels."
+        raise Refusal(block.node, reason)
 
 
 def _routes(

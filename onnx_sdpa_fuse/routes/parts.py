@@ -1,4 +1,7 @@
-"""Attention whose bias may be larger than a device is sure to bind: a few queries at a time."""
+"""Attention on tensors that may be larger than a device is sure to bind.
+
+A large bias is served a few queries at a time. Any other tensor that is too large fails the run.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,13 +12,15 @@ from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.facts.bias import Add, Scale, Select, Tensor
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
-from onnx_sdpa_fuse.routes.plan import AtMost
+from onnx_sdpa_fuse.routes.chunks import as_chunks
+from onnx_sdpa_fuse.routes.plan import AtMost, Route
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
 
-TOO_LARGE = "the attention bias is larger than the device is sure to bind"
-WHEN = f"if {TOO_LARGE}"  # The doc string of a Loop's body, for reports.
+TOO_LARGE = "a tensor of attention is larger than the device is sure to bind"
+# The doc string of a Loop's body, for reports.
+WHEN = "if the bias is larger than the device is sure to bind"
 
 
 def bias_fits(block: Block, device: Device) -> AtMost | None:
@@ -23,9 +28,25 @@ def bias_fits(block: Block, device: Device) -> AtMost | None:
     if device.largest_binding is None:
         return None
     size = _bytes_for_each_query(block) * block.queries
-    meaning = f"the bias takes at most {device.largest_binding // 2**20} MiB"
-    is_proven = sizes.at_most(size, device.largest_binding)
-    return None if is_proven else AtMost(size, device.largest_binding, meaning)
+    return _unless_proven(size, device.largest_binding, "the bias")
+
+
+def operands_fit(block: Block, route: Route, device: Device) -> AtMost | None:
+    """Return the same for the queries, the keys and the values, which cannot come in parts."""
+    if device.largest_binding is None:
+        return None
+    block, changes = as_chunks(block, route.form), route.changes
+    keys = block.keys + (block.extra_keys if route.form.bias else 0)
+    key_heads = block.heads if changes.repeats_heads else block.kv_heads
+    rows = sizes.derive("max", block.heads * block.queries, key_heads * keys)
+    width = (FLOAT if changes.widens else block.dtype).bitwidth // 8
+    size = block.batch * rows * (changes.padded_head or block.head_size) * width
+    return _unless_proven(size, device.largest_binding, "each of queries, keys and values")
+
+
+def _unless_proven(size: Size, limit: int, what: str) -> AtMost | None:
+    meaning = f"{what} takes at most {limit // 2**20} MiB"
+    return None if sizes.at_most(size, limit) else AtMost(size, limit, meaning)
 
 
 def _bytes_for_each_query(block: Block) -> Size:
@@ -40,10 +61,10 @@ def _bytes_for_each_query(block: Block) -> Size:
     return sizes.product(rows) * (block.keys + block.extra_keys) * (dtype.bitwidth // 8)
 
 
-def checked(builder: Builder, bias: ir.Value, fits: AtMost) -> ir.Value:
-    """Return `bias`, through a node that fails on the host unless it fits."""
+def checked(builder: Builder, value: ir.Value, fits: AtMost) -> ir.Value:
+    """Return `value`, through a node that fails on the host unless `fits` holds."""
     excess = builder.shape((sizes.derive("floor", fits.small - 1, fits.large),))
-    return failing_on_excess(builder, bias, excess)
+    return failing_on_excess(builder, value, excess)
 
 
 def failing_on_excess(builder: Builder, value: ir.Value, excess: ir.Value) -> ir.Value:

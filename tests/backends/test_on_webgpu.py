@@ -13,10 +13,12 @@ from onnx_sdpa_fuse.backends.devices.providers import WEBGPU
 from onnx_sdpa_fuse.check.running import loads
 from onnx_sdpa_fuse.check.running.fallbacks import heavy_on_the_host
 from onnx_sdpa_fuse.check.running.sessions import Session
+from onnx_sdpa_fuse.routes import parts
 from tests import support
 from tests.backends.webgpu import bound_to, layers, model_of
 from tests.rule_book import FORMS, FUSED, REWRITTEN
-from tests.support import MODELS, assert_close, example, feed_for, needs_webgpu, rule
+from tests.support import MODELS, assert_close, count, example, feed_for, needs_webgpu, rule
+from tests.test_quantised import dense_weights, quantised
 
 pytestmark = [needs_webgpu(), pytest.mark.webgpu]
 # For each of the two flash kernels, and for a step.
@@ -117,6 +119,7 @@ def test_a_bias_above_the_limit_of_a_binding(mask):
 @pytest.mark.parametrize("name", ["mask_padding", "growing_cache", "sinks"])
 def test_a_few_queries_at_a_time(name, monkeypatch):
     bound_to(2 * 33 * 80 * 4, monkeypatch)
+    monkeypatch.setattr(parts, "operands_fit", lambda *_: None)
     model = rule(name)
     feed = feed_for(model, {"B": 2, "S": 70, "T": 74, "P": 4}, "left")
     assert_right(model, for_webgpu(model), [feed])
@@ -164,6 +167,21 @@ def test_the_trial_decides_on_a_long_sum(sign, is_kept):
 def test_an_example_is_verified_there(name):
     found = verify(example(name), for_webgpu(example(name), fast=True))
     assert (found.problem, found.provider) == (None, WEBGPU.name)
+
+
+@pytest.mark.parametrize("name", ["encoder", "decoder"])
+def test_a_model_in_4_bits_and_float16_keeps_its_weights(name):
+    model = quantised(name, "4 bits")
+    fused = for_webgpu(model, fast=True)
+    assert count(fused, "Softmax") == 0 and count(fused, "MatMulNBits")
+    assert dense_weights(fused) == dense_weights(model)
+    assert any(each.data_type == onnx.TensorProto.FLOAT16 for each in fused.graph.initializer)
+
+
+def test_padding_is_skipped_around_attention():
+    fused = for_webgpu(example("encoder"), skip_padding=True)
+    assert count(fused, "NonZero") or count(fused, "Compress")
+    assert verify(example("encoder"), fused).problem is None
 
 
 def test_the_checks_name_attention_that_runs_on_the_cpu():

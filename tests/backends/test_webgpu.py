@@ -10,6 +10,7 @@ from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.check.calibration import trial
 from onnx_sdpa_fuse.check.judging import narrow_sums
 from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.routes import parts
 from tests import support
 from tests.backends.webgpu import bound_to, layers, model_of
 from tests.rule_book import FORMS, feeds_for
@@ -69,6 +70,7 @@ def test_fixed_sizes_need_no_control_flow():
 @pytest.mark.parametrize("entry", FORMS, ids=str)
 def test_a_bias_that_does_not_fit_is_served_in_parts(entry, monkeypatch):
     bound_to(300, monkeypatch)
+    monkeypatch.setattr(parts, "operands_fit", lambda *_: None)
     fused = fuse_sdpa(entry.model, **WEBGPU)
     onnx.checker.check_model(fused, full_check=True)
     assert_same_outputs(entry.model, fused, feeds_for(entry.model)[2::3], entry.tolerance)
@@ -76,6 +78,7 @@ def test_a_bias_that_does_not_fit_is_served_in_parts(entry, monkeypatch):
 
 def test_without_guards_a_bias_that_does_not_fit_fails_the_run(monkeypatch):
     bound_to(2 * 7 * 9 * 4, monkeypatch)
+    monkeypatch.setattr(parts, "operands_fit", lambda *_: None)
     model = rule("mask_padding")
     fused = fuse_sdpa(model, guards=False, **WEBGPU)
     assert (count(fused, "If"), count(fused, "Loop")) == (0, 0)
@@ -83,6 +86,19 @@ def test_without_guards_a_bias_that_does_not_fit_fails_the_run(monkeypatch):
     assert_same_outputs(model, fused, [fitting])
     with pytest.raises(Exception, match="larger than the device is sure to bind"):
         support.session(fused).run(None, larger)
+
+
+@pytest.mark.parametrize("longer", ["S", "T"])
+def test_operands_that_do_not_fit_fail_the_run(longer, monkeypatch):
+    model, sizes = rule("textbook"), {"B": 2, "S": 9, "T": 9}
+    fitting, larger = (support.feed_for(model, each) for each in (sizes, sizes | {longer: 10}))
+    bound_to(max(each.nbytes for each in fitting.values()), monkeypatch)
+    fused = fuse_sdpa(model, **WEBGPU)
+    assert_same_outputs(model, fused, [fitting])
+    with pytest.raises(Exception, match="larger than the device is sure to bind"):
+        support.session(fused).run(None, larger)
+    (unfused,) = analyze(support.with_static_sizes(model, sizes | {longer: 10}), **WEBGPU).unfused
+    assert "would be right only if" in unfused.reason
 
 
 def weight_types(model):

@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.passes.attention.declarations import declare_shapes
 from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
+from onnx_sdpa_fuse.routes import parts
 from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
 from onnx_sdpa_fuse.routes.guards import Guard, all_hold, tested
 from onnx_sdpa_fuse.routes.plan import Plan, Route, in_words
@@ -38,9 +39,10 @@ def emit_plans(
     for plan in plans:
         fold_shape_readers(edit, analyses, plan.block.bypassed)
     region_of = {block: region for region in sorted_regions for block in region.blocks}
+    checked: set[object] = set()
     for plan in plans:
         builder = edit.builder(graph_of(plan.block.node))
-        for old, new in _emit_plan(builder, plan, region_of.get(plan.block)).items():
+        for old, new in _emit_plan(builder, plan, region_of.get(plan.block), checked).items():
             new.dtype = analyses.facts[graph_of(old)].dtype(old) or plan.block.dtype
             edit.replace(old, new)
     by_block = {plan.block: plan for plan in plans}
@@ -68,11 +70,15 @@ def _tests(builder: Builder, plan: Plan, route: Route) -> Tests:
 
 
 def _emit_plan(
-    builder: Builder, plan: Plan, region: TokenRegion | None
+    builder: Builder, plan: Plan, region: TokenRegion | None, checked: set[object]
 ) -> dict[ir.Value, ir.Value]:
     """Return what replaces each original value. `region` is where its tokens may move."""
     block = plan.block
     emitted = [_emit_route(builder, plan, route, region) for route in plan.routes]
+    emitted = [
+        _with_size_check(builder, plan, route, each, checked)
+        for route, each in zip(plan.routes, emitted, strict=True)
+    ]
     if len(emitted) == 1:
         return replacements(builder, block, emitted[0])
     options = [
@@ -86,6 +92,19 @@ def _emit_plan(
     return replacements(
         builder, block, Emitted(View.by_head(output, emitted[0].output.shape), tuple(present))
     )
+
+
+def _with_size_check(
+    builder: Builder, plan: Plan, route: Route, emitted: Emitted, checked: set[object]
+) -> Emitted:
+    """Of the layers that take the same route on the same sizes, only the first needs the check."""
+    fits = parts.operands_fit(plan.block, route, plan.context.device)
+    key = builder, fits, plan.routes, route
+    if fits is None or key in checked:
+        return emitted
+    checked.add(key)
+    rows = parts.checked(builder, builder.rows(emitted.output), fits)
+    return emitted._replace(output=View.by_head(rows, emitted.output.shape))
 
 
 def _emit_route(builder: Builder, plan: Plan, route: Route, region: TokenRegion | None) -> Emitted:
