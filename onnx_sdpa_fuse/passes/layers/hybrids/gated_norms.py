@@ -108,7 +108,7 @@ def _as_node(site: Site, norm: _Norm, gate: ir.Value, activation: str) -> Match 
     z = trace(gate, facts, casts=True)
     if z.dtype != dtype and dtype != FLOAT:
         return None  # The gate would be rounded.
-    last = _last_copy(site.result)
+    last = _last_copy(site.result, facts)
 
     def emit(builder: Builder) -> list[ir.Value]:
         result = builder.call(
@@ -125,11 +125,12 @@ def _as_node(site: Site, norm: _Norm, gate: ir.Value, activation: str) -> Match 
     return Match(_TITLE, GATED_RMS_NORM, [last], emit, [norm.x], dtype=dtype)
 
 
-def _last_copy(value: ir.Value) -> ir.Value:
+def _last_copy(value: ir.Value, facts: Facts) -> ir.Value:
     """Follow `value` through one Cast and one Reshape, which mostly undo those before the norm."""
     for kinds in (["Cast"], ["Reshape"]):
         following = data_results(value, kinds) if is_private(value) else []
-        value = following[0] if following and following[0].graph is value.graph else value
+        known = (each for each in following if each.graph is value.graph and facts.has_shape(each))
+        value = next(known, value)
     return value
 
 
