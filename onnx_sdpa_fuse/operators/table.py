@@ -122,7 +122,13 @@ _add(
     axes=Axes.ALL_BUT_LAST,
     first_release=Release(1, 32),
 )
-_add("ms.MoEGroupRouter", Family.OTHER, "data float32_bias", first_release=Release(1, 32))
+_add(
+    "ms.MoEGroupRouter",
+    Family.OTHER,
+    "data float32_bias",
+    axes=Axes.ALL_BUT_LAST,
+    first_release=Release(1, 32),
+)
 _add("ms.SwiGLU", Family.OTHER, "data data", axes=Axes.ALL_BUT_LAST, **_FOR_FAST)
 
 # Sums and choices along an axis.
