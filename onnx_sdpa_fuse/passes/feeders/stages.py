@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -14,7 +14,14 @@ from onnx_sdpa_fuse.attention.sources import operand_values
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add
 from onnx_sdpa_fuse.facts.linear import linear_behind
-from onnx_sdpa_fuse.graph.queries import graph_of, inputs_with_role, kind, operands, producers
+from onnx_sdpa_fuse.graph.queries import (
+    graph_of,
+    inputs_with_role,
+    is_used,
+    kind,
+    operands,
+    producers,
+)
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.feeders import (
@@ -75,6 +82,18 @@ def _cuts_before(blocks: Iterable[Block]) -> set[ir.Node]:
     return _upstream(ends, lambda node: kind(node) in _AFTER_PROJECTIONS)
 
 
+def _cuts_with_a_gate(blocks: Sequence[Block]) -> set[ir.Node]:
+    """Return the Splits that also give what attention does not read, such as a gate for its result.
+
+    With a product of its own for that, query, key and value can share one.
+    """
+    before = _cuts_before(blocks)
+    read = {value for node in before for value in operands(node)}
+    read |= {value for block in blocks for value in block.bypassed}
+    splits = (node for node in before if kind(node) == "Split")
+    return {node for node in splits if not read.issuperset(filter(is_used, node.outputs))}
+
+
 def _cuts_of_earlier_runs(analyses: Analyses) -> set[ir.Node]:
     """Return the same for blocks that are fused already, whose layers stay as that run chose."""
     kept = (node for node, match in analyses.matches if isinstance(match, Refusal))
@@ -121,7 +140,8 @@ def tidy_feeders(analyses: Analyses) -> Proposal:
     windows = _upstream(_projected_tensors(analyses), lambda node: kind(node) in _WINDOWING)
     # Under `layers`, gated feed-forward blocks are split as well. A decoder's query never is.
     cuts = _cuts_before(blocks) | (_nodes_on_tokens(analyses) if is_whole else set())
-    cuts -= _cuts_before(block for block in blocks if block.cache or block.has_fixed_cache)
+    decoding = [block for block in blocks if block.cache or block.has_fixed_cache]
+    cuts -= _cuts_before(decoding) - (_cuts_with_a_gate(decoding) if is_whole else set())
     cuts -= _cuts_of_earlier_runs(analyses) | _cuts_before_states(analyses)
     rules = [
         *(rule.only_at(biases) for rule in position_biases.RULES),
