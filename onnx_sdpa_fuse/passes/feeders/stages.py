@@ -91,7 +91,7 @@ def _cuts_with_a_gate(blocks: Sequence[Block]) -> set[ir.Node]:
     read = {value for node in before for value in operands(node)}
     read |= {value for block in blocks for value in block.bypassed}
     splits = (node for node in before if kind(node) == "Split")
-    return {node for node in splits if not read.issuperset(filter(is_used, node.outputs))}
+    return {node for node in splits if any(is_used(e) and e not in read for e in node.outputs)}
 
 
 def _cuts_of_earlier_runs(analyses: Analyses) -> set[ir.Node]:
