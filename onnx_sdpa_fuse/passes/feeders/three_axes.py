@@ -28,10 +28,11 @@ _RUNS, _ALTERNATING = 0, 1
 
 
 class Picked(NamedTuple):
-    """A table whose pair `i` is channel `channels[i]` for axis `axes[i]` of `source`."""
+    """A table whose pair `i` is channel `channels[i]` of `source`, for the position `axes[i]`."""
 
     source: ir.Value
-    order: tuple[int | None, ...]  # Its axes for the three, the batch, the tokens and the channels.
+    # Its axes for the three, the batch, the tokens and the channels; None where it is broadcast.
+    order: tuple[int, int | None, int | None, int]
     steps: tuple[Step, ...]
     axes: tuple[int, ...]
     channels: tuple[int, ...]
@@ -65,7 +66,11 @@ def picked_table(table: Table, facts: Facts) -> Picked | None:
         return None
     axes, channels = (tuple(indices[at][0, 0].tolist()) for at in others)
     return Picked(
-        selection.source, (others[0], *tokens, others[1]), selection.steps, axes, channels
+        selection.source,
+        (others[0], tokens[0], tokens[1], others[1]),
+        selection.steps,
+        axes,
+        channels,
     )
 
 
@@ -95,13 +100,13 @@ class EqualAxes:
 
     def __init__(self, picked: Sequence[Picked], tables: Sequence[Table], facts: Facts) -> None:
         self._picked, self._tables, self._facts = picked, tables, facts
-        self._slices = [one_slice(each.source, each.order[0] or 0, facts) for each in picked]
+        self._slices = [one_slice(each.source, each.order[0], facts) for each in picked]
 
     def tables(self, builder: Builder) -> list[Table]:
         tables = []
         for picked, old, emit in zip(self._picked, self._tables, self._slices, strict=True):
             shape = list(self._facts.shape(picked.source))
-            shape[picked.order[0] or 0] = 1
+            shape[picked.order[0]] = 1
             new = picked.table(builder, View.of(emit(builder), tuple(shape)), old.dtype)
             by_token = new.view.with_axes(new.view.axes[1:])
             view = by_token.expand((*old.view.shape[:2], len(new.channels)))
