@@ -19,7 +19,7 @@ from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.buffers import POSITION_IDS
 from onnx_sdpa_fuse.passes.cache.angles import emit_slot_tables, for_each_slot
-from onnx_sdpa_fuse.passes.cache.share import decoder_of
+from onnx_sdpa_fuse.passes.cache.proof import decoder_of
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.symbolic import sizes

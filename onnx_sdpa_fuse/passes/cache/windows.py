@@ -6,7 +6,6 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.passes.cache.fill import Reading, numbers, real_before
 from onnx_sdpa_fuse.tokens.layout import Tokens
-from onnx_sdpa_fuse.tokens.order import Order
 
 
 def first_visible(builder: Builder, reading: Reading, columns: ir.Value, window: int) -> ir.Value:
@@ -21,14 +20,9 @@ def hiding_bias(
     first: ir.Value,
     reading: Reading,
     tokens: Tokens,
-    order: Order | None,
     dtype: ir.DataType,
 ) -> ir.Value:
     """Return [batch, 1, length, width], which hides the slots before the `first` of each token."""
-    if order is not None:
-        first = builder.op(
-            "Gather", builder.op("Reshape", first, builder.shape((-1,))), order.forth
-        )
     first = builder.op("Reshape", first, builder.shape((tokens.batch, 1, tokens.length, 1)))
     is_hidden = builder.op("Less", numbers(builder, 0, reading.width), first)
     lowest, zero = (builder.constant(each, dtype) for each in (dtype.min, 0))
