@@ -42,7 +42,7 @@ class Pieces:
         self._provider, self._scratch = provider, scratch
         self._original, self._result = original, result
         before, after = self._load(original), self._load(result)
-        names, self.routers = value_names(after), find_routers(after, value_names(before))
+        names, self.routers = value_names(after), find_routers(after, before)
         analyses = analyses_of(before)
         choices = find_choices(before, analyses.main_facts)
         self.choices = [each for each in choices if each.result.value in names]
@@ -52,7 +52,8 @@ class Pieces:
         self.fed += [each.logits for each in self.routers]
         self._compared = {each.name for each in before.graph.outputs}
         self._compared |= {each.output for each in self.fed}
-        apply_cuts(before, [*self.fed, *cuts_of_original(self.choices)], is_fed=False)
+        routed = [each.choices for each in self.routers if each.choices]
+        apply_cuts(before, [*self.fed, *cuts_of_original(self.choices), *routed], is_fed=False)
         self._reference = self._session(before)
 
     def _load(self, path: Path) -> ir.Model:
@@ -84,7 +85,7 @@ class Pieces:
         exposed = self._reference.run(feed)
         expected = {name: each for name, each in exposed.items() if name in self._compared}
         fed = feed | fed_from(exposed, self.fed)
-        fed |= {e.logits.input: e.decisive(fed[e.logits.input]) for e in self.routers}
+        fed |= {e.logits.input: e.decisive(exposed) for e in self.routers}
         found = [expected, *(run(fed) for run in others)]
         return [by_their_scores(self.choices, each, exposed) for each in found]
 

@@ -46,6 +46,16 @@ def value_names(model: ir.Model) -> set[str | None]:
     return {value.name for node in model.graph.all_nodes() for value in node.outputs}
 
 
+def values_to_cut(model: ir.Model) -> dict[str, ir.Value]:
+    """Return, by name, the values that every run computes: none within the model's own branches."""
+
+    def branches(graph: ir.Graph) -> list[ir.Graph]:
+        return [body for node in graph if is_guard(node) for body in queries.subgraphs(node)]
+
+    nodes = (node for graph in walk([model.graph], branches) for node in graph)
+    return {str(value.name): value for node in nodes for value in node.outputs}
+
+
 def apply_cuts(model: ir.Model, cuts: Sequence[Cut], *, is_fed: bool) -> None:
     """Expose each cut of `model`. If it `is_fed`, also give it an input for each."""
     if cuts:

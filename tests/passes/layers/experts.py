@@ -26,6 +26,11 @@ STORED += "".join(
 )
 ROUTER = """tokens = Reshape(x, by_token) routed = MatMul(tokens, router) shares = Softmax(routed)
     best, chosen = TopK(shares, k) sum = ReduceSum(best, all) weighing = Div(best, sum)"""
+BY_SIGMOIDS = (
+    "shares = Softmax(routed) best, chosen = TopK(shares, k)",
+    "shares = Sigmoid(routed) biased = Add(shares, steering) top, chosen = TopK(biased, k)"
+    " best = GatherElements <axis = 1> (shares, chosen)",
+)
 END = "whole = Shape(x) back = Reshape(mixed, whole) y = Add(back, x)"
 GATE = "opened = Sigmoid(g) active = Mul(g, opened) inner = Mul(active, u)"
 SPLIT = "g, u = Split <axis = 1, num_outputs = 2> (both)"

@@ -9,7 +9,16 @@ import pytest
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from tests.passes.cache.generator import LLAMA, decoder_of
 from tests.passes.cache.models import Loop
-from tests.passes.layers.experts import GATE, ON_THE_CPU, SPELLINGS, SPLIT, assert_agree, model_of
+from tests.passes.layers.experts import (
+    BY_SIGMOIDS,
+    GATE,
+    ON_THE_CPU,
+    SPELLINGS,
+    SPLIT,
+    SPREAD,
+    assert_agree,
+    model_of,
+)
 from tests.passes.layers.mutations import Mutant
 from tests.passes.layers.test_promise import accepted_feeds
 from tests.support import assert_close, assert_same_outputs, count, session
@@ -47,6 +56,13 @@ SCATTER_ND = (
     "put# = ScatterElements(total0, targets#, term#) total@ = Add(total#, put#)",
     'total@ = ScatterND <reduction = "add"> (total#, places#, term#)',
 )
+
+
+FROM_A_TABLE = [
+    ("flat = Reshape(weighing, column)", SPREAD),
+    ("share# = Gather(flat, at#)", "c# = Slice(spread, b#, b@, a1) share# = Gather(c#, token#)"),
+    ("int64[1] end", "".join(f"int64[1] b{n} = {{{n}}}, " for n in range(6)) + "int64[1] end"),
+]
 
 
 def plain(activation):
@@ -97,6 +113,7 @@ FORMS = {
         ("both = MatMul(inputs, turned)", "p = MatMul(tokens, turned) both = Add(p, flat_bias)")
     ],
     ("dense", "Llama 4"): [ONE_CHOICE, *ON_THE_TOKENS],
+    ("looped", "weights from a table"): FROM_A_TABLE,
     ("looped", "one choice"): [ONE_CHOICE],
     ("looped", "adding scatters"): [SCATTER_ND],
     ("looped", "after a shared expert"): [("Add(total0, put0)", "Add(tokens, put0)")],
@@ -155,6 +172,7 @@ NEAR_MISSES = {
     ("looped", "reads other rows"): [("Gather(tokens, token1)", "Gather(tokens, slot1)")],
     ("looped", "writes other rows"): [("Expand(places1,", "Expand(slots1,")],
     ("looped", "not those of the chosen"): [("Mul(token1, k)", "Mul(token1, a1)")],
+    ("looped", "those of the chosen"): [*FROM_A_TABLE, ("(spread, b1, b2,", "(spread, b2, b3,")],
     ("looped", "not added"): [("put1 = ScatterElements(total0,", "put1 = ScatterElements(total1,")],
     ("looped", "or activations"): [
         ("active2 = Mul(g2, opened2)", "active2 = com.microsoft.QuickGelu(g2)")
@@ -212,9 +230,10 @@ def test_a_result_that_must_run_on_a_t4_has_no_such_node(options):
     assert len(analyze(model_of(), **options).left_layers) == bool(options)
 
 
+@pytest.mark.parametrize("router", [[], [BY_SIGMOIDS]], ids=["softmax", "sigmoid"])
 @pytest.mark.parametrize("options", [ON_THE_CPU, {"fast": True}], ids=str)
-def test_experts_between_the_layers_of_a_shared_cache(options):
-    experts = onnx.compose.add_prefix(model_of(), "e_").graph
+def test_experts_between_the_layers_of_a_shared_cache(options, router):
+    experts = onnx.compose.add_prefix(model_of(router), "e_").graph
     model = decoder_of(LLAMA._replace(layers=2), ("x1 = Tanh(f0)", "e_x = Tanh(f0) x1 = Tanh(e_y)"))
     model.graph.initializer.extend(experts.initializer)
     at = next(at for at, node in enumerate(model.graph.node) if node.output == ["x1"])

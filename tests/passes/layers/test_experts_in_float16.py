@@ -1,16 +1,28 @@
 """Under `--fast`, experts are fused before they are measured, and routers go into fused nodes."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, verify
 from onnx_sdpa_fuse.backends.devices.providers import CUDA
 from onnx_sdpa_fuse.check.calibration import ranges
 from onnx_sdpa_fuse.check.judging.cuts import Cut
-from onnx_sdpa_fuse.check.judging.routers import Router
+from onnx_sdpa_fuse.check.judging.routers import Router, find_routers
+from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.precisions import HALF, SINGLE
 from tests import support
-from tests.passes.layers.experts import ON_THE_CPU, assert_agree, model_of, store, stored
+from tests.passes.layers.experts import (
+    BY_SIGMOIDS,
+    ON_THE_CPU,
+    assert_agree,
+    model_of,
+    store,
+    stored,
+)
+from tests.passes.layers.mutations import Mutant
 from tests.passes.layers.test_experts import BIASES
 from tests.support import assert_close, count, session
 
@@ -19,11 +31,6 @@ SOFTMAX_ROUTERS = {
     "as they are": [("Div(best, sum)", "Identity(best)")],
     "softmax of the best": [("TopK(shares", "TopK(routed"), ("Div(best, sum)", "Softmax(best)")],
 }
-BY_SIGMOIDS = (
-    "shares = Softmax(routed) best, chosen = TopK(shares, k)",
-    "shares = Sigmoid(routed) biased = Add(shares, steering) top, chosen = TopK(biased, k)"
-    " best = GatherElements <axis = 1> (shares, chosen)",
-)
 IN_GROUPS = [
     BY_SIGMOIDS,
     *((f"float[{old}", f"float[{old.replace('5', '12')}") for old in ("32,5]", "5,48,", "5,32,24")),
@@ -72,6 +79,9 @@ OTHER_ROUTERS = {
     "groups without the bias": [*IN_GROUPS, ("Reshape(biased, threes)", "Reshape(shares, threes)")],
     "the shut groups": [*IN_GROUPS, ("Where(is_shut,", "Where(is_open,")],
 }
+
+
+LOGITS, CHOICES = Cut("", "logits", SINGLE.dtype), Cut("", "choices", INT64)
 
 
 def type_of_node(fused):
@@ -164,6 +174,23 @@ def test_verify_finds_a_wrong_node_though_it_pins_the_router(changes, operator, 
 
 def test_a_pinned_router_keeps_its_winners_through_rounding():
     logits = np.array([[2.0001, 2.0003, 5, 2.0002], [0, 0, 0, 0]], "f")
-    rounded = Router(Cut("", "", HALF.dtype), 2, HALF.dtype).decisive(logits).astype("e")
+    rounded = Router(LOGITS, 2, HALF.dtype).decisive({LOGITS.output: logits}).astype("e")
     assert (rounded >= np.sort(rounded)[:, -2:-1]).tolist() == [[0, 1, 1, 0], [1, 1, 0, 0]]
     np.testing.assert_allclose(rounded, logits, atol=5e-3)
+
+
+def test_the_original_decides_only_near_ties_of_a_pinned_router():
+    logits = np.array([[0.0101, 0.0103, -1], [0.01, 0.1, -1]], "f")
+    exposed = {LOGITS.output: logits, CHOICES.output: np.array([[0], [0]])}
+    pinned = Router(LOGITS, 1, HALF.dtype, CHOICES).decisive(exposed)
+    assert pinned.astype("e").argmax(-1).tolist() == [0, 1]
+
+
+def test_a_router_in_a_branch_of_the_model_is_not_pinned():
+    mutant = Mutant(model_of(), np.random.default_rng(0))
+    mutant.model = model_of()
+    mutant.graph, mutant.random = mutant.model.graph, SimpleNamespace(integers=lambda count: 0)
+    mutant.move_into_branch()
+    fused = fuse_sdpa(mutant.model, fast=True)
+    assert count(fused, "MoE") == 2
+    assert find_routers(ir.from_proto(fused), ir.from_proto(mutant.model)) == []

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.facts.axes import reduced_axes
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import attribute, operand, operands, produced_by
-from onnx_sdpa_fuse.graph.tensors import Array, stored_array
+from onnx_sdpa_fuse.graph.tensors import FLOAT, Array, stored_array
 from onnx_sdpa_fuse.passes.layers.experts.choices import routing_behind
 from onnx_sdpa_fuse.passes.layers.experts.mixtures import Routing
 from onnx_sdpa_fuse.passes.layers.experts.rows import (
@@ -44,6 +44,8 @@ def group_router_of(
     is_own = origin(choices, facts) is routing.choices and facts.shape(choices)[1] == routing.chosen
     if sigmoid is None or not (is_by_token and is_own):
         raise UnprovenError("its weights are not the sigmoids of the chosen experts")
+    if {facts.dtype(each) for each in (sigmoid.outputs[0], operand(ranking))} != {FLOAT}:
+        raise UnprovenError("it chooses by rounded scores")
     if routing.experts > _MOST_EXPERTS:
         raise UnprovenError(f"it has more than {_MOST_EXPERTS} experts")
     if (masking := maker(operand(ranking), facts, "Where")) is None:
