@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.check.calibration import ranges
 from onnx_sdpa_fuse.check.judging.cuts import Cut
 from onnx_sdpa_fuse.check.judging.routers import Router, find_routers
 from onnx_sdpa_fuse.graph.tensors import INT64
-from onnx_sdpa_fuse.precisions import HALF, SINGLE
+from onnx_sdpa_fuse.precisions import BRAIN, HALF, SINGLE
 from tests import support
 from tests.passes.layers.experts import (
     BY_SIGMOIDS,
@@ -194,3 +194,24 @@ def test_a_router_in_a_branch_of_the_model_is_not_pinned():
     fused = fuse_sdpa(mutant.model, fast=True)
     assert count(fused, "MoE") == 2
     assert find_routers(ir.from_proto(fused), ir.from_proto(mutant.model)) == []
+
+
+def test_a_model_in_bfloat16_keeps_its_type():
+    in_float32 = (
+        ("Softmax(routed)", "Softmax(wide)"),
+        ("shares =", "wide = Cast <to = 1> (routed) shares ="),
+    )
+    model = model_of(
+        [
+            *in_float32,
+            ("weighing = Div(best, sum)", "w = Div(best, sum) weighing = Cast <to = 16> (w)"),
+        ],
+        opset=21,
+    )
+    for name in [each.name for each in model.graph.initializer if each.data_type == SINGLE.dtype]:
+        store(model, name, stored(model, name).astype(BRAIN.dtype.numpy()))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = BRAIN.dtype
+    fused = fuse_sdpa(model, fast=True)
+    assert type_of_node(fused) == BRAIN.dtype
+    assert verify(model, fused).passed
