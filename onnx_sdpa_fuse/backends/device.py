@@ -120,6 +120,8 @@ class Device:
     flash_head_multiple: int | None = None
     # Whether attention stays on its kernel with a bias, on any number of queries and keys.
     takes_any_bias: bool = False
+    # Whether attention adds a 16-bit bias in float32, where no fill wipes out the scores.
+    adds_bias_widely: bool = False
     # The most bytes of one tensor that a kernel is sure to see. Attention misreads a larger bias.
     largest_binding: int | None = None
     # The precisions in which products and Softmax keep their running sums, in place of float32.

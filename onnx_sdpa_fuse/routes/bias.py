@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block, Twins
 from onnx_sdpa_fuse.facts.bias import Add, BiasStep, Floor, HideFuture, Scale, Select, Tensor
+from onnx_sdpa_fuse.facts.ranges import FILL
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.precisions import PRECISIONS, SHORT_TYPES
@@ -107,6 +108,14 @@ def _has_visible_key(builder: Builder, block: Block) -> Bias:
     count = builder.sum(builder.cast(is_finite, FLOAT), 3)
     flags = builder.op("Greater", count, builder.constant(0))
     return Bias(flags, (*bias.shape[:3], 1), ir.DataType.BOOL)
+
+
+def sees_a_key(builder: Builder, block: Block) -> Bias:
+    """For each row of the mask, whether any of it is above the fills that wipe out a score."""
+    mask = combined(builder, block, block.mask_bias)
+    highest = builder.reduce("ReduceMax", mask.value, 3)
+    flags = builder.op("Greater", highest, builder.constant(FILL, mask.dtype))
+    return Bias(flags, (*mask.shape[:3], 1), ir.DataType.BOOL)
 
 
 def row_factor(builder: Builder, block: Block) -> Bias | None:

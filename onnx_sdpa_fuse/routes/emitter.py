@@ -109,6 +109,10 @@ class RouteEmitter:
                 constant = self._builder.constant([[[[factor]]]], self._dtype)
                 factor = Tensor(View.of(constant, (1, 1, 1, 1)), self._dtype)
             view = self._times(view, factor, "Div" if scale.divides else "Mul")
+        if self._route.changes.zeroes_blind_queries:
+            flags = biases.sees_a_key(self._builder, self._block)
+            kept = biases.as_view(self._builder, flags, self._dtype)
+            view = self._times(view, Tensor(kept, self._dtype))
         return view
 
     def _keys_and_values(self) -> tuple[View, View, tuple[ir.Value, ...], tuple[ir.Value, ...]]:

@@ -130,6 +130,7 @@ class OperandChanges:
     expands_bias: bool = False  # Over the batch and the heads.
     folds_rotary: bool = False
     joins_operands: bool = False
+    zeroes_blind_queries: bool = False  # Those that see no key, which then weigh all keys alike.
     widens: bool = False  # A 16-bit block runs in float32.
 
 

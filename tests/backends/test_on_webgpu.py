@@ -139,6 +139,16 @@ def test_a_step_never_waits_for_the_device(tmp_path):
     assert "GroupQueryAttention" in ran and "MemcpyToHost" not in ran
 
 
+def test_in_float16_a_query_that_sees_no_key_gets_the_mean_of_the_values():
+    scale_first = (
+        ("Add(mask, product)", "Mul(product, scale)"),
+        ("Mul(masked, scale)", "Add(masked, mask)"),
+    )
+    model = rule("mask_added", *scale_first)
+    feeds = [feed_for(model, sizes, "holes") for sizes in SIZES[:2]]
+    assert_right(model, for_webgpu(model, float16=True), feeds, 1e-2)
+
+
 def test_a_softmax_over_several_axes_runs():
     model = model_of("float[B,S,6] x", "y = Softmax(x)", opset=11)
     assert_right(model, for_webgpu(model), [feed_for(model, {"B": 2, "S": 3})])

@@ -44,6 +44,7 @@ ANY_WEBGPU = Device(
     guard_waits=True,
     flash_head_multiple=4,
     takes_any_bias=True,
+    adds_bias_widely=True,
     largest_binding=128 * 2**20,
     sums_narrowly=frozenset({HALF}),
 )

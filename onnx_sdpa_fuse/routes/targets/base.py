@@ -114,6 +114,18 @@ def flash_head(block: Block, context: Context) -> Size | None:
     return None if size == block.head_size == block.value_size else size
 
 
+def has_blind_queries(block: Block, form: MaskForm, context: Context) -> bool:
+    """Whether real tokens may see no key, and the kernel would still heed their scores.
+
+    The original gives them the mean of the values. Under a known mask, they are padding.
+    """
+    mask = block.bare_mask
+    is_understood = mask.band or mask.reach or mask.token_masks or mask.resembles
+    is_plain = form.bias and block.mask_bias and block.extra_keys == 0
+    is_wider = context.device.adds_bias_widely and block.precision.has_short_range
+    return bool(is_wider and is_plain and not is_understood)
+
+
 def head_limit(block: Block, changes: OperandChanges, largest: int) -> str:
     """What about the head sizes rules out a kernel that takes up to `largest`, if anything."""
     for size in (block.head_size, block.value_size):

@@ -100,6 +100,7 @@ class MultiHeadAttention(Target):
             pads_keys=pads_keys,
             pads_heads=has_odd_heads and not (folds and is_full),
             padded_head=base.flash_head(block, context),
+            zeroes_blind_queries=base.has_blind_queries(block, form, context),
             widens=block.has_wide_scores and form.bias,
         )
 

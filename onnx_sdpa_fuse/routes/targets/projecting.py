@@ -29,6 +29,8 @@ class ProjectingAttention(MultiHeadAttention):
             found.append("it needs query, key and value straight from linear layers on one tensor")
         if form.bias and block.twins:
             found.append("it takes no more keys than queries")
+        if base.has_blind_queries(block, form, context):
+            found.append("it cannot zero the queries that see no key")
         if any(layer.encoding for layer in block.projections):
             found.append("it takes no quantised weights")
         if drawback := context.backend.drawback(self.operator, block.dtype):
