@@ -16,6 +16,7 @@ from onnx_sdpa_fuse.check.judging.verification import Verification
 from onnx_sdpa_fuse.check.running.sessions import (
     ModelSource,
     as_file,
+    holding_the_device,
     provider_here,
     scratch_folder,
 )
@@ -64,7 +65,7 @@ class Verifier:
         scratch: Path,
     ) -> None:
         """`folder` may hold the settings of the model."""
-        self._original = original
+        self._original, self._held = original, holding_the_device(provider)
         self._reference_for = functools.partial(
             Reference,
             provider=provider,

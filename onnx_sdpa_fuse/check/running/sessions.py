@@ -88,13 +88,22 @@ def provider_problem(provider: Provider) -> str | None:
         with contextlib.redirect_stdout(io.StringIO()):
             ort.preload_dlls()  # The libraries of NVIDIA's wheels are on no path.
     try:
-        probe = Session(onnx.parser.parse_model(_PROBE).SerializeToString(), provider)
+        probe = _probe(provider)
     except RunError as error:
         return str(error)[-300:]
     is_used = probe.native.get_providers()[0] == provider.name
     return (
         None if is_used else f"onnxruntime cannot load the libraries of {provider.title}: {install}"
     )
+
+
+def holding_the_device(provider: Provider) -> "Session | None":
+    """Return a session to keep. With its last one, a plugin drops the shaders that it compiled."""
+    return _probe(provider) if provider.plugin else None
+
+
+def _probe(provider: Provider) -> "Session":
+    return Session(onnx.parser.parse_model(_PROBE).SerializeToString(), provider)
 
 
 def provider_for(result: ir.Model, device: str | None) -> Provider:
