@@ -20,6 +20,7 @@ from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries, validation
 from onnx_sdpa_fuse.graph.copies import copy_of, restore
 from onnx_sdpa_fuse.graph.queries import opset_of
+from onnx_sdpa_fuse.operators.records import OLDEST
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.pipeline.table import stages_after
 from onnx_sdpa_fuse.report.data import (
@@ -151,6 +152,7 @@ def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Rep
 
     model = before.model
     features = [feature for proposal in proposals for feature in proposal.features]
+    first = before.backend.device.provider.first_release or OLDEST
     is_rewritten = any((entries(FusedBlock), entries(Rewrite)))
     names = {block.name for block in entries(FusedBlock)}  # Later passes see their nodes.
     used = {queries.kind(node) for node in queries.all_nodes(model)}
@@ -162,7 +164,7 @@ def _report(before: Analyses, after: Analyses, proposals: list[Proposal]) -> Rep
         kept=tuple(each for each in entries(Kept) if each.name.rpartition("/")[0] not in names),
         opset_before=before.opset,
         opset_after=opset_of(model),
-        oldest_onnxruntime=str(max(releases.needs(model, features).values()))
+        oldest_onnxruntime=str(max(first, *releases.needs(model, features).values()))
         if is_rewritten
         else None,
         notes=tuple(dict.fromkeys((*entries(str), *newer, *entries(NoEffect), *entries(Detail)))),
