@@ -3,7 +3,6 @@
 import dataclasses
 
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD
 from onnx_sdpa_fuse.backends.releases import SOFT_CAP
 from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.graph.refusals import Refusal
@@ -11,6 +10,7 @@ from onnx_sdpa_fuse.options import TargetName
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes import chunks, mask_forms, parts
 from onnx_sdpa_fuse.routes.context import check_can_be_fused, context_of
+from onnx_sdpa_fuse.routes.flash_limits import check_flash_gains
 from onnx_sdpa_fuse.routes.plan import Context, MaskForm, Plan, Route
 from onnx_sdpa_fuse.routes.redispatch import check_improves
 from onnx_sdpa_fuse.routes.targets.base import Target
@@ -67,12 +67,7 @@ def _check_device_serves(block: Block, analyses: Analyses) -> None:
         raise Refusal(block.node, f"The target {target} has no kernel on {where}.")
     if block.cap is not None and not backend.has_feature(SOFT_CAP):
         raise Refusal(block.node, f"No attention operator on {where} applies a soft cap.")
-    heads = block.head_size, block.value_size
-    if backend.device.flash_head_multiple and not all(
-        sizes.at_most(each, LARGEST_FLASH_HEAD) for each in heads
-    ):
-        reason = f"Flash attention on {where} needs heads of at most {LARGEST_FLASH_HEAD} channels."
-        raise Refusal(block.node, reason)
+    check_flash_gains(block, backend.device)
 
 
 def _routes(

@@ -50,6 +50,27 @@ def test_a_kernel_that_is_not_known_to_be_right_is_not_used(operator):
     assert "not known to be right" in backend.objection(operator)
 
 
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        ("8,1500,64", "slower on so many keys"),
+        ("9,1500,64", None),
+        ("B,1500,64", None),
+        ("8,1370,64", None),
+        ("8,1020,64", None),
+        ("1,8192,64", None),  # Written out, its scores could not be bound.
+        ("B,S,256", None),
+        ("B,S,260", "at most 256 channels"),
+    ],
+)
+def test_a_block_stays_where_flash_attention_loses(shape, words):
+    body = "k = Transpose<perm=[0,2,1]>(x) s = MatMul(x, k) p = Softmax(s) y = MatMul(p, x)"
+    reasons = [
+        each.reason for each in analyze(model_of(f"float[{shape}] x", body), **WEBGPU).unfused
+    ]
+    assert [words in each for each in reasons] == ([True] if words else [])
+
+
 def test_a_shared_cache_is_declined_with_its_reason():
     with pytest.raises(FuseError, match="ignores the positions"):
         analyze(example("decoder"), shared_cache=64, **WEBGPU)
