@@ -14,7 +14,10 @@ def main():
     parser.add_argument("checkpoint", help="a name on the Hub, or a folder")
     parser.add_argument("folder", type=Path)
     given = parser.parse_args()
-    model = AutoModelForCausalLM.from_pretrained(given.checkpoint, dtype=torch.float32)
+    # By default, each expert gets nodes of its own, and the export takes far longer.
+    model = AutoModelForCausalLM.from_pretrained(
+        given.checkpoint, dtype=torch.float32, experts_implementation="batched_mm"
+    )
     # Two rows, one of them padded, so that the export keeps its batch and reads its mask.
     ids = torch.arange(10, 24).reshape(2, 7)
     sample = {"input_ids": ids, "attention_mask": (ids > 11).long()}
