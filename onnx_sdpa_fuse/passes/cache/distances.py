@@ -63,7 +63,7 @@ class ByDistance(NamedTuple):
 
 
 class Distances:
-    """Reads terms at a key that `index` names, and that is visible."""
+    """Reads terms at a key that `index` names, and that is visible: `mask` holds 1 there."""
 
     def __init__(self, block: Block, facts: Facts, mask: ir.Value | None, capacity: int) -> None:
         self._block, self._facts, self._mask, self._capacity = block, facts, mask, capacity

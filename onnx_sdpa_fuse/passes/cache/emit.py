@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
@@ -74,15 +75,15 @@ class _Emitter:
             return problems
         cache = decoder.plans[-1].block.cache
         assert cache is not None
-        problems.check_against_the_cache(reading, base_value(cache.past[1]))
+        problems.check_against_the_cache(reading, base_value(cache.past[0]))
         for window in () if decoder.runs_on_the_host else decoder.windows:
             problems.check_window(reading, window)
         if decoder.slot_tables:
             problems.check_positions(reading, *self._positions)
         padding = decoder.plans[0].block.mask.padding
-        is_summed = not all(each.counts_padding for each in decoder.lookups.values())
-        if is_summed or (padding is not None and padding.tensor.dtype != BOOL):
-            problems.check_numbers(decoder.mask)  # Else only its zeros count.
+        # A position bias may have computed with the mask. Else only the zeros of flags count.
+        if decoder.lookups or (padding is not None and padding.tensor.dtype != BOOL):
+            problems.check_numbers(decoder.mask)
         for plan in decoder.plans if decoder.serves_padding else ():
             if not averages_empty_rows(plan.block):
                 problems.check_sees_a_key(self._columns.sees_a_key(plan.block))
@@ -145,15 +146,26 @@ class _Emitter:
             width = width_of_query(block, inputs)
             inputs["query"] = self._columns.without_blind_queries(block, inputs["query"], width)
         if plan is decoder.plans[-1]:
-            role = "value" if "value" in inputs else "query"
-            inputs[role] = self._marked(inputs[role], block.dtype)
+            inputs |= self._marked(block, inputs)
         return self._moves.all_tokens(block, inputs) | self._bias(plan)
 
-    def _marked(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
-        marked = self._builder.op("Add", rows, mark(self._builder, self._wrong_rows, dtype))
-        decoder = self._decoder
+    def _marked(self, block: Block, inputs: Inputs) -> Inputs:
+        """Return the new keys and values with their `mark`, or the one input that holds them."""
+        builder, decoder, dtype = self._builder, self._decoder, block.dtype
+        role, is_key, marked = "key", np.array(True), {}
+        if "key" in inputs:
+            marked["value"] = builder.op(
+                "Add", inputs["value"], mark(builder, self._wrong_rows, dtype)
+            )
+        else:
+            assert isinstance(block.head_size, int)
+            heads = np.array([block.heads, block.kv_heads, block.kv_heads])
+            role, is_key = "query", np.repeat([False, True, False], heads * block.head_size)
+        rows = builder.op("Add", inputs[role], mark(builder, self._wrong_rows, dtype, is_key))
         writes_padding = decoder.mask and decoder.chunks is None and not decoder.keeps_padding
-        return self._moves.blank_at_padding(marked, dtype) if writes_padding else marked
+        return marked | {
+            role: self._moves.blank_at_padding(rows, dtype) if writes_padding else rows
+        }
 
     def _angles_by_slot(self, block: Block) -> Inputs:
         builder, rotary, found = self._builder, block.rotary, self._decoder.slot_tables.get(block)

@@ -59,8 +59,9 @@ def drop_zeroing_of_empty_rows(analyses: Analyses) -> Proposal:
 
 def _wipes_out_its_scores(block: Block) -> bool:
     fills = set(block.bare_mask.levels or ()) - {0}
-    level = max(ABSORBING, block.precision.mask_floor)
-    return len(fills) == 1 and -math.inf < min(fills) <= level and not (block.sink or block.twins)
+    return (
+        len(fills) == 1 and -math.inf < min(fills) <= ABSORBING and not (block.sink or block.twins)
+    )
 
 
 def _zeroes_empty_rows(node: ir.Node, block: Block, facts: Facts, masks: Masks) -> bool:

@@ -106,6 +106,8 @@ class _Finder:
     def _reader(self, block: Block) -> Distances:
         if block.shape not in self._readers:
             mask, capacity = mask_input(self._analyses, block), self._analyses.options.shared_cache
+            marks_real_tokens = mask is not None and self._analyses.interface.masks[mask].real == 1
+            mask = mask if marks_real_tokens else None
             self._readers[block.shape] = Distances(block, self._facts, mask, capacity or 0)
         return self._readers[block.shape]
 

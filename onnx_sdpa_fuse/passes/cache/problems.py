@@ -5,7 +5,9 @@ The CPU fails on them, and names the cause. A GPU cannot, so the rows concerned 
 
 import math
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -16,6 +18,7 @@ from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.tokens.layout import Tokens
 
 _PROBED_CHANNELS = 4
+_TRACE = 8  # Times the type's smallest number, so that some of it outlasts a rotation.
 
 
 class Problems:
@@ -26,7 +29,9 @@ class Problems:
         self._amounts: dict[str, ir.Value] = {}
 
     def add(self, cause: str, amount: ir.Value) -> None:
-        self._amounts[cause] = amount
+        earlier = self._amounts.get(cause, amount)
+        is_new = earlier is amount
+        self._amounts[cause] = amount if is_new else self._builder.op("Add", earlier, amount)
 
     def wrong_rows(self, *, fails: bool) -> ir.Value:
         """Return booleans of [batch, 1]. With `fails`, the CPU raises an error in their place."""
@@ -74,11 +79,11 @@ class Problems:
         cause = "a padded token sees no real one, and would enter a state; start with a real token"
         self.add(cause, builder.cast(is_blind, FLOAT))
 
-    def check_against_the_cache(self, reading: Reading, values: ir.Value) -> None:
-        """`values` is the buffer of the layer whose new tokens get the `mark`."""
+    def check_against_the_cache(self, reading: Reading, keys: ir.Value) -> None:
+        """`keys` is the buffer of the layer whose new tokens get the `mark`."""
         builder, past = self._builder, self._fill.past
         cut = [builder.shape(each) for each in ((0, 0), (1, _PROBED_CHANNELS), (1, 3))]
-        probed = builder.op("Abs", builder.cast(builder.op("Slice", values, *cut), FLOAT))
+        probed = builder.op("Abs", builder.cast(builder.op("Slice", keys, *cut), FLOAT))
         by_slot = builder.op("Reshape", builder.sum(probed, 3), builder.shape((0, -1)))
         newest = self._is_written(by_slot, builder.op("Sub", past, builder.constant(1)))
         cause = "the attention mask counts a token that is not in the shared cache"
@@ -140,28 +145,38 @@ class Problems:
         builder, width = self._builder, reading.width
         cause = "the positions fit two readings of the attention mask; do not fill it up"
         self._add_for_all_rows(cause, evidence.conflict)
-        # A step of nothing but padding looks like the last real token again, under a filled mask.
-        count = indicator(self._capacity - width) * (1 - indicator(self._tokens.length - 1))
+        # A run of nothing but padding looks like the last real tokens again, under a filled mask.
+        length = self._tokens.length
+        count = indicator(self._capacity - width) * indicator(width - length)
         past, new = (builder.slice(each, 1, 0, count) for each in (self._fill.past, self._fill.new))
-        zero, one = builder.constant(0), builder.constant(1)
-        held, following = (self._held(by_slot, e) for e in (past, builder.op("Add", past, one)))
-        gap = builder.op("Sub", numbers(builder, width, width + count), reading.last)
+        zero, end = builder.constant(0), builder.op("Add", past, new)
+        held, following = (
+            self._held(by_slot, e) for e in (builder.op("Sub", end, builder.constant(1)), end)
+        )
+        # How many more columns than new tokens follow the last real one.
+        gap = builder.op(
+            "Sub", numbers(builder, width - length, width - length + count), reading.last
+        )
         is_newest = builder.op(
             "And", builder.op("Greater", held, zero), builder.op("Equal", following, zero)
         )
-        is_first = builder.op("And", is_newest, builder.op("Equal", gap, one))
+        is_first = builder.op("And", is_newest, builder.op("Equal", gap, zero))
         is_nan = builder.op("Not", builder.op("Equal", held, held))
-        is_later = builder.op("And", is_nan, builder.op("Greater", gap, one))
-        cause = "the step may be nothing but padding, or may take back one token; leave it out"
+        is_later = builder.op("And", is_nan, builder.op("Greater", gap, zero))
+        cause = "the run may be nothing but padding, or may take back its tokens; leave it out"
         self.add(cause, builder.op("Where", builder.op("Or", is_first, is_later), new, zero))
 
 
-def mark(builder: Builder, wrong_rows: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Return [batch, 1, 1], to be added to a layer's new tokens.
+def mark(
+    builder: Builder, wrong_rows: ir.Value, dtype: ir.DataType, is_key: ArrayLike = False
+) -> ir.Value:
+    """Return [batch, 1, 1 or channels], to be added to a layer's new tokens.
 
-    It puts NaN into the cache of the wrong rows. In the others it is too small to matter, and
-    tells a token of zeros from an empty slot.
+    It is NaN in the wrong rows. In the others it tells a key of zeros from an empty slot, and is
+    too small to move a score. A value gets nothing, as a later norm would blow up any amount.
     """
-    trace = builder.constant(max(dtype.tiny * dtype.eps, 1e-30), dtype)
+    trace = builder.constant(
+        np.multiply(is_key, max(_TRACE * float(dtype.tiny) * dtype.eps, 1e-30)), dtype
+    )
     flags = builder.op("Reshape", wrong_rows, builder.shape((-1, 1, 1)))
     return builder.op("Where", flags, builder.constant(math.nan, dtype), trace)

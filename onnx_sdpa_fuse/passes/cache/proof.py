@@ -33,7 +33,7 @@ from onnx_sdpa_fuse.passes.cache.decoder import Decoder, runs_on_the_host
 from onnx_sdpa_fuse.passes.cache.positions import PastReaders, find_past_readers
 from onnx_sdpa_fuse.passes.cache.premises import with_premises
 from onnx_sdpa_fuse.passes.cache.sinks import can_demand_flash
-from onnx_sdpa_fuse.passes.cache.states import state_after_padding
+from onnx_sdpa_fuse.passes.cache.states import state_after_padding, takes_one_token
 from onnx_sdpa_fuse.report.data import Assumption
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes.dispatch import dispatch_to
@@ -61,7 +61,7 @@ def _decoder(analyses: Analyses) -> Decoder:
         raise Refusal(first.node, "Its blocks share their caches.")
     mask = _mask(first, analyses)
     positions = _positions(analyses, cached, has_mask=mask is not None)
-    serves_padding = bool(mask and tokens.length == 1 and state_after_padding(cached, analyses))
+    serves_padding = bool(mask and takes_one_token(first) and state_after_padding(cached, analyses))
     keeps_padding = bool(lookups) or serves_padding
     if keeps_padding:
         forms = list(map(_with_a_bias, cached, forms))
@@ -70,7 +70,7 @@ def _decoder(analyses: Analyses) -> Decoder:
     mask_value = base_value(mask.tensor.view) if mask else None
     readers = find_past_readers(cached, facts, buffers, mask_value)
     region, heads = None, list[Head]()
-    if mask and tokens.length != 1:
+    if mask and tokens.length != 1 and not serves_padding:
         region, heads = _moving_tokens(cached, analyses, readers)
     return Decoder(
         capacity=capacity,

@@ -18,10 +18,10 @@ HYBRID = LLAMA._replace(layers=2, state="zeroed")
 STEP = HYBRID._replace(is_step=True, state="as it is")
 
 
-def conversation(loop, turns):
-    ids = np.arange(MASK.size).reshape(MASK.shape)
-    parts = [loop.run(ids[:, a:b], MASK[:, :b]) for a, b in itertools.pairwise(turns)]
-    return np.concatenate(parts, 1)[MASK == 1]
+def conversation(loop, turns, mask=MASK):
+    ids = np.arange(mask.size).reshape(mask.shape)
+    parts = [loop.run(ids[:, a:b], mask[:, :b]) for a, b in itertools.pairwise(turns)]
+    return np.concatenate(parts, 1)[mask != 0]
 
 
 def assert_converses_alike(model, turns=TURNS, tolerance=1e-4, **options):
@@ -46,6 +46,50 @@ def test_a_padded_step_whose_result_is_another_than_the_mean_fails():
         conversation(Loop(fuse_sdpa(model, shared_cache=16), 2, 16), range(12))
 
 
+def test_so_does_one_that_sees_nothing_in_the_shorter_of_two_windows():
+    windows = """keys = Range(first, total, one) mild = Constant <value_float = -1e4> ()
+        oldest = Sub(past, two) near = Greater(keys, oldest) keep = And(near, is_real)
+        short = Where(keep, zero, mild) older = Sub(oldest, two) wide = Greater(keys, older)
+        kept = And(wide, is_real) bias = Where(kept, zero, mild)"""
+    changes = ("bias = Where(is_real, zero, lowest)", windows), ("scaled0, bias", "scaled0, short")
+    shared = Loop(fuse_sdpa(decoder_of(STEP, *changes), shared_cache=16), 2, 16)
+    with pytest.raises(RuntimeError, match="sees no real one"):
+        conversation(shared, range(5), np.array([[1, 1, 1, 1], [1, 0, 0, 1]]))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [
+            ("x0 = Identity(embedded)", "x0 = Add(embedded, state)"),
+            ("Add(bounded, earlier)", "Identity(bounded)"),
+            (
+                "embedded = Gather(words, input_ids)",
+                "ids = Abs(input_ids) embedded = Gather(words, ids)",
+            ),
+        ],
+        [
+            (
+                "x1 = Add(bounded, earlier)",
+                """asking = Unsqueeze(bounded, at1) memory = Unsqueeze(state, at1)
+                keys = Transpose <perm = [0, 1, 3, 2]> (memory) ms = MatMul(asking, keys)
+                mw = Softmax(ms) mh = MatMul(mw, memory) mo = Squeeze(mh, at1)
+                x1 = Add(bounded, mo)""",
+            )
+        ],
+    ],
+    ids=["beside the tokens", "as the keys of attention"],
+)
+def test_a_state_is_found_wherever_it_enters(changes):
+    assert_converses_alike(decoder_of(STEP, *changes), range(12))
+
+
+def test_a_chunk_of_nothing_but_padding_is_not_taken_for_earlier_tokens():
+    shared = Loop(fuse_sdpa(decoder_of(LLAMA), shared_cache=16), 1, 16)
+    with pytest.raises(RuntimeError, match="nothing but padding"):
+        conversation(shared, (0, 4, 6), np.array([[1, 1, 0, 1, 0, 0]]))
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -63,6 +107,28 @@ def test_padding_that_enters_a_state_in_a_prompt_is_refused(change):
 @pytest.mark.parametrize("name", POSITION_BIASES)
 def test_a_position_bias_counts_padding_as_the_original_does(name):
     assert_converses_alike(decoder_of(LLAMA._replace(position_bias=name, window=6)))
+
+
+def test_a_bias_that_counts_a_mask_of_the_opposite_meaning_is_refused():
+    inverted = (
+        "flags = Cast <to = 9> (attention_mask)",
+        "pads = Cast <to = 9> (attention_mask) flags = Not(pads)",
+    )
+    with pytest.raises(FuseError, match="cannot be shared"):
+        fuse_sdpa(
+            decoder_of(LLAMA._replace(position_bias="slopes by count"), inverted), shared_cache=16
+        )
+
+
+def test_a_bias_that_is_multiplied_by_the_mask_fails_on_other_numbers():
+    times = """factors = Cast <to = 1> (attention_mask) by_key = Unsqueeze(factors, middle)
+        scaled_position = Mul(position, by_key) placed0 = Add(scaled0, scaled_position)"""
+    model = decoder_of(
+        LLAMA._replace(position_bias="buckets"), ("placed0 = Add(scaled0, position)", times)
+    )
+    assert_converses_alike(model)
+    with pytest.raises(RuntimeError, match="other numbers"):
+        conversation(Loop(fuse_sdpa(model, shared_cache=16), 2, 16), TURNS, 2 * MASK)
 
 
 def test_alibi_fits_float16_on_a_long_cache():
@@ -110,3 +176,9 @@ def test_they_are_refused_where_the_result_must_run_on_a_t4(options):
 )
 def test_the_flag_is_advised_only_where_it_works(model, works):
     assert ("--shared-cache" in (analyze(model, layers=True).next_step or "")) == works
+
+
+def test_a_token_of_zeros_stays_zero_and_counts_as_fed():
+    zeroed = ("x0 = Identity(embedded)", "x0 = Mul(embedded, zero)")
+    shared = fuse_sdpa(decoder_of(LLAMA, zeroed), shared_cache=16)
+    assert not conversation(Loop(shared, 2, 16), TURNS).any()
