@@ -214,4 +214,5 @@ def test_a_model_in_bfloat16_keeps_its_type():
         value.type.tensor_type.elem_type = BRAIN.dtype
     fused = fuse_sdpa(model, fast=True)
     assert type_of_node(fused) == BRAIN.dtype
+    assert count(fused, "TopK") == 0
     assert verify(model, fused).passed
