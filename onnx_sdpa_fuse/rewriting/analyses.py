@@ -12,7 +12,6 @@ from onnx_sdpa_fuse.attention.search import search
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.backends.device import Provider
-from onnx_sdpa_fuse.backends.kernels import LARGEST_COUNTED_CACHE
 from onnx_sdpa_fuse.backends.releases import HEAD_NORMS
 from onnx_sdpa_fuse.facts.infer import ModelFacts, infer, infer_assuming
 from onnx_sdpa_fuse.facts.store import Facts
@@ -119,13 +118,6 @@ class Analyses:
             return match
         facts = self.facts[graph_of(match[0].node)]
         return [with_head_norms(each, facts) for each in match]
-
-    def replays(self, block: Block) -> bool:
-        """Whether `block` will take several tokens of a batch by reading its shared cache again."""
-        is_fast = self.options.fast and block.precision in self.backend.device.counts_slowly
-        capacity = self.options.shared_cache or 0
-        pays = capacity > (0 if block.mask.token_masks else LARGEST_COUNTED_CACHE)
-        return is_fast and pays and block.takes_chunks
 
     @functools.cached_property
     def blocks(self) -> list[Block]:

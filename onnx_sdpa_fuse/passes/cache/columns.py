@@ -63,8 +63,11 @@ def with_padding_kept(builder: Builder, fill: Fill, tokens: Tokens) -> Fill:
 class ColumnBias:
     """Builds the operator's bias, of [batch or 1, heads or 1, length, width]."""
 
-    def __init__(self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int) -> None:
-        self._builder, self._fill, self._tokens = builder, fill, tokens
+    def __init__(
+        self, builder: Builder, fill: Fill, queries: Tokens, columns: ir.Value, capacity: int
+    ) -> None:
+        """`columns` says where each of a row's `queries` stands."""
+        self._builder, self._fill, self._tokens, self._columns = builder, fill, queries, columns
         self._width = fill.reading.width if fill.reading else capacity
 
     def inputs(self, block: Block, lookup: Lookup | None) -> dict[str, ir.Value]:
@@ -88,7 +91,7 @@ class ColumnBias:
     def _distances(self) -> ir.Value:
         """[1, 1, length, width]. They are negative at later keys, which the operator hides."""
         builder = self._builder
-        own = builder.op("Reshape", self._fill.columns, builder.shape((1, 1, -1, 1)))
+        own = builder.op("Reshape", self._columns, builder.shape((1, 1, -1, 1)))
         return builder.op("Sub", own, builder.range(self._width))
 
     def _looked_up(self, table: ir.Value, counts_padding: bool, heads: int) -> ir.Value:
@@ -96,10 +99,10 @@ class ColumnBias:
         rows: Size = 1
         distances = self._distances
         if reading is not None and not counts_padding:
-            own = builder.op("Reshape", reading.slots, builder.shape((0, 1, -1, 1)))
-            keys = builder.op(
-                "Reshape", real_before(builder, reading), builder.shape((0, 1, 1, -1))
-            )
+            counted = real_before(builder, reading)
+            own = builder.op("Gather", counted, self._columns, axis=1)
+            own = builder.op("Reshape", own, builder.shape((0, 1, -1, 1)))
+            keys = builder.op("Reshape", counted, builder.shape((0, 1, 1, -1)))
             rows, distances = self._tokens.batch, builder.cast(builder.op("Sub", own, keys), INT64)
         picked = builder.op("Gather", table, distances, axis=1)
         shape = (heads, rows, self._tokens.length, self._width)

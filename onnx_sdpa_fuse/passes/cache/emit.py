@@ -34,6 +34,7 @@ from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
 from onnx_sdpa_fuse.routes.plan import Plan
 from onnx_sdpa_fuse.routes.targets.base import Emitted
 from onnx_sdpa_fuse.symbolic.views import View, base_value
+from onnx_sdpa_fuse.tokens.layout import Tokens
 
 
 def emit_decoder(decoder: Decoder, edit: Edit) -> None:
@@ -47,9 +48,14 @@ class _Emitter:
         self._builder = edit.builder(decoder.analyses.model.graph)
         self._tables: dict[tuple[View, ...], tuple[ir.Value, ...]] = {}
         self._fill = fill = self._read_fill()
-        self._columns = ColumnBias(self._builder, fill, self._tokens, decoder.capacity)
         self._moves = moves_of(decoder, self._builder, fill)
         self._wrong_rows = self._find_problems().wrong_rows(fails=decoder.runs_on_the_host)
+
+    @functools.cached_property
+    def _columns(self) -> ColumnBias:
+        columns, count = self._moves.columns()
+        queries = Tokens(self._tokens.batch, count)
+        return ColumnBias(self._builder, self._fill, queries, columns, self._decoder.capacity)
 
     def _read_fill(self) -> Fill:
         decoder, builder = self._decoder, self._builder

@@ -56,6 +56,10 @@ class Moves:
     def _flat(self, value: ir.Value) -> ir.Value:
         return self._builder.op("Reshape", value, self._builder.shape((-1,)))
 
+    def columns(self) -> tuple[ir.Value, Size]:
+        """For buffers that keep padding: the column of each query of the operator, and how many."""
+        return self._fill.columns, self._tokens.length
+
     def moved(self, numbers: ir.Value) -> ir.Value:
         """Return `numbers`, of [batch, length], in the order in which the operator wants them."""
         return numbers
@@ -172,8 +176,11 @@ class _ThroughTheDetour(Moves):
 
     def __init__(self, decoder: Decoder, builder: Builder, fill: Fill) -> None:
         super().__init__(decoder, builder, fill)
-        self._replay = Replay(builder, fill, decoder.tokens, decoder.capacity)
-        self.moves_back = fill.reading is not None
+        self.moves_back = fill.reading is not None and not decoder.keeps_padding
+        self._replay = Replay(builder, fill, self._tokens, decoder.capacity, sorts=self.moves_back)
+
+    def columns(self) -> tuple[ir.Value, Size]:
+        return self._replay.columns()
 
     def counts(self) -> Counts:
         return Counts(self._flat(self._replay.keys), None, self._replay.total)

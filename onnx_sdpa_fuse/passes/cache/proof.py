@@ -10,7 +10,11 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.sources import term_tensors
-from onnx_sdpa_fuse.backends.kernels import STEP_KERNEL_GROUPS, STEP_KERNEL_HEADS
+from onnx_sdpa_fuse.backends.kernels import (
+    LARGEST_COUNTED_CACHE,
+    STEP_KERNEL_GROUPS,
+    STEP_KERNEL_HEADS,
+)
 from onnx_sdpa_fuse.facts.bias import Band, Tensor, TokenMask
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.masks import Masks
@@ -44,6 +48,9 @@ from onnx_sdpa_fuse.tokens.layout import Tokens
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread, mask_origin
 from onnx_sdpa_fuse.tokens.region import TokenRegion, find_region, region_of_blocks_alone
 
+# With a bias, the operator writes out a score for each pair of tokens that it is given.
+_LARGEST_WITH_ALL_SCORES = 1024
+
 
 def decoder_of(analyses: Analyses) -> tuple[Decoder, list[Assumption]]:
     analyses, assumed = with_premises(analyses)
@@ -65,7 +72,7 @@ def _decoder(analyses: Analyses) -> Decoder:
     keeps_padding = bool(lookups) or serves_padding
     if keeps_padding:
         forms = list(map(_with_a_bias, cached, forms))
-    chunks = _chunks(cached, forms, analyses, may_replay=not keeps_padding)
+    chunks = _chunks(cached, forms, analyses, has_bias=keeps_padding)
     plans = [_plan(block, form, analyses) for block, form in zip(cached, forms, strict=True)]
     mask_value = base_value(mask.tensor.view) if mask else None
     readers = find_past_readers(cached, facts, buffers, mask_value)
@@ -110,15 +117,26 @@ def _with_a_bias(block: Block, form: MaskForm) -> MaskForm:
 
 
 def _chunks(
-    cached: list[Block], forms: list[MaskForm], analyses: Analyses, *, may_replay: bool
+    cached: list[Block], forms: list[MaskForm], analyses: Analyses, *, has_bias: bool
 ) -> Literal["counted", "replayed"] | None:
     first = cached[0]
-    if may_replay and all(map(analyses.replays, cached)):
+    if all(_replays(block, analyses, has_bias=has_bias) for block in cached):
         return "replayed"
     # A window's bias needs a count of the new tokens, or a first prompt would be told by its width.
     has_window = first.mask.padding is not None and any(form.window for form in forms)
-    has_bias = has_window and runs_on_the_host(first, analyses.backend)
-    return "counted" if first.takes_chunks or has_bias else None
+    has_window_bias = has_window and runs_on_the_host(first, analyses.backend)
+    return "counted" if first.takes_chunks or has_window_bias else None
+
+
+def _replays(block: Block, analyses: Analyses, *, has_bias: bool) -> bool:
+    """Whether `block` takes several tokens of a batch by reading its cache again.
+
+    Without a mask, the host cannot see how full the cache is, so that means all of it.
+    """
+    capacity, device = analyses.options.shared_cache or 0, analyses.backend.device
+    pays = capacity <= _LARGEST_WITH_ALL_SCORES if has_bias else capacity > LARGEST_COUNTED_CACHE
+    is_fast = analyses.options.fast and block.precision in device.counts_slowly
+    return is_fast and block.takes_chunks and (pays or bool(block.mask.token_masks))
 
 
 def _form(block: Block, first: Block) -> MaskForm:

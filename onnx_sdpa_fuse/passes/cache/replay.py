@@ -25,10 +25,13 @@ _NEEDS_CUDA = (
 
 
 class Replay:
-    """The detour also moves each row's real tokens to its front, and back."""
+    """With `sorts`, the detour also moves each row's real tokens to its front, and back."""
 
-    def __init__(self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int) -> None:
+    def __init__(
+        self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int, *, sorts: bool
+    ) -> None:
         self._builder, self._fill, self._tokens = builder, fill, tokens
+        self._reading = fill.reading if sorts else None
         batch, length = tokens.batch, tokens.length
         # The operator also takes a run of the whole capacity for a first prompt.
         is_prompt = sizes.derive("max", (batch - 1) * (length - 1), length + 1 - capacity)
@@ -44,12 +47,20 @@ class Replay:
     def keys(self) -> ir.Value:
         return self._builder.op("Add", self._staying, number(self._builder, self._length))
 
+    def columns(self) -> tuple[ir.Value, Size]:
+        """Return the column of each query that the operator gets, if all rows have one past."""
+        builder = self._builder
+        first = builder.op("Reshape", builder.slice(self._staying, 0, 0, 1), builder.shape((1,)))
+        return builder.op(
+            "Add", builder.range(self._length), builder.cast(first, INT64)
+        ), self._length
+
     @functools.cached_property
     def _places(self) -> ir.Value:
         """[batch, length]: each new token's place in its row. Padding shares the next one."""
         builder, fill = self._builder, self._fill
         counted = numbers(builder, 0, self._tokens.length)
-        slots = fill.reading.slots if fill.reading else builder.op("Add", fill.past, counted)
+        slots = self._reading.slots if self._reading else builder.op("Add", fill.past, counted)
         return builder.cast(builder.op("Sub", slots, self._staying), INT64)
 
     def _by_row(self, first: Size, count: Size) -> ir.Value:
@@ -62,8 +73,8 @@ class Replay:
     def _sources(self) -> ir.Value:
         """[batch, prompt]: indices into one blank token, the new tokens, and the cached ones."""
         builder, tokens, targets = self._builder, self._tokens, self._places
-        if self._fill.reading is not None:  # Padding goes to a last column, which is dropped.
-            is_real = builder.cast(self._fill.reading.real, BOOL)
+        if self._reading is not None:  # Padding goes to a last column, which is dropped.
+            is_real = builder.cast(self._reading.real, BOOL)
             targets = builder.op("Where", is_real, targets, builder.constant(-1, INT64))
         blanks = builder.filled((tokens.batch, tokens.length + 1), 0, INT64)
         before = builder.op("Concat", self._by_row(tokens.count + 1, self._cached), blanks, axis=1)

@@ -104,9 +104,10 @@ def test_padding_that_enters_a_state_in_a_prompt_is_refused(change):
         fuse_sdpa(model, shared_cache=16)
 
 
+@pytest.mark.parametrize("options", [{}, {"fast": True, "tolerance": 2e-2}], ids=str)
 @pytest.mark.parametrize("name", POSITION_BIASES)
-def test_a_position_bias_counts_padding_as_the_original_does(name):
-    assert_converses_alike(decoder_of(LLAMA._replace(position_bias=name, window=6)))
+def test_a_position_bias_counts_padding_as_the_original_does(name, options):
+    assert_converses_alike(decoder_of(LLAMA._replace(position_bias=name, window=6)), **options)
 
 
 def test_a_bias_that_counts_a_mask_of_the_opposite_meaning_is_refused():
