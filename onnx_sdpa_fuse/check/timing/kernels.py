@@ -51,6 +51,7 @@ def observe(path: Path, feed: Feed, provider: Provider) -> tuple[list[KernelRun]
         )
         for name, _, details in ran
         if "Attention" in details["op_name"]
+        if not provider.plugin or details["provider"] == HOST.name  # A plugin names no kernels.
     ]
     return runs, heavy_on_the_host(ran, provider, [feed])
 

@@ -24,6 +24,8 @@ class OperatorTime:
 
 def slowest_operators(path: Path, feed: Feed, provider: Provider) -> tuple[OperatorTime, ...]:
     """onnxruntime times only a kernel's launch, unless a new process makes each launch wait."""
+    if provider.plugin:  # Nothing makes its launches wait, so their times would mislead.
+        return ()
     with scratch_folder() as scratch:
         (scratch / "feed").write_bytes(pickle.dumps(feed))
         program = f"import sys, {__name__} as own; own.write_times(*sys.argv[1:])"
