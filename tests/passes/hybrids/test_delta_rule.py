@@ -225,3 +225,33 @@ def test_verify_tries_the_unrolled_lengths_and_sees_a_state_that_is_transposed()
     transpose = next(node for node in fused.graph.node if node.op_type == "Transpose")
     transpose.attribute[0].ints[:] = range(4)
     assert not verify(model, fused).passed
+
+
+def test_a_write_to_one_head_is_not_taken_for_all():
+    write = (
+        "lower = Trilu<upper=0>(system, below)",
+        "triangle = Trilu<upper=0>(system) lower = ScatterElements<axis=4>(triangle, diagonal, nil)",
+    )
+    stored = "int64[1,1,1,4,1] diagonal = {0, 1, 2, 3}, float[1,1,1,4,1] nil = {0, 0, 0, 0},"
+    (unfused,) = analyze(
+        delta_rule(write, ("int64 within", f"{stored} int64 within"), chunks=1)
+    ).unfused
+    assert "only some heads" in unfused.reason
+
+
+def test_a_result_in_float32_stays_so_though_its_tokens_had_16_bits():
+    changes = [(f"] {name},", f"] {name}16,") for name in "qkv"]
+    changes += [
+        ("float[B,1,2,3]", "float16[B,1,2,3]"),
+        ("float[B,1,4,5] v16", "float16[B,1,4,5] v16"),
+    ]
+    casts = " ".join(f"{name} = Cast<to=1>({name}16)" for name in "qkv")
+    model = delta_rule(*changes, ("q_squares =", f"{casts} q_squares ="), steps=1)
+    assert analyze(model).fused[0].dtype == "float32"
+
+
+def test_a_rule_whose_query_waits_for_the_shape_of_its_state_stays():
+    product = 'read0 = Einsum<equation="bhkv,bhk->bhv">(state1, q0)'
+    late = "size = Shape<end=3>(state1) again = Reshape(q0, size) late = Tanh(again) "
+    model = delta_rule((product, late + product.replace("q0", "late")), steps=1)
+    assert_same_outputs(model, fuse_sdpa(model), feeds(model, {}))

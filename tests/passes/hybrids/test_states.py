@@ -101,3 +101,20 @@ def test_convolution_in_bfloat16_converts_though_its_opset_lacks_the_type(tmp_pa
     onnx.save(in_bfloat16(rule("short_convolution")), original := tmp_path / "original.onnx")
     result = tmp_path / "result.onnx"
     assert main([str(original), str(result), "--layers", "--device", "cpu", "--verify"]) == 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [
+            ("float[6] bias, ", "int64[2] others = {0, 2}, "),
+            ("full = ", "bias = ReduceMax<keepdims=0>(present, others) full = "),
+        ],
+        [("float[B,6,4] past", 'float["0","1","2"] past')],
+    ],
+    ids=["a bias from the present", "axes that are named by their numbers"],
+)
+def test_a_convolution_in_odd_company_stays_right(changes):
+    model = rule("short_convolution", *changes)
+    feed = feed_for(rule("short_convolution"), {"B": 2, "S": 5})
+    support.assert_same_outputs(model, fuse_sdpa(model, layers=True), [feed])

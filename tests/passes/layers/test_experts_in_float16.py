@@ -122,6 +122,33 @@ def test_any_other_router_stays_before_the_node(name):
     assert count(fused, "MoE") == count(fused, "Log") == 1
 
 
+def test_a_router_in_float32_is_not_rounded_before_it_chooses():
+    model = model_of(
+        [
+            (
+                "routed = MatMul(tokens, router)",
+                "wide = Cast <to = 1> (tokens) routed = MatMul(wide, router)",
+            ),
+            (
+                "factors = Unsqueeze(weighing",
+                "half = Cast <to = 10> (weighing) factors = Unsqueeze(half",
+            ),
+        ]
+    )
+    for name in ("first", "second"):
+        store(model, name, stored(model, name).astype(np.float16))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = HALF.dtype
+    fused = fuse_sdpa(model, fast=True)
+    assert count(fused, "MoE") == count(fused, "TopK") == 1
+
+
+def test_groups_whose_fill_may_tie_with_an_open_expert_keep_their_router():
+    model = model_of(OTHER_ROUTERS["other groups at zero"])
+    store(model, "steering", np.zeros(12, np.float32))
+    assert not count(fuse_sdpa(model, fast=True), "MoEGroupRouter")
+
+
 def test_ranges_are_measured_on_the_fused_node(monkeypatch):
     seen, recorder = [], ranges.RangeRecorder
 

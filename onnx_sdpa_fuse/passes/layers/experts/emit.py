@@ -24,7 +24,7 @@ from onnx_sdpa_fuse.passes.layers.experts.stored import INT8_INPUTS
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 
 # The weight of the experts that were not chosen. Its logarithm fits every type of float.
-_FLOOR = 1e-30
+_FLOOR = float(FLOAT.tiny)
 
 
 def as_rows(

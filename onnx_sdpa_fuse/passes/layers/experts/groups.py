@@ -41,7 +41,9 @@ def group_router_of(
     every, choices = operands(picking)
     sigmoid, shape = maker(every, facts, "Sigmoid"), (routing.tokens, routing.experts)
     is_by_token = facts.shape(every) == shape and facts.axis(picking) == 1
-    is_own = origin(choices, facts) is routing.choices and facts.shape(choices)[1] == routing.chosen
+    is_own = origin(choices, facts) is routing.choices and facts.shape(choices)[1:] == (
+        routing.chosen,
+    )
     if sigmoid is None or not (is_by_token and is_own):
         raise UnprovenError("its weights are not the sigmoids of the chosen experts")
     if {facts.dtype(each) for each in (sigmoid.outputs[0], operand(ranking))} != {FLOAT}:
@@ -59,10 +61,10 @@ def group_router_of(
     if {facts.shape(each) for each in (condition, biased, masking.outputs[0])} != {shape}:
         raise UnprovenError("its router does not work along the experts")
     router = _with_groups(router, condition, biased, routing, facts)
-    # Older code gives the other groups' experts 0, which beats those with a negative bias.
+    # Older code gives the other groups' experts 0, which may beat or tie with an open one.
     lowest, hides_none = facts.number(fill), router.chosen_groups == router.groups
     if not (
-        hides_none or lowest == -math.inf or (lowest is not None and lowest <= min(router.bias))
+        hides_none or lowest == -math.inf or (lowest is not None and lowest < min(router.bias))
     ):
         raise UnprovenError("it may choose experts outside the best groups")
     return router

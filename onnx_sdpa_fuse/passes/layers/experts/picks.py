@@ -134,7 +134,8 @@ def _mask_behind(mask: ir.Value, facts: Facts) -> tuple[ir.Value, int, View]:
     """Return the choices, the expert that `mask` marks among them, and how it lays them out."""
     shape, marks = facts.shape(mask), uncast(mask)
     for choices, expert in either_way(produced_by(marks, "Equal")):
-        if (number := facts.number(expert)) is not None and facts.shape(choices) == shape:
+        number = facts.number(expert)
+        if number is not None and number.is_integer() and facts.shape(choices) == shape:
             view = trace(choices, facts).view
             if isinstance(view.base, ir.Value):
                 return view.base, int(number), view

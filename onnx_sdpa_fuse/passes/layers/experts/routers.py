@@ -33,11 +33,17 @@ from onnx_sdpa_fuse.passes.layers.experts.choices import are_distinct
 from onnx_sdpa_fuse.passes.layers.experts.emit import as_rows, routing_of_node
 from onnx_sdpa_fuse.passes.layers.experts.groups import GroupRouter, group_router_of
 from onnx_sdpa_fuse.passes.layers.experts.mixtures import OPERATORS, Routing
-from onnx_sdpa_fuse.passes.layers.experts.rows import maker, origin, uncast, without_number
+from onnx_sdpa_fuse.passes.layers.experts.rows import (
+    maker,
+    origin,
+    spellings,
+    uncast,
+    without_number,
+)
 from onnx_sdpa_fuse.precisions import PRECISIONS
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 
-# DeepSeek adds this to a sum of sigmoids, which is noise in float32 long before it is that small.
+# Beside the sum of a Softmax's best weights, this is lost in float32. Sigmoids can be as small.
 _NEGLIGIBLE = 1.01e-20
 _NOT_CHOSEN = -1000.0  # As a logit.
 _KEEPING_NAN = operators.RESHAPES | operators.CASTS | operators.NORMS | {"Identity", "Mul", "Div"}
@@ -75,6 +81,8 @@ def _fused_router(site: Site) -> Match | None:
         router = group_router_of(routing, picking, ranking, facts)
         return _with_group_router(site, node, routing, weights, router)
     logits, normalises = _softmax_behind(weights, ranking, routing, facts)
+    if dtype not in map(facts.dtype, spellings(logits, facts)):
+        raise UnprovenError("it chooses by finer numbers than MoE would")
 
     def emit(builder: Builder) -> list[ir.Value]:
         rows = as_rows(builder, logits, (routing.tokens, routing.experts), dtype, facts)
@@ -157,7 +165,7 @@ def _with_group_router(
             router_sentinel=_NOT_CHOSEN,
         )
         mixed = _rerouted(builder, node, builder.cast(logits, dtype), normalises=True)
-        if not weights.are_normalised:
+        if weights.epsilon != 0:
             total = builder.sum(builder.op("Exp", logits), 1)
             if weights.epsilon is not None:
                 divisor = builder.op("Add", total, builder.constant(weights.epsilon))

@@ -161,7 +161,7 @@ def kept_channels(cut: ir.Node, kept: ir.Value, facts: Facts) -> range:
         axes, start, step = [facts.axis(cut)], _start_of_part(cut, kept, facts), 1
     else:
         ranges = slice_ranges(cut, facts)
-        axes, (start, _, step) = list(ranges), next(iter(ranges.values()))
+        axes, (start, _, step) = list(ranges), next(iter(ranges.values()), (None, None, 0))
     length, is_last = facts.shape(kept)[-1], axes == [facts.rank(kept) - 1]
     if not (is_last and isinstance(start, int) and isinstance(length, int) and step > 0):
         raise UnprovenError(f"{label(cut)} keeps no fixed channels")

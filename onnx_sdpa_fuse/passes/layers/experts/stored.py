@@ -17,6 +17,7 @@ from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 
+_LARGEST_INT8_BLOCK = 256  # With larger blocks, MatMulNBits leaves its inputs in floats.
 INT8_INPUTS = 4  # As an `accuracy_level`.
 _DEQUANTISE = "DequantizeLinear"
 _BYTE = ir.DataType.UINT8
@@ -92,8 +93,8 @@ def _of_packed_product(encoding: Encoding, inputs: int, outputs: int) -> Stack:
     tensors = tuple(
         each.reshape((1, outputs, sizes.product(each.shape[1:]))) for each in encoding.tensors
     )
-    rounds_inputs = settings.get("accuracy_level") == INT8_INPUTS
     bits, block = settings.get("bits", 4), settings["block_size"]
+    rounds_inputs = settings.get("accuracy_level") == INT8_INPUTS and block <= _LARGEST_INT8_BLOCK
     coding = Coding(bits, block, None, bool(zero_points), rounds_inputs)
     return _checked(Stack(tensors, inputs, outputs, coding))
 

@@ -4,7 +4,6 @@ Transpose(Mul(Split(Transpose(x), axis=1)))   ->   Mul(Split(x, axis=2))
 """
 
 import itertools
-from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -18,6 +17,7 @@ from onnx_sdpa_fuse.graph.queries import (
     data_sources,
     kind,
     operand,
+    operands,
     optional_input,
     produced_by,
     role_of,
@@ -46,9 +46,16 @@ def has_channels_last(value: ir.Value, facts: Facts, given: ir.Value | None = No
     for count, each in enumerate(walk([value], sources)):
         is_known = each is given or is_swapped(each) or kind(each.producer()) in _STEPS
         is_at_hand = each.graph is value.graph and facts.has_shape(each)
+        is_known = is_known and _has_fixed_axes(each, facts)
         if count > _MOST_STEPS or not (is_known and is_at_hand) or facts.rank(each) != len(SWAP):
             return False
     return True
+
+
+def _has_fixed_axes(value: ir.Value, facts: Facts) -> bool:
+    """Whether the axes and steps are known, if a Slice gives `value`."""
+    cut = produced_by(value, "Slice")
+    return cut is None or all(each in facts.constants for each in operands(cut)[3:])
 
 
 def swaps_after(result: ir.Value, facts: Facts) -> list[ir.Value]:
@@ -64,9 +71,9 @@ def swaps_after(result: ir.Value, facts: Facts) -> list[ir.Value]:
 
 
 def with_channels_last(
-    builder: Builder, value: ir.Value, facts: Facts, given: Mapping[ir.Value, ir.Value]
+    builder: Builder, value: ir.Value, facts: Facts, given: dict[ir.Value, ir.Value]
 ) -> ir.Value:
-    """Build `value` with its last two axes swapped. `given` holds some that are at hand."""
+    """Build `value` with its last two axes swapped. `given` holds those at hand, and gets more."""
     if value in given:
         return given[value]
     node = value.producer()
@@ -89,4 +96,5 @@ def with_channels_last(
     elif kind(node) in ("Split", "Concat"):
         settings["axis"] = SWAP[facts.axis(node)]
     results = builder.results(kind(node), *inputs, outputs=len(node.outputs), **settings)
-    return results[node.outputs.index(value)]
+    given |= zip(node.outputs, results, strict=True)
+    return given[value]

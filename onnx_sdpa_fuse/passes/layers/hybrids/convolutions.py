@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.facts.shape_rules import ENDLESS, slice_ranges
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
+    ancestors,
     attribute,
     data_results,
     data_sources,
@@ -85,11 +86,13 @@ def _convolution(site: Site) -> Match | None:
         if joined is not None and operand(joined).is_graph_input():
             raise LeftLayerError("its results are not shown to end at each new token")
         return None
+    before = ancestors(operands(node)[1:])  # The weights may be made from a present.
     presents = [
         each
         for each in data_results(operand(node), ["Slice"])
         if tokens.past and each.graph is node.graph and _start(each, facts) == length
         if isinstance(tokens.kept, int) and facts.shape(each)[TIME] == tokens.kept
+        if each.producer() not in before
     ]
     return _as_node(site, _Convolution(node, tokens, dilation, reach, *causal[-1], presents))
 
@@ -173,7 +176,9 @@ def _as_node(site: Site, found: _Convolution) -> Match:
     is_last = pays and has_channels_last(x, facts)
     swaps = swaps_after(found.result, facts) if is_last else []
     cuts = [each for each in data_results(x, ["Slice"]) if is_last and each.is_graph_output()]
-    cuts = [each for each in cuts if has_channels_last(each, facts)]
+    cuts = [
+        each for each in cuts if each.graph is found.node.graph and has_channels_last(each, facts)
+    ]
 
     def emit(builder: Builder) -> list[ir.Value]:
         source = with_channels_last(builder, x, facts, {}) if is_last else x

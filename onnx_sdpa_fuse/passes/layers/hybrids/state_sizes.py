@@ -43,7 +43,12 @@ def _fixed_shape(value: ir.Value, analyses: Analyses) -> ir.Shape | None:
     names = [str(each) for each in others]
     if analyses.options.shared_cache and _is_convolved(value) and not names[-1].isdecimal():
         names[-1] = str(usual_state_length(value, analyses.main_facts))
-    if all(isinstance(each, int) for each in others) or not all(map(str.isdecimal, names)):
+    counts_axes = all(name == str(axis) for axis, name in enumerate(names, 1))
+    if (
+        counts_axes
+        or all(isinstance(each, int) for each in others)
+        or not all(map(str.isdecimal, names))
+    ):
         return None
     return ir.Shape([batch, *map(int, names)])
 

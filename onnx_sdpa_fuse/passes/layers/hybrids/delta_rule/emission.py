@@ -15,8 +15,10 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
+from onnx_sdpa_fuse.graph.queries import data_results, kind, readers
 from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.operators import DELTA_NET
+from onnx_sdpa_fuse.graph.walk import walk
+from onnx_sdpa_fuse.operators import CASTS, DELTA_NET, REARRANGING
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule import operands
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.operands import Normed, Operand, Softplus
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.proof import DeltaRule
@@ -69,6 +71,7 @@ def node_for(rule: DeltaRule, site: Site) -> Node:
     # A model of 16 bits casts its tokens up for the rule. The operator does that itself.
     types = {query.x.dtype, key.x.dtype, value.dtype}
     dtype = types.pop() if len(types) == 1 else FLOAT
+    dtype = dtype if _ends_in(dtype, roles.result, facts) else FLOAT
     if not {dtype, facts.dtype(roles.result)} <= PRECISIONS.keys():
         raise UnprovenError("it is not in 16 or 32 bits")
     if problem := site.objection(DELTA_NET, dtype):
@@ -85,6 +88,16 @@ def node_for(rule: DeltaRule, site: Site) -> Node:
         softplus=softplus,
         parts=_parts_of_a_head(rule, site),
     )
+
+
+def _ends_in(dtype: ir.DataType, result: ir.Value, facts: Facts) -> bool:
+    """Whether the original rounds `result` to `dtype` too, before anything computes with it."""
+    if facts.dtype(result) == dtype:
+        return True
+    copies = list(walk([result], lambda each: data_results(each, REARRANGING)))
+    others = (node for each in copies for node in readers(each) if kind(node) not in REARRANGING)
+    is_rounded = all(kind(e) in CASTS and facts.dtype(e.outputs[0]) == dtype for e in others)
+    return is_rounded and not any(each.is_graph_output() for each in copies)
 
 
 def _for_each_head(normed: Normed, heads: int) -> Normed:

@@ -153,6 +153,9 @@ class Evaluator:
 
     def _scatter_elements(self, step: _Step) -> Array:
         (array, updates), axis = _to_be_overwritten(step), self._facts.axis(step.node)
+        written, whole = (self._facts.shape(operand(step.node, at)) for at in (1, 0))
+        if any(written[e.axis] != whole[e.axis] for e in self._layouts[step.node.outputs[0]].lanes):
+            raise UnprovenError(f"{label(step.node)} writes to only some heads or rows")
         indices = _within(self._one_head(step.node, 1), array.shape[axis], step.node)
         places: list[Array] = list(np.indices(indices.shape, sparse=True))
         places[axis] = indices

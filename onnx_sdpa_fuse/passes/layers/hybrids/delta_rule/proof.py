@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.queries import operand
+from onnx_sdpa_fuse.graph.queries import ancestors, operand
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.constants import Constants
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.evaluation import Evaluator, Tensor
@@ -80,6 +80,10 @@ def prove(region: Region, order: Sequence[ir.Node], facts: Facts) -> DeltaRule:
     """Raises `UnprovenError` unless `region` is the rule, for every batch and every input."""
     if len(region.others) not in (TOKEN_INPUTS, TOKEN_INPUTS + 1):
         raise UnprovenError("its inputs are not just a query, key, value, beta, decay and state")
+    if not region.results:
+        raise UnprovenError("nothing reads its result")
+    if not ancestors(region.inputs).isdisjoint(region.nodes):
+        raise UnprovenError("one of its inputs is computed from the shape of a result")
     if len(region.results) > 2:
         raise UnprovenError("others read more of it than its result and its state")
     shapes = [facts.shape(each) for each in region.inputs]
