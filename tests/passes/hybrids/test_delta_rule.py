@@ -230,7 +230,7 @@ def test_verify_tries_the_unrolled_lengths_and_sees_a_state_that_is_transposed()
 def test_a_write_to_one_head_is_not_taken_for_all():
     write = (
         "lower = Trilu<upper=0>(system, below)",
-        "triangle = Trilu<upper=0>(system) lower = ScatterElements<axis=4>(triangle, diagonal, nil)",
+        "full = Trilu<upper=0>(system) lower = ScatterElements<axis=4>(full, diagonal, nil)",
     )
     stored = "int64[1,1,1,4,1] diagonal = {0, 1, 2, 3}, float[1,1,1,4,1] nil = {0, 0, 0, 0},"
     (unfused,) = analyze(

@@ -117,8 +117,8 @@ def chain(step, length):
 
 
 def test_a_value_that_is_read_twice_is_computed_once(monkeypatch):
-    model, evaluate, steps = chain("t# = Tanh(w#) w@ = Max(w#, t#)", 12), computed._evaluate, []
-    monkeypatch.setattr(computed, "_evaluate", lambda *given: steps.append(0) or evaluate(*given))
+    model, evaluate, steps = chain("t# = Tanh(w#) w@ = Max(w#, t#)", 12), computed.evaluate, []
+    monkeypatch.setattr(computed, "evaluate", lambda *given: steps.append(0) or evaluate(*given))
     result = protos.to_proto(stored(protos.from_proto(model)))
     assert (len(result.graph.node), len(steps)) == (1, 2 * 12 + 2)
     assert_same_outputs(model, result, FEEDS)
