@@ -29,12 +29,21 @@ class Checkpoint:
         return random.standard_normal(shape, np.float32) * deviation + mean
 
 
-def _origin(stored, arrays):
-    """Return the parameter that an exporter has stored, and whether it transposed that."""
+def _stacked(stored, arrays):
+    """Return the parameters that lie one below the other in `stored`, or None."""
     for name, array in arrays.items():
-        for is_transposed, form in ((False, array), (True, array.T)):
-            if array.ndim > 1 and np.array_equal(form, stored):
-                return name, is_transposed
+        top, rest = stored[: len(array)], stored[len(array) :]
+        if top.shape == array.shape and np.array_equal(array.astype(stored.dtype), top):
+            others = _stacked(rest, arrays) if len(rest) else []
+            return None if others is None else [name, *others]
+    return None
+
+
+def _origin(stored, arrays):
+    """Return the parameters that an exporter has stored as one, and whether it transposed that."""
+    for is_transposed, form in ((False, stored), (True, stored.T)):
+        if stored.ndim > 1 and (names := _stacked(form, arrays)):
+            return *names, is_transposed
     return None
 
 
@@ -58,7 +67,8 @@ def load_filled(path):
     checkpoint = Checkpoint.of(model)
     for tensor in model.graph.initializer:
         if tensor.doc_string:
-            name, is_transposed = json.loads(tensor.doc_string)
-            array = checkpoint[name]
+            *names, is_transposed = json.loads(tensor.doc_string)
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            array = np.concatenate([checkpoint[name] for name in names], dtype=dtype)
             tensor.raw_data = (array.T if is_transposed else array).tobytes()
     return model

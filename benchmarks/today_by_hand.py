@@ -1,4 +1,4 @@
-"""The stacks of `today_models` in onnxruntime's fused operators, with the exports' own weights.
+"""The stacks of `today_models`, and Llama, in fused operators, with the exports' own weights.
 
 They are told their lengths as numbers, and compute nothing from a mask.
 """
@@ -122,7 +122,7 @@ class _Decoder(_Writer):
         angles = np.outer(range(self.capacity), rotary["rope_theta"] ** -(np.arange(half) / half))
         layers = query, f"{name}.k_proj", f"{name}.v_proj"
         gains = [self.gain(f"{name}.{each}") for each in norms]
-        if self.dtype == _FLOAT:  # The CPU's kernel has no norms.
+        if gains and self.dtype == _FLOAT:  # The CPU's kernel has no norms.
             *operands, value = (self.linear(x, each) for each in layers)
             operands, gains = [*map(self._normed_by_head, operands, gains), value], []
         else:
@@ -160,6 +160,18 @@ class _Decoder(_Writer):
         gate, up, down = (f"{name}.{each}" for each in self.dense_layers)
         gate = self.fused("QuickGelu", self.linear(x, gate), alpha=1.0)
         return self.linear(self.op("Mul", gate, self.linear(x, up)), down)
+
+
+class _Llama(_Decoder):
+    dense_layers = ("gate_proj", "up_proj", "down_proj")
+
+    def branches(self):
+        for layer in self.layers():
+            yield f"{layer}.input_layernorm", self.attention, f"{layer}.self_attn"
+            yield f"{layer}.post_attention_layernorm", self.feed_forward, f"{layer}.mlp"
+
+    def attention(self, x, name):
+        return self.linear(self.attended(x, name, f"{name}.q_proj", ()), f"{name}.o_proj")
 
 
 class _Qwen3Experts(_Decoder):
@@ -322,7 +334,13 @@ class _T5(_Writer):
         return self.linear(self.op("Mul", gate, self.linear(x, f"{name}.wi_1")), f"{name}.wo")
 
 
-_WRITERS = {"qwen3_moe": _Qwen3Experts, "lfm2": _Lfm2, "qwen3_5_text": _Qwen35, "t5": _T5}
+_WRITERS = {
+    "llama": _Llama,
+    "qwen3_moe": _Qwen3Experts,
+    "lfm2": _Lfm2,
+    "qwen3_5_text": _Qwen35,
+    "t5": _T5,
+}
 
 
 def stack_by_hand(checkpoint, dtype, capacity):

@@ -60,7 +60,7 @@ def _settings(width):
 
 
 @torch.no_grad()
-def _reseed(model):
+def reseed(model):
     """Draw each parameter anew from its name, and return that checkpoint."""
     parameters = dict(model.named_parameters())
     described = {}
@@ -78,7 +78,7 @@ def _export(model_type, settings, path):
     is_t5 = model_type == "t5"
     head = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
     model = exporting.build(model_type, head=head, **settings)
-    checkpoint = _reseed(model)
+    checkpoint = reseed(model)
     export = exporting.t5_step(model) if is_t5 else exporting.with_states(model)
     seeded.save_emptied(export.with_dynamo().model_proto, checkpoint, path)
 
