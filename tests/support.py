@@ -11,6 +11,7 @@ import pytest
 
 from onnx_sdpa_fuse.backends.devices.providers import CUDA, HOST, WEBGPU
 from onnx_sdpa_fuse.check.equivalents import replace_missing_operators
+from onnx_sdpa_fuse.check.running import plugins
 from onnx_sdpa_fuse.check.running.sessions import provider_here, provider_problem
 from onnx_sdpa_fuse.symbolic import sizes
 
@@ -89,6 +90,10 @@ def session(model, provider=HOST, *, optimise=True):
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    if provider.plugin:  # A device with the guaranteed limit, which keeps its shaders.
+        settings = {"maxStorageBufferBindingSize": str(2**27), "preserveDevice": "1"}
+        options.add_provider_for_devices([plugins.device_of(provider, ort)], settings)
+        return ort.InferenceSession(source, options, enable_fallback=0)
     return ort.InferenceSession(source, options, [(provider.name, dict(provider.exact_options))])
 
 

@@ -24,7 +24,6 @@ REFUSED = [
     *({"runtime": "onnxruntime-1.18", "target": each} for each in ("attention", "gqa")),
     *({"runtime": "standard", "target": each} for each in ("mha", "gqa")),
     {"shared_cache": 64, "skip_padding": True},
-    {"shared_cache": 64, "device": "webgpu"},
     *({"runtime": each, "device": "webgpu"} for each in ("onnxruntime-1.18", "standard")),
 ]
 

@@ -100,12 +100,6 @@ def backend_for(options: Options) -> Backend:
             raise FuseError(f"the target {options.target} is not available in {backend.name}")
         # Attention stays written out, which is the way around a driver that gets it wrong.
         backend = dataclasses.replace(backend, device=dataclasses.replace(device, attention=()))
-    if options.shared_cache and SHARED_CACHE in device.lacks:
-        raise FuseError(
-            f"shared_cache is not available on the device {device.name}, whose"
-            " GroupQueryAttention ignores the positions and the lengths of new tokens."
-            " Without it, the cache grows"
-        )
     if options.shared_cache and (
         backend.objection(GROUP_QUERY) or not backend.has_feature(SHARED_CACHE)
     ):

@@ -90,6 +90,10 @@ class Device:
     always_gains: bool = True
     # Whether the host must wait for the device before an `If` or a `Loop` can read a tensor.
     guard_waits: bool = False
+    # Whether its copies wait for all earlier work, so that no branch needs a fence.
+    has_one_queue: bool = False
+    # Whether a step takes as long as it has nodes, and an `If` on sizes does not bar its capture.
+    pays_for_each_node: bool = False
     # Whether each bias is a kernel of its own, which reads and writes the whole tensor.
     bias_costs_a_pass: bool = False
     # Whether `bias + x` is slower than `x + bias`.

@@ -11,6 +11,8 @@ from onnx_sdpa_fuse.operators.records import OLDEST, Release
 
 WINDOW = "a window in GroupQueryAttention"
 SHARED_CACHE = "a shared cache"
+GIVEN_POSITIONS = "positions in GroupQueryAttention"
+COUNTED_QUERIES = "a number of new tokens for each row in GroupQueryAttention"
 HEAD_NORMS = "norms of query and key in GroupQueryAttention"
 # Before, MultiHeadAttention misreads a bias that the heads share, from the second row of a batch
 # on, and its causal flag and its past are missing on CUDA or wrong on the CPU.
@@ -27,17 +29,21 @@ SOFT_CAP = "a soft cap in fused attention"
 TINY_EPSILON = "a float16 norm whose epsilon is tiny"
 # Before opset 13, it covers all the axes from its own on.
 FLATTENING_SOFTMAX = "a Softmax over several axes"
+EMPTY_REDUCTION = "ReduceMax of an empty tensor"
 # Operators have their first release in their records.
 FIRST_RELEASE = {
     FULL_MULTI_HEAD: Release(1, 23),
     WINDOW: Release(1, 24),  # In 1.23, a window gives other results.
     SHARED_CACHE: Release(1, 32),
+    GIVEN_POSITIONS: Release(1, 32),
+    COUNTED_QUERIES: Release(1, 32),
     HEAD_NORMS: Release(1, 32),
     UNSHIFTED_NORM: Release(1, 19),
     HALF_EXTREMES: Release(1, 20),
     INFINITE_ROOT: Release(1, 21),
     GAIN_BY_ROW: Release(1, 32),
     SOFT_CAP: OLDEST,
+    EMPTY_REDUCTION: OLDEST,
     FLATTENING_SOFTMAX: OLDEST,
     TINY_EPSILON: OLDEST,
 }

@@ -1,11 +1,13 @@
 """The shared cache of a converted model, as the structure of its graph shows it."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.graph.queries import (
+    all_nodes,
     attribute,
     element_inputs,
     input_with_role,
@@ -57,11 +59,12 @@ class SharedCache(NamedTuple):
 
 
 def find_shared_cache(model: ir.Model) -> SharedCache | None:
-    nodes = list(filter(_shares_its_cache, model.graph))
+    presents = {_behind_branches(each): each for each in model.graph.outputs}
+    nodes = [node for node in all_nodes(model) if _shares_its_cache(node, presents)]
     fill_inputs = _fill_inputs(model.graph, nodes[0]) if nodes else []
     if not fill_inputs:
         return None
-    buffers = [_buffer(node, part) for node in nodes for part in ("key", "value")]
+    buffers = [_buffer(node, part, presents) for node in nodes for part in ("key", "value")]
     (past,) = inputs_with_role(nodes[0], "past_key")
     has_one_row = list(past.shape or ())[:1] == [1]
     is_counted = input_with_role(nodes[0], "query_lengths") is not None
@@ -93,7 +96,8 @@ def find_shared_cache(model: ir.Model) -> SharedCache | None:
 def replays_its_past(node: ir.Node) -> bool:
     """Whether `node` is given its cached tokens again, before several new ones of a batch."""
     picked = produced_by(operand(node), "Gather")
-    return bool(picked and produced_by(operand(picked), "Concat") and _shares_its_cache(node))
+    is_shared = any(each.is_graph_input() for each in inputs_with_role(node, "past_key"))
+    return bool(picked and produced_by(operand(picked), "Concat") and is_shared)
 
 
 def _rotates_by_slot(node: ir.Node) -> bool:
@@ -125,19 +129,27 @@ def _fill_inputs(graph: ir.Graph, node: ir.Node) -> list[ir.Value]:
     return [value for value in graph.inputs if value in sources]
 
 
-def _shares_its_cache(node: ir.Node) -> bool:
+def _behind_branches(value: ir.Value) -> ir.Value:
+    """Return what gives `value` in the last branch, which serves any run."""
+    while node := produced_by(value, "If"):
+        value = attribute(node, "else_branch").outputs[value.index()]
+    return value
+
+
+def _shares_its_cache(node: ir.Node, presents: Mapping[ir.Value, ir.Value]) -> bool:
     """Such a node has an input for its past and an output for its present, of one static size."""
     if kind(node) != operators.GROUP_QUERY:
         return False
     ends = [*inputs_with_role(node, "past_key"), *outputs_with_role(node, "present_key")]
-    if len(ends) != 2 or not (ends[0].is_graph_input() and ends[1].is_graph_output()):
+    if len(ends) != 2 or not (ends[0].is_graph_input() and ends[1] in presents):
         return False
-    past, present = (list(each.shape or ())[1:] for each in ends)
+    past, present = (list(each.shape or ())[1:] for each in (ends[0], presents[ends[1]]))
     return past == present and len(past) == 3 and all(isinstance(dim, int) for dim in past)
 
 
-def _buffer(node: ir.Node, part: str) -> Buffer:
+def _buffer(node: ir.Node, part: str, presents: Mapping[ir.Value, ir.Value]) -> Buffer:
     (past,) = inputs_with_role(node, f"past_{part}")
-    (present,) = outputs_with_role(node, f"present_{part}")
+    (own,) = outputs_with_role(node, f"present_{part}")
+    present = presents.get(own, own)
     heads, capacity, size = (dim for dim in (past.shape or ())[1:] if isinstance(dim, int))
     return Buffer(str(past.name), str(present.name), heads, capacity, size, past.dtype or FLOAT)

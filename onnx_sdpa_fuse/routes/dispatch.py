@@ -50,6 +50,7 @@ def dispatch_to(
 ) -> Plan:
     """Return the plan with one given route, or raise a `Refusal`. The host may have to run it."""
     check_can_be_fused(block, analyses.options)
+    _check_device_serves(block, analyses)
     target, backend = TARGETS[operator], analyses.backend
     context = dataclasses.replace(context_of(block, analyses, mask_readers=1), is_steady=is_steady)
     opset = max(context.opset, target.opset(form))

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, operators
+from onnx_sdpa_fuse import analyze, fuse_sdpa, operators
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.check.calibration import trial
@@ -69,11 +69,6 @@ def test_a_block_stays_where_flash_attention_loses(shape, words):
         each.reason for each in analyze(model_of(f"float[{shape}] x", body), **WEBGPU).unfused
     ]
     assert [words in each for each in reasons] == ([True] if words else [])
-
-
-def test_a_shared_cache_is_declined_with_its_reason():
-    with pytest.raises(FuseError, match="ignores the positions"):
-        analyze(example("decoder"), shared_cache=64, **WEBGPU)
 
 
 def test_the_target_attention_leaves_blocks_written_out():

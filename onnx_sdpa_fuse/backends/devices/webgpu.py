@@ -30,10 +30,12 @@ ANY_WEBGPU = Device(
     faults=reasons("it is not known to be right on WebGPU", operators.FUSED - _TESTED),
     lacks=frozenset(
         {
+            releases.COUNTED_QUERIES,
+            releases.EMPTY_REDUCTION,
             releases.FLATTENING_SOFTMAX,
             releases.GAIN_BY_ROW,
+            releases.GIVEN_POSITIONS,
             releases.HEAD_NORMS,
-            releases.SHARED_CACHE,
             releases.SOFT_CAP,
             releases.TINY_EPSILON,
             releases.WINDOW,
@@ -42,6 +44,8 @@ ANY_WEBGPU = Device(
     newest_opset=21,  # From 22 on, Sin, Cos, If and the pools lose their kernels.
     fast_precision=HALF,
     guard_waits=True,
+    has_one_queue=True,
+    pays_for_each_node=True,
     flash_head_multiple=4,
     takes_any_bias=True,
     adds_bias_widely=True,

@@ -271,7 +271,7 @@ class Session:
     def bound(self, feed: Feed) -> Callable[[], None]:
         """A run of `feed` that copies nothing between host and device."""
         binding = self.binding(feed, {})
-        wait = self._reading_back() if self.provider.plugin else binding.synchronize_outputs
+        wait = self.waiting_for(binding)
 
         def run() -> None:
             for name in self.outputs:
@@ -281,8 +281,10 @@ class Session:
 
         return run
 
-    def _reading_back(self) -> Callable[[], None]:
+    def waiting_for(self, binding: Any) -> Callable[[], object]:
         """A plugin's run returns at once. A copy to the host waits for all the work before it."""
+        if not self.provider.plugin:
+            return lambda: binding.synchronize_outputs()
         ort, numbers = onnxruntime(), np.zeros(4, np.float32)
         source = ort.OrtValue.ortvalue_from_numpy(numbers, self.provider.memory, 0)
         target = ort.OrtValue.ortvalue_from_numpy(numbers)

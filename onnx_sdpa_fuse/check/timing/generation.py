@@ -29,6 +29,7 @@ class Generation:
         self._inputs = session.on_device(feed)
         self._is_bound = False
         self._binding = session.native.io_binding()
+        self._wait = session.waiting_for(self._binding)
 
     def read_prompt(self) -> None:
         options = onnxruntime().RunOptions()
@@ -74,7 +75,7 @@ class Generation:
 
     def _run(self, options: Any) -> None:
         attempt(lambda: self._session.native.run_with_iobinding(self._binding, options))
-        self._binding.synchronize_outputs()
+        self._wait()
         if not self._is_shared:
             outputs = dict(zip(self._session.outputs, self._binding.get_outputs(), strict=True))
             self._caches = {each.past: outputs[each.present] for each in self._layout.buffers}

@@ -1,26 +1,22 @@
 """Whole plans as nodes: their routes side by side, and then behind `If`s."""
 
-import functools
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.queries import graph_of, kind, produced_by, record_of
-from onnx_sdpa_fuse.operators import GROUP_QUERY
+from onnx_sdpa_fuse.graph.queries import graph_of, produced_by
 from onnx_sdpa_fuse.passes.attention import chunk_operands
-from onnx_sdpa_fuse.passes.attention.branching.branches import Brancher
-from onnx_sdpa_fuse.passes.attention.branching.choices import Alternative, Tests, choose, is_choice
-from onnx_sdpa_fuse.passes.attention.declarations import declare_shapes
-from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.routes import parts
+from onnx_sdpa_fuse.routes.branching.choices import Alternative, Tests, choose
+from onnx_sdpa_fuse.routes.branching.declarations import declare_shapes
+from onnx_sdpa_fuse.routes.branching.guarding import branch_afterwards
 from onnx_sdpa_fuse.routes.emitter import RouteEmitter, replacements
-from onnx_sdpa_fuse.routes.guards import Guard, all_hold, tested
+from onnx_sdpa_fuse.routes.guards import Guard, tested
 from onnx_sdpa_fuse.routes.plan import Plan, Route, in_words
 from onnx_sdpa_fuse.routes.targets.base import Counts, Emitted
 from onnx_sdpa_fuse.symbolic.views import View
@@ -49,7 +45,7 @@ def emit_plans(
     for region in sorted_regions:
         _sort_tokens(edit, region, by_block[region.blocks[0]])
     if guarded:
-        edit.afterwards(functools.partial(_branch_out, _brancher(analyses, guarded, edit)))
+        branch_afterwards(analyses, _meanings(guarded, edit), edit)
 
 
 def _put_biases_second(blocks: Iterable[Block]) -> None:
@@ -141,25 +137,10 @@ def _sort_tokens(edit: Edit, region: TokenRegion, plan: Plan) -> None:
     order.reorder(edit, region, _real_first(builder, region), chosen)
 
 
-def _brancher(analyses: Analyses, plans: list[Plan], edit: Edit) -> Brancher:
-    facts = analyses.main_facts
-    meanings = {
+def _meanings(plans: list[Plan], edit: Edit) -> dict[ir.Value, str]:
+    return {
         tested(edit.builder(graph_of(plan.block.node)), plan, each).passes: in_words(each)
         for plan in plans
         for route in plan.routes
         for each in route.form.conditions
     }
-    join = functools.partial(all_hold, device=analyses.backend.device)
-    return Brancher(edit, meanings, facts.dtype, _stays_on_the_device, join)
-
-
-def _stays_on_the_device(node: ir.Node) -> bool:
-    """Whether `node` is sure to have a kernel on a GPU, so that its inputs need no fence."""
-    lacks_type = kind(node) == GROUP_QUERY and node.outputs[0].dtype not in NARROW_TYPES
-    return record_of(node).has_lasting_kernel and not lacks_type
-
-
-def _branch_out(brancher: Brancher, model: ir.Model) -> None:
-    for graph, _ in reversed(list(queries.all_graphs(model.graph))):
-        if any(map(is_choice, graph)):
-            brancher.branch_out(graph)

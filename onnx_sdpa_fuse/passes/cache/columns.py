@@ -52,7 +52,7 @@ def apart_from_its_lookup(block: Block, masks: Masks) -> tuple[Block, Lookup | N
 
 def with_padding_kept(builder: Builder, fill: Fill, tokens: Tokens) -> Fill:
     """Return `fill` for buffers in which every row holds every column."""
-    first = builder.cast(builder.slice(fill.columns, 0, 0, 1), FLOAT)
+    first = builder.slice(builder.cast(fill.columns, FLOAT), 0, 0, 1)
     past, new = (
         builder.op("Expand", each, builder.shape((tokens.batch, 1)))
         for each in (first, number(builder, tokens.length))
@@ -68,7 +68,7 @@ class ColumnBias:
     ) -> None:
         """`columns` says where each of a row's `queries` stands."""
         self._builder, self._fill, self._tokens, self._columns = builder, fill, queries, columns
-        self._width = fill.reading.width if fill.reading else capacity
+        self.width = fill.reading.width if fill.reading else capacity
 
     def inputs(self, block: Block, lookup: Lookup | None) -> dict[str, ir.Value]:
         """Return the operator's inputs for the bias, by role."""
@@ -83,16 +83,16 @@ class ColumnBias:
         is_a_whole_row = reading is not None and self._tokens.length == 1
         if lookup is None and not is_a_whole_row:
             bias = builder.op(
-                "Expand", bias, builder.shape((1, 1, self._tokens.length, self._width))
+                "Expand", bias, builder.shape((1, 1, self._tokens.length, self.width))
             )
-        return {"attention_bias": bias, "size": builder.cast(builder.scalar(self._width), INT32)}
+        return {"attention_bias": bias, "size": builder.cast(builder.scalar(self.width), INT32)}
 
     @functools.cached_property
     def _distances(self) -> ir.Value:
         """[1, 1, length, width]. They are negative at later keys, which the operator hides."""
         builder = self._builder
         own = builder.op("Reshape", self._columns, builder.shape((1, 1, -1, 1)))
-        return builder.op("Sub", own, builder.range(self._width))
+        return builder.op("Sub", own, builder.range(self.width))
 
     def _looked_up(self, table: ir.Value, counts_padding: bool, heads: int) -> ir.Value:
         builder, reading = self._builder, self._fill.reading
@@ -105,7 +105,7 @@ class ColumnBias:
             keys = builder.op("Reshape", counted, builder.shape((0, 1, 1, -1)))
             rows, distances = self._tokens.batch, builder.cast(builder.op("Sub", own, keys), INT64)
         picked = builder.op("Gather", table, distances, axis=1)
-        shape = (heads, rows, self._tokens.length, self._width)
+        shape = (heads, rows, self._tokens.length, self.width)
         by_head = builder.reshape(picked, (heads, rows, 1, *shape[2:]), shape)
         return builder.view(View.of(by_head, shape).transpose((1, 0, 2, 3)))
 

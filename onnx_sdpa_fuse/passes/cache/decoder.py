@@ -10,6 +10,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.facts.bias import Band, TokenMask
+from onnx_sdpa_fuse.graph.tensors import BOOL
 from onnx_sdpa_fuse.passes.cache.angles import SlotTables
 from onnx_sdpa_fuse.passes.cache.columns import (
     Lookup,
@@ -41,11 +42,19 @@ class Decoder:
     lookups: Mapping[Block, Lookup]  # The position biases.
     # Whether padded tokens go on into a state, so that they must come out as in the original.
     serves_padding: bool
+    keeps_padding: bool  # Whether the buffers hold every column of the mask.
+    single_plans: Sequence[Plan]  # For one token of one row, if steps get branches of their own.
+    is_step: bool = False  # Whether this is such a branch.
 
     @property
-    def keeps_padding(self) -> bool:
-        """Whether the buffers hold every column of the mask."""
-        return bool(self.lookups) or self.serves_padding
+    def is_single_token(self) -> bool:
+        return self.is_step and self.tokens.batch == 1
+
+    @property
+    def computes_with_its_mask(self) -> bool:
+        """A position bias may have, too. Else only the zeros of the mask count."""
+        padding = self.plans[0].block.mask.padding
+        return bool(self.lookups) or (padding is not None and padding.tensor.dtype != BOOL)
 
     @property
     def windows(self) -> list[int]:

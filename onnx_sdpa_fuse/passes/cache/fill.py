@@ -7,16 +7,21 @@ A step costs what it launches. So work that only some runs need has an axis that
 the others.
 """
 
+import functools
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_sdpa_fuse.backends.backend import Backend
+from onnx_sdpa_fuse.backends.releases import EMPTY_REDUCTION
 from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.tokens.layout import Tokens
+
+TOO_WIDE = "the attention mask is wider than the shared cache"
 
 
 class Evidence(NamedTuple):
@@ -72,6 +77,24 @@ def real_before(builder: Builder, reading: Reading) -> ir.Value:
     return builder.op("CumSum", real, builder.scalar(1), exclusive=1)
 
 
+def largest(builder: Builder, backend: Backend, value: ir.Value, axis: int) -> ir.Value:
+    """ReduceMax of a tensor that may be empty. Where that fails, doubles send it to the host."""
+    if backend.has_feature(EMPTY_REDUCTION):
+        return builder.reduce("ReduceMax", value, axis)
+    wide = builder.cast(value, ir.DataType.DOUBLE)
+    return builder.cast(builder.reduce("ReduceMax", wide, axis), FLOAT)
+
+
+def count_of_real(builder: Builder, mask: TokenMask) -> ir.Value:
+    """Return [batch, width] in int64: 1 at the real tokens. A Cast would leave the host."""
+    tensor, one, zero = mask.tensor, *(builder.constant(each, INT64) for each in (1, 0))
+    if tensor.dtype == BOOL:
+        is_zero = builder.op("Not", builder.view(tensor.view))
+    else:
+        is_zero = builder.op("Equal", builder.view(tensor.view), builder.constant(0, tensor.dtype))
+    return builder.op("Where", is_zero, *((zero, one) if mask.visible else (one, zero)))
+
+
 def from_length(builder: Builder, past: ir.Value, tokens: Tokens, capacity: int) -> Fill:
     """`past` is a vector of one integer. Counts that would leave the buffer are kept within it."""
     columns = builder.op("Add", builder.range(tokens.length), past)
@@ -87,7 +110,10 @@ class MaskReader:
     A mask is filled up if it is as wide as the cache, unless positions show otherwise.
     """
 
-    def __init__(self, builder: Builder, mask: TokenMask, tokens: Tokens, capacity: int) -> None:
+    def __init__(
+        self, builder: Builder, backend: Backend, mask: TokenMask, tokens: Tokens, capacity: int
+    ) -> None:
+        self._largest = functools.partial(largest, builder, backend)
         self._builder, self._tokens, self._capacity = builder, tokens, capacity
         _, self._width = mask.tensor.view.shape
         self._is_narrow = indicator(capacity - self._width)
@@ -125,7 +151,7 @@ class MaskReader:
         """Return 1 to the width, through a node that fails on the host if the mask does not fit."""
         builder, length = self._builder, self._tokens.length
         excess = sizes.derive("max", self._width - self._capacity, 0)
-        problem = "the attention mask is wider than the shared cache"
+        problem = TOO_WIDE
         if self._tokens.batch == 1:
             # The operator would take a prompt of the whole capacity to have no holes.
             excess += sizes.derive("max", length + 1 - self._capacity, 0)
@@ -185,8 +211,8 @@ class MaskReader:
         given = builder.op("Reshape", positions, builder.shape((0, 1, -1)))
 
         def worst(value: ir.Value) -> ir.Value:
-            largest = builder.reduce("ReduceMax", builder.reduce("ReduceMax", value, 2), 0)
-            return builder.op("Reshape", largest, builder.shape((-1,)))
+            by_end = self._largest(self._largest(value, 2), 0)
+            return builder.op("Reshape", by_end, builder.shape((-1,)))
 
         by_count, by_column = (
             builder.op("Abs", builder.op("Sub", each, given))
@@ -212,19 +238,16 @@ class MaskReader:
         is_newest = builder.cast(builder.op("Equal", given, newest), FLOAT)
         following = numbers(builder, length - 1, length - 1 - count * length, -1)
         following = builder.op("Reshape", following, builder.shape((-1, 1, length)))
-        padding = builder.reduce("ReduceMax", builder.op("Mul", is_newest, following), 2)
+        padding = self._largest(builder.op("Mul", is_newest, following), 2)
         # A narrow mask may as well be unfilled, and its run nothing but padding.
-        most = builder.op(
-            "Add",
-            some,
-            numbers(builder, length - self._is_narrow, length - self._is_narrow + count),
-        )
+        most = numbers(builder, length - self._is_narrow, length - self._is_narrow + count)
+        most = builder.op("Reshape", most, builder.shape((-1, 1, 1)))
         padding = builder.op(
             "Where", builder.op("Less", padding, most), padding, builder.constant(0)
         )
-        by_count = builder.op("Add", builder.reduce("ReduceMax", numbered, 2), padding)
-        by_column = builder.op("Add", builder.reduce("ReduceMax", given, 2), builder.constant(1))
-        ends = [builder.reduce("ReduceMax", each, 1) for each in (by_count, by_column)]
+        by_count = builder.op("Add", self._largest(numbered, 2), padding)
+        by_column = builder.op("Add", self._largest(given, 2), builder.constant(1))
+        ends = [self._largest(each, 1) for each in (by_count, by_column)]
         limits = (numbers(builder, each, each + count) for each in (length, self._width))
         joined = builder.op("Reshape", builder.op("Concat", *ends, axis=0), builder.shape((-1,)))
         return builder.op("Min", builder.op("Max", joined, next(limits), self._last), next(limits))

@@ -13,7 +13,6 @@ from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.interface.states import find_states
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder
-from onnx_sdpa_fuse.passes.cache.fill import Fill
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.heads import spoil_outputs
 
@@ -21,11 +20,12 @@ from onnx_sdpa_fuse.tokens.heads import spoil_outputs
 _COMPARING = ("Relu", "Clip", "Min", "Max", "ReduceMin", "ReduceMax", "TopK", "Sign")
 
 
-def mark_outputs(decoder: Decoder, edit: Edit, fill: Fill, wrong_rows: ir.Value) -> None:
+def mark_outputs(decoder: Decoder, edit: Edit, real: ir.Value | None, wrong_rows: ir.Value) -> None:
+    """`real` is 1 at the new tokens that are real, if there is a mask."""
     facts, builder = decoder.analyses.main_facts, edit.builder(decoder.analyses.model.graph)
     heads, marked = [], []
-    if fill.reading is not None and decoder.heads:
-        is_padding = builder.op("Not", builder.cast(fill.reading.real, BOOL))
+    if real is not None and decoder.heads:
+        is_padding = builder.op("Not", builder.cast(real, BOOL))
         heads = [(each, is_padding) for each in decoder.heads]
     for value in _beyond_the_reach_of_nan(decoder):
         is_wrong = builder.cast(builder.sum(builder.cast(wrong_rows, FLOAT)), BOOL)

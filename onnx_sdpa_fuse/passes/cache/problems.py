@@ -3,16 +3,18 @@
 The CPU fails on them, and names the cause. A GPU cannot, so the rows concerned become NaN.
 """
 
+import functools
 import math
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.facts.bias import TokenMask
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
-from onnx_sdpa_fuse.passes.cache.fill import Evidence, Fill, Reading, indicator, numbers
+from onnx_sdpa_fuse.passes.cache.fill import Evidence, Fill, Reading, indicator, largest, numbers
 from onnx_sdpa_fuse.passes.cache.windows import first_visible
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.tokens.layout import Tokens
@@ -24,7 +26,10 @@ _TRACE = 8  # Times the type's smallest number, so that some of it outlasts a ro
 class Problems:
     """Collects amounts of [batch, any], each of which is 0 in the rows that are served."""
 
-    def __init__(self, builder: Builder, fill: Fill, tokens: Tokens, capacity: int) -> None:
+    def __init__(
+        self, builder: Builder, backend: Backend, fill: Fill, tokens: Tokens, capacity: int
+    ) -> None:
+        self._largest = functools.partial(largest, builder, backend)
         self._builder, self._fill, self._tokens, self._capacity = builder, fill, tokens, capacity
         self._amounts: dict[str, ir.Value] = {}
 
@@ -117,8 +122,8 @@ class Problems:
         overwrites = self._is_written(by_slot, past)
         goes_on = builder.op("Not", self._is_written(by_slot, newest))
         # If the mask is not filled up at all, the earlier start may only take in padding.
-        firsts = builder.reduce("ReduceMax", builder.slice(reading.real, 1, 0, count), 0)
-        has_past = builder.op("Min", builder.reduce("ReduceMax", past, 0), builder.constant(1))
+        firsts = self._largest(builder.slice(reading.real, 1, 0, count), 0)
+        has_past = builder.op("Min", self._largest(past, 0), builder.constant(1))
         may_differ = builder.op("Or", overwrites, builder.op("Less", firsts, has_past))
         is_doubtful = builder.op(
             "Or", builder.op("And", overwrites, goes_on), builder.op("And", may_be_full, may_differ)
@@ -134,7 +139,7 @@ class Problems:
             " tokens; pass a narrower mask, or buffers of zeros"
         )
         amount = builder.op("Where", is_doubtful, new, builder.constant(0))
-        self._add_for_all_rows(cause, builder.reduce("ReduceMax", amount, 0))
+        self._add_for_all_rows(cause, self._largest(amount, 0))
 
     def _add_for_all_rows(self, cause: str, amount: ir.Value) -> None:
         """All rows share one reading of the mask."""

@@ -10,11 +10,13 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.sources import term_tensors
+from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.backends.kernels import (
     LARGEST_COUNTED_CACHE,
     STEP_KERNEL_GROUPS,
     STEP_KERNEL_HEADS,
 )
+from onnx_sdpa_fuse.backends.releases import COUNTED_QUERIES, GIVEN_POSITIONS, WINDOW
 from onnx_sdpa_fuse.facts.bias import Band, Tensor, TokenMask
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.masks import Masks
@@ -59,6 +61,7 @@ def decoder_of(analyses: Analyses) -> tuple[Decoder, list[Assumption]]:
 
 def _decoder(analyses: Analyses) -> Decoder:
     facts, capacity = analyses.main_facts, analyses.options.shared_cache
+    backend = analyses.backend
     assert capacity is not None
     cached, lookups = _cached_blocks(analyses)
     first, tokens = cached[0], Tokens(cached[0].batch, cached[0].queries)
@@ -69,11 +72,15 @@ def _decoder(analyses: Analyses) -> Decoder:
     mask = _mask(first, analyses)
     positions = _positions(analyses, cached, has_mask=mask is not None)
     serves_padding = bool(mask and takes_one_token(first) and state_after_padding(cached, analyses))
-    keeps_padding = bool(lookups) or serves_padding
-    if keeps_padding:
-        forms = list(map(_with_a_bias, cached, forms))
+    keeps_padding = bool(lookups) or serves_padding or _window_needs_a_bias(forms, analyses)
+    if keeps_padding or not backend.has_feature(WINDOW):
+        forms = [dataclasses.replace(form, window=None) for form in forms]
+    if keeps_padding and not backend.device.takes_any_bias:
+        _check_has_no_sinks(cached)
     chunks = _chunks(cached, forms, analyses, has_bias=keeps_padding)
-    plans = [_plan(block, form, analyses) for block, form in zip(cached, forms, strict=True)]
+    pairs = list(zip(cached, forms, strict=True))
+    plans = [_plan(block, _for_any_run(block, form, backend), analyses) for block, form in pairs]
+    single_plans = [_plan(*each, analyses) for each in pairs if _branches_for_steps(analyses)]
     mask_value = base_value(mask.tensor.view) if mask else None
     readers = find_past_readers(cached, facts, buffers, mask_value)
     region, heads = None, list[Head]()
@@ -87,15 +94,17 @@ def _decoder(analyses: Analyses) -> Decoder:
         buffers=buffers,
         past_readers=readers,
         mask=mask,
-        region=None if keeps_padding or chunks == "replayed" else region,
+        region=None if keeps_padding or chunks == "replayed" or single_plans else region,
         heads=heads,
         positions=positions,
         chunks=chunks,
-        slot_tables=_slot_tables(plans, positions, analyses, capacity)
+        slot_tables=_slot_tables(single_plans or plans, positions, analyses, capacity)
         if mask and positions
         else {},
         lookups=lookups,
         serves_padding=serves_padding,
+        keeps_padding=keeps_padding,
+        single_plans=single_plans,
     )
 
 
@@ -109,11 +118,29 @@ def _cached_blocks(analyses: Analyses) -> tuple[list[Block], dict[Block, Lookup]
     return list(apart), {block: lookup for block, lookup in apart.items() if lookup}
 
 
-def _with_a_bias(block: Block, form: MaskForm) -> MaskForm:
-    """The bias holds the window too."""
-    if block.sink:
+def _window_needs_a_bias(forms: list[MaskForm], analyses: Analyses) -> bool:
+    capacity = analyses.options.shared_cache or 0
+    is_outgrown = any(form.window and form.window < capacity for form in forms)
+    return is_outgrown and not analyses.backend.has_feature(WINDOW)
+
+
+def _check_has_no_sinks(cached: list[Block]) -> None:
+    for block in (each for each in cached if each.sink):
         raise Refusal(block.node, "It has sinks and needs a bias, and CUDA takes only one of them.")
-    return dataclasses.replace(form, window=None)
+
+
+def _for_any_run(block: Block, form: MaskForm, backend: Backend) -> MaskForm:
+    """An operator that cannot be told the positions leaves the rotation where it is."""
+    can_rotate = block.rotary is None or backend.has_feature(GIVEN_POSITIONS)
+    return form if can_rotate else dataclasses.replace(form, takes_feeders=False)
+
+
+def _branches_for_steps(analyses: Analyses) -> bool:
+    """Cross attention would be copied into each branch, before it is fused."""
+    device, blocks = analyses.backend.device, analyses.blocks
+    may_branch = analyses.options.guards and device.provider.runs("If", None, analyses.opset)
+    has_steps = all(e.cache and (e.queries == 1 or not isinstance(e.queries, int)) for e in blocks)
+    return device.pays_for_each_node and may_branch and has_steps
 
 
 def _chunks(
@@ -133,6 +160,8 @@ def _replays(block: Block, analyses: Analyses, *, has_bias: bool) -> bool:
 
     Without a mask, the host cannot see how full the cache is, so that means all of it.
     """
+    if not analyses.backend.has_feature(COUNTED_QUERIES):
+        return block.takes_chunks
     capacity, device = analyses.options.shared_cache or 0, analyses.backend.device
     pays = capacity <= _LARGEST_WITH_ALL_SCORES if has_bias else capacity > LARGEST_COUNTED_CACHE
     is_fast = analyses.options.fast and block.precision in device.counts_slowly

@@ -103,17 +103,21 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
         yield f"Its {len(states)} states keep their size. Zero them for each conversation."
     if decoder.takes_one_token:
         yield "It has no causal mask, so it now takes exactly one token in each run."
-    elif decoder.chunks == "replayed":
+    elif decoder.chunks == "replayed" and block.precision in backend.device.counts_slowly:
         yield Detail("With a batch fixed at 1, prompts and steps take about a tenth less time.")
     elif decoder.chunks and block.precision in backend.device.counts_slowly:
         yield Detail("With a batch fixed at 1, steps run a faster kernel.")
+    if decoder.single_plans and decoder.keeps_padding:
+        yield f"Its steps need a bias, with which {backend.device.title} captures none."
+    elif decoder.single_plans:
+        yield "To capture a step, fix its sizes as the session loads, with a mask of that capacity."
     if decoder.slot_tables:
         yield Detail(f"A position outside 0 to {decoder.capacity - 1:,} makes its row NaN.")
     if any(plan.routes[0].form.has_flash for plan in decoder.plans):
         yield "Its attention sinks need flash attention, so Ampere or later. An older GPU fails."
     elif decoder.plans[0].context.takes_plans(block) and not decoder.keeps_padding:
         yield "On Hopper, each new length of a prompt costs 45 ms. --lengths varying avoids that."
-    if decoder.keeps_padding and not decoder.runs_on_the_host:
+    if decoder.keeps_padding and not (decoder.runs_on_the_host or backend.device.takes_any_bias):
         yield "With its bias, a step reads the whole capacity. Keep that small."
     if decoder.windows and decoder.mask and not decoder.runs_on_the_host:
         window = f"{decoder.windows[0]:,} tokens"

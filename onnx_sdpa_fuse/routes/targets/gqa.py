@@ -44,7 +44,8 @@ class GroupQueryAttention(Target):
         if block.sink and any(block.sink.view.varies_along(axis) for axis in (0, 2)):
             found.append("it takes one sink for each head")
         # In float32 it runs on the CPU, which keeps them.
-        if block.sink and block.precision.is_narrow and not form.has_flash:
+        has_flash = form.has_flash or context.device.flash_head_multiple is not None
+        if block.sink and block.precision.is_narrow and not has_flash:
             found.append("without flash attention, as on a T4, it drops sinks")
         if base.overflows_the_grid(block):
             found.append(f"its kernels take at most {LARGEST_GRID:,} keys of so many channels")

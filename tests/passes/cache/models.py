@@ -3,10 +3,9 @@
 import numpy as np
 import onnxruntime as ort
 
-from onnx_sdpa_fuse.backends.devices.providers import CUDA, HOST
+from onnx_sdpa_fuse.backends.devices.providers import HOST
 from tests import support
 
-DEVICES = {HOST: "cpu", CUDA: "cuda"}
 _TYPES = {f"tensor({name})": name for name in ("int64", "int32", "bool", "float16")}
 _TYPES["tensor(float)"] = "float32"
 _LAYER = """
@@ -72,7 +71,7 @@ class Loop:
 
     def __init__(self, model, batch, capacity=None, others=(), provider=HOST):
         """`others` are inputs that stay the same, such as an encoder's keys."""
-        self._session, self._device = support.session(model, provider), DEVICES[provider]
+        self._session, self._device = support.session(model, provider), provider.memory
         self._capacity, self.others = capacity, dict(others)
         inputs = self._session.get_inputs()
         self._types = {each.name: _TYPES[each.type] for each in inputs}
@@ -119,7 +118,7 @@ class Loop:
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
         for (name, array), output in zip(self.caches.items(), present, strict=True):
-            buffers[name] = ort.OrtValue.ortvalue_from_numpy(array, self._device)
+            buffers[name] = ort.OrtValue.ortvalue_from_numpy(array, self._device, 0)
             binding.bind_ortvalue_input(name, buffers[name])
             binding.bind_ortvalue_output(output.name, buffers[name])
         self._session.run_with_iobinding(binding)

@@ -17,8 +17,8 @@ from onnx_sdpa_fuse.graph.placement import Placement
 from onnx_sdpa_fuse.graph.queries import kind, producers
 from onnx_sdpa_fuse.graph.tensors import stored_tensor
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.attention.branching import choices
-from onnx_sdpa_fuse.passes.attention.branching.choices import Tests, is_choice
+from onnx_sdpa_fuse.routes.branching import choices
+from onnx_sdpa_fuse.routes.branching.choices import Tests, is_choice
 
 MOST_IFS = 4
 SMALL = 16  # Elements of a constant, such as a shape, that each branch may hold for itself.

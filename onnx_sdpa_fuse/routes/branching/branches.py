@@ -13,9 +13,9 @@ from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
 from onnx_sdpa_fuse.graph.queries import COPY_MARK, operand, produced_by, producers
 from onnx_sdpa_fuse.graph.tensors import stored_array
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.attention.branching import choices
-from onnx_sdpa_fuse.passes.attention.branching.choices import Tests
-from onnx_sdpa_fuse.passes.attention.branching.regions import SMALL, BranchRegion, GraphIndex
+from onnx_sdpa_fuse.routes.branching import choices
+from onnx_sdpa_fuse.routes.branching.choices import Tests
+from onnx_sdpa_fuse.routes.branching.regions import SMALL, BranchRegion, GraphIndex
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Brancher:
     edit: Edit
     meanings: Mapping[ir.Value, str]  # What each test says, in words.
     dtype: Callable[[ir.Value], ir.DataType | None]
-    has_device_kernel: Callable[[ir.Node], bool]
+    needs_no_fence: Callable[[ir.Node], bool]
     all_hold: Callable[[Builder, Sequence[ir.Value]], ir.Value]
 
     def branch_out(self, graph: ir.Graph) -> None:
@@ -139,7 +139,7 @@ class Brancher:
         onnxruntime copies such a node's inputs to the host without waiting until the device has
         written them. It does wait for a Reshape, which moves no data.
         """
-        for node in (each for each in nodes if not self.has_device_kernel(each)):
+        for node in (each for each in nodes if not self.needs_no_fence(each)):
             for position, value in enumerate(node.inputs):
                 source = value.producer() if value else None
                 if value is None or source not in index.position or source in index.constants:
@@ -151,7 +151,7 @@ class Brancher:
         """Nor does it wait while it copies a branch's result from the host to the device."""
         nodes = (result.producer(), *result.consumers())
         is_tensor = not isinstance(result.type, ir.SequenceType | ir.OptionalType)
-        return is_tensor and not all(self.has_device_kernel(node) for node in nodes if node)
+        return is_tensor and not all(self.needs_no_fence(node) for node in nodes if node)
 
 
 def _fenced(value: ir.Value, builder: Builder) -> ir.Value:
