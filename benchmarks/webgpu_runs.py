@@ -86,8 +86,11 @@ class Run:
 
 def started(variant, case):
     """Return a run that has compiled its shaders, and has been captured if it is to be."""
-    settings = {"enableGraphCapture": 1} if variant.is_captured else {}
-    session = measure.open_session(variant.path, WEBGPU, **settings)
+    session = measure.open_session(variant.path, WEBGPU)
+    if variant.is_captured:
+        sizes = session.sizes_in(_feed_for(session, case, is_captured=True))
+        settings = {"enableGraphCapture": 1}
+        session = sessions.Session(variant.path, WEBGPU, settings=settings, fixed_sizes=sizes)
     run = Run(session, case, variant.is_captured)
     for _ in range(3 if variant.is_captured else 1):
         run()

@@ -172,6 +172,7 @@ class Session:
         keeps_order: bool = False,
         profile: Path | None = None,
         settings: Mapping[str, object] | None = None,
+        fixed_sizes: Mapping[str, int] | None = None,
     ) -> None:
         """`exact` turns TensorFloat-32 off, whose rounding would look like a fault.
 
@@ -194,6 +195,8 @@ class Session:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        for name, size in (fixed_sizes or {}).items():
+            options.add_free_dimension_override_by_name(name, size)
         settings = {**(settings or {}), **(provider.exact_options if exact else {})}
         source = model if isinstance(model, bytes) else str(model)
         self.provider = provider
@@ -231,6 +234,12 @@ class Session:
             return dict(zip(self.outputs, map(_on_the_host, binding.get_outputs()), strict=True))
         results = attempt(lambda: self.native.run(None, self.suited(feed)))
         return dict(zip(self.outputs, results, strict=True))
+
+    def sizes_in(self, feed: Feed) -> dict[str, int]:
+        """Return the size that `feed` gives each named dimension of the inputs."""
+        inputs = self.native.get_inputs()
+        pairs = (pair for e in inputs for pair in zip(e.shape, feed[e.name].shape, strict=True))
+        return {dim: size for dim, size in pairs if isinstance(dim, str)}
 
     def on_device(self, feed: Feed) -> dict[str, Any]:
         suited = self.suited(feed).items()
