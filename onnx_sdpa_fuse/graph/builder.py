@@ -122,8 +122,9 @@ class Builder:
         is_long = sizes.at_most(rows, table.shape[0])
         return self.view(self.padded(table, 0, 0 if is_long else rows, dtype))
 
-    def range(self, size: Size) -> ir.Value:
-        return self.op("Range", self.scalar(0), self.scalar(size), self.scalar(1))
+    def range(self, stop: Size, start: Size = 0, dtype: ir.DataType = INT64) -> ir.Value:
+        ends = [self.scalar(each) for each in (start, stop, 1)]
+        return self.op("Range", *(e if dtype == INT64 else self.cast(e, dtype) for e in ends))
 
     def shape(self, shape: Shape) -> ir.Value:
         """`shape` as a vector, which onnxruntime computes on the host."""
@@ -178,14 +179,14 @@ class Builder:
             node.name = f"{node.name}: {problem}"
         return zero
 
-    def on_device(self, size: Size) -> ir.Value:
+    def on_device(self, size: Size, dtype: ir.DataType = INT64) -> ir.Value:
         """`size` as a vector of one element that the device writes itself.
 
         A size that a device node reads as data is otherwise copied, and no CUDA graph allows that.
         """
         if isinstance(size, int):
-            return self.shape((size,))
-        return self.op("Range", self.scalar(size), self.scalar(size + 1), self.scalar(1))
+            return self.constant([size], dtype)
+        return self.range(size + 1, size, dtype)
 
     def scalar(self, size: Size) -> ir.Value:
         if isinstance(size, int):

@@ -10,7 +10,7 @@ from onnx_sdpa_fuse.options import TargetName
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes import chunks, mask_forms, parts
 from onnx_sdpa_fuse.routes.context import check_can_be_fused, context_of
-from onnx_sdpa_fuse.routes.flash_limits import check_flash_gains
+from onnx_sdpa_fuse.routes.flash_limits import check_flash_gains, with_one_row_written_out
 from onnx_sdpa_fuse.routes.plan import Context, MaskForm, Plan, Route
 from onnx_sdpa_fuse.routes.redispatch import check_improves
 from onnx_sdpa_fuse.routes.targets.base import Target
@@ -34,6 +34,8 @@ def dispatch(
     if _holds_large_weights_twice(block, routes, mask_readers):
         plain = tuple(target for target in every if not target.projects)
         routes = _routes(block, context, plain, options.target)
+    if options.target == "auto":
+        routes = with_one_row_written_out(block, context, routes)
     plan = Plan(
         block, context, tuple(routes), _passed_over(block, context, routes[0], options.target)
     )

@@ -111,7 +111,7 @@ def _mask(block: Block) -> str:
 
 
 def _kernel(plan: Plan, route: Route) -> Kernel:
-    if plan.context.device.flash_head_multiple:
+    if plan.context.device.flash_head_multiple and route.operator in operators.ATTENTIONS:
         return Kernel("flash", "flash", "flash")
     return target_of(route).kernel(
         as_chunks(plan.block, route.form), route.form, route.changes, plan.context

@@ -1,11 +1,16 @@
 """The blocks that stay written out on a device whose attention has just one flash kernel."""
 
+import dataclasses
+
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD
 from onnx_sdpa_fuse.facts.bias import Band
 from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.routes.plan import AtMost, Context, MaskForm, Route
+from onnx_sdpa_fuse.routes.targets.written_out import WrittenOut
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 
 # Each thread takes one query through all the keys. With so many keys for so few threads, two
 # products are faster, if they can load the keys in fours. Measured on an H100.
@@ -19,14 +24,26 @@ def check_flash_gains(block: Block, device: Device) -> None:
     if not all(sizes.at_most(e, LARGEST_FLASH_HEAD) for e in (block.head_size, block.value_size)):
         needs = f"heads of at most {LARGEST_FLASH_HEAD} channels"
         raise Refusal(block.node, f"Flash attention on {device.title} needs {needs}.")
-    if _idles(block, device):
+    if _idles(block, block.batch, device):
         reason = f"On {device.title}, flash attention is slower on so many keys for so few queries."
         raise Refusal(block.node, reason)
 
 
-def _idles(block: Block, device: Device) -> bool:
+def with_one_row_written_out(block: Block, context: Context, routes: list[Route]) -> list[Route]:
+    """Where the batch is open, a guard keeps a single row off the flash kernel that it idles."""
+    target, device = WrittenOut(), context.device
+    is_idle = device.flash_head_multiple and context.guards and _idles(block, 1, device)
+    if not is_idle or len(routes) > 1 or target.objections(block, MaskForm(), context):
+        return routes
+    several = AtMost(2, block.batch, "the batch has several rows")
+    form = dataclasses.replace(routes[0].form, conditions=(several,))
+    plain = Route(target.operator, MaskForm(), target.changes(block, MaskForm(), context))
+    return [dataclasses.replace(routes[0], form=form), plain]
+
+
+def _idles(block: Block, batch: Size, device: Device) -> bool:
     """Only a block that is written out, and right that way, can stay."""
-    queries, limit = sizes.product(block.shape[:3]), device.largest_binding
+    queries, limit = batch * block.heads * block.queries, device.largest_binding
     fits = limit is None or sizes.at_most(queries * block.keys * _SCORE_BYTES, limit)
     is_square = block.queries == block.keys and block.mask.band == Band()
     is_long = sizes.at_most(_MANY_KEYS, block.keys) and sizes.is_multiple(block.keys, _VECTOR)

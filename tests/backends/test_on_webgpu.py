@@ -125,18 +125,19 @@ def test_a_few_queries_at_a_time(name, monkeypatch):
     assert_right(model, for_webgpu(model), [feed])
 
 
-def test_a_step_never_waits_for_the_device(tmp_path):
-    session = started(for_webgpu(example("decoder")), tmp_path / "profile")
-    model = example("decoder")
-    feed = {}
+@pytest.mark.parametrize("options", [{}, {"shared_cache": 8, "fast": True}], ids=str)
+def test_a_step_sends_two_tensors_and_never_waits_for_the_device(options, tmp_path):
+    model = for_webgpu(example("decoder"), **{"layers": True, **options})
+    session, feed = started(model, tmp_path / "profile"), {}
     for value in model.graph.input:
         tensor = value.type.tensor_type
         shape = [each.dim_value or 1 for each in tensor.shape.dim]
         shape[-1] += value.name == "attention_mask"
         feed[value.name] = np.ones(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     session.run(feed)
-    ran = {details["op_name"] for _, _, details in session.profile()}
+    ran = [details["op_name"] for _, _, details in session.profile()]
     assert "GroupQueryAttention" in ran and "MemcpyToHost" not in ran
+    assert ran.count("MemcpyFromHost") == 2
 
 
 def test_in_float16_a_query_that_sees_no_key_gets_the_mean_of_the_values():

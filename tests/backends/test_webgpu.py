@@ -14,7 +14,16 @@ from onnx_sdpa_fuse.routes import parts
 from tests import support
 from tests.backends.webgpu import bound_to, layers, model_of
 from tests.rule_book import FORMS, feeds_for
-from tests.support import assert_same_outputs, count, example, nodes, rule
+from tests.support import (
+    assert_close,
+    assert_same_outputs,
+    count,
+    example,
+    nodes,
+    rule,
+    session,
+    to_float16,
+)
 
 WEBGPU = {"device": "webgpu"}
 IGNORED = {"softcap", "local_window_size", "do_rotary", "q_norm_epsilon"}
@@ -69,6 +78,23 @@ def test_a_block_stays_where_flash_attention_loses(shape, words):
         each.reason for each in analyze(model_of(f"float[{shape}] x", body), **WEBGPU).unfused
     ]
     assert [words in each for each in reasons] == ([True] if words else [])
+
+
+def test_of_an_open_batch_only_a_single_row_stays():
+    body = "k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) p = Softmax(s) z = MatMul(p, x)"
+    model = model_of("float[B,2,1024,8] x", f"{body} y = Reshape(z, rows)", rows=[0, -1, 8])
+    fused = fuse_sdpa(to_float16(model), **WEBGPU)
+    routes = analyze(to_float16(model), **WEBGPU).fused[0].routes
+    assert [each.operator for each in routes] == ["com.microsoft.MultiHeadAttention", "Softmax"]
+    assert not analyze(fused, **WEBGPU).fused
+    for batch in (1, 2):
+        feed = {"x": np.random.default_rng(0).standard_normal((batch, 2, 1024, 8), np.float32) / 2}
+        (want,), (got,) = session(model).run(None, feed), session(fused).run(None, as_half(feed))
+        assert_close(want, got.astype(np.float32), 1e-2)
+
+
+def as_half(feed):
+    return {name: each.astype(np.float16) for name, each in feed.items()}
 
 
 def test_the_target_attention_leaves_blocks_written_out():

@@ -43,12 +43,13 @@ class Decoder:
     # Whether padded tokens go on into a state, so that they must come out as in the original.
     serves_padding: bool
     keeps_padding: bool  # Whether the buffers hold every column of the mask.
-    single_plans: Sequence[Plan]  # For one token of one row, if steps get branches of their own.
-    is_step: bool = False  # Whether this is such a branch.
+    row_plans: Sequence[Plan]  # For a batch of one row, if simple runs get branches of their own.
+    has_a_known_end: bool = False  # Whether this is such a branch: no evidence is needed there.
 
     @property
-    def is_single_token(self) -> bool:
-        return self.is_step and self.tokens.batch == 1
+    def is_one_row(self) -> bool:
+        """Whether this is the branch for one row, whose new tokens are all real."""
+        return self.has_a_known_end and self.tokens.batch == 1
 
     @property
     def computes_with_its_mask(self) -> bool:

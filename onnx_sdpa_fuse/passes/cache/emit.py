@@ -10,9 +10,10 @@ from onnx_sdpa_fuse.graph.queries import operand
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.interface.buffers import PAST_LENGTH
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder
+from onnx_sdpa_fuse.passes.cache.one_row import run_of
 from onnx_sdpa_fuse.passes.cache.outputs import mark_outputs
-from onnx_sdpa_fuse.passes.cache.runs import Run, run_of
-from onnx_sdpa_fuse.passes.cache.steps import branches_of
+from onnx_sdpa_fuse.passes.cache.runs import Run
+from onnx_sdpa_fuse.passes.cache.simple_runs import branches_of
 from onnx_sdpa_fuse.rewriting.proposal import fold_shape_readers
 from onnx_sdpa_fuse.routes.branching.choices import Alternative, choose
 from onnx_sdpa_fuse.routes.branching.declarations import declare_shapes

@@ -28,7 +28,8 @@ Inputs: TypeAlias = dict[str, ir.Value]  # Of the operator, by role.
 def moves_of(decoder: Decoder, builder: Builder, fill: Fill) -> "Moves":
     if decoder.chunks == "replayed":
         return _ThroughTheDetour(decoder, builder, fill)
-    if fill.reading is None or decoder.tokens.length == 1 or decoder.keeps_padding:
+    is_in_order = decoder.tokens.length == 1 or decoder.is_one_row
+    if fill.reading is None or is_in_order or decoder.keeps_padding:
         return Moves(decoder, builder, fill)
     moved = _AroundLayers if decoder.region else _AroundBlocks
     return moved(decoder, builder, fill)

@@ -84,7 +84,9 @@ class Problems:
         cause = "a padded token sees no real one, and would enter a state; start with a real token"
         self.add(cause, builder.cast(is_blind, FLOAT))
 
-    def check_against_the_cache(self, reading: Reading, keys: ir.Value) -> None:
+    def check_against_the_cache(
+        self, reading: Reading, keys: ir.Value, has_a_known_end: bool
+    ) -> None:
         """`keys` is the buffer of the layer whose new tokens get the `mark`."""
         builder, past = self._builder, self._fill.past
         cut = [builder.shape(each) for each in ((0, 0), (1, _PROBED_CHANNELS), (1, 3))]
@@ -93,7 +95,7 @@ class Problems:
         newest = self._is_written(by_slot, builder.op("Sub", past, builder.constant(1)))
         cause = "the attention mask counts a token that is not in the shared cache"
         self.add(cause, builder.op("Where", newest, builder.constant(0), past))
-        if self._tokens.length != 1:
+        if self._tokens.length != 1 and not has_a_known_end:
             self._check_end(reading, by_slot)
         if reading.evidence is not None:
             self._check_evidence(reading, reading.evidence, by_slot)

@@ -80,7 +80,7 @@ def _decoder(analyses: Analyses) -> Decoder:
     chunks = _chunks(cached, forms, analyses, has_bias=keeps_padding)
     pairs = list(zip(cached, forms, strict=True))
     plans = [_plan(block, _for_any_run(block, form, backend), analyses) for block, form in pairs]
-    single_plans = [_plan(*each, analyses) for each in pairs if _branches_for_steps(analyses)]
+    row_plans = [_plan(*each, analyses) for each in pairs if _has_branches(analyses)]
     mask_value = base_value(mask.tensor.view) if mask else None
     readers = find_past_readers(cached, facts, buffers, mask_value)
     region, heads = None, list[Head]()
@@ -94,17 +94,17 @@ def _decoder(analyses: Analyses) -> Decoder:
         buffers=buffers,
         past_readers=readers,
         mask=mask,
-        region=None if keeps_padding or chunks == "replayed" or single_plans else region,
+        region=None if keeps_padding or chunks == "replayed" or row_plans else region,
         heads=heads,
         positions=positions,
         chunks=chunks,
-        slot_tables=_slot_tables(single_plans or plans, positions, analyses, capacity)
+        slot_tables=_slot_tables(row_plans or plans, positions, analyses, capacity)
         if mask and positions
         else {},
         lookups=lookups,
         serves_padding=serves_padding,
         keeps_padding=keeps_padding,
-        single_plans=single_plans,
+        row_plans=row_plans,
     )
 
 
@@ -135,12 +135,11 @@ def _for_any_run(block: Block, form: MaskForm, backend: Backend) -> MaskForm:
     return form if can_rotate else dataclasses.replace(form, takes_feeders=False)
 
 
-def _branches_for_steps(analyses: Analyses) -> bool:
+def _has_branches(analyses: Analyses) -> bool:
     """Cross attention would be copied into each branch, before it is fused."""
     device, blocks = analyses.backend.device, analyses.blocks
     may_branch = analyses.options.guards and device.provider.runs("If", None, analyses.opset)
-    has_steps = all(e.cache and (e.queries == 1 or not isinstance(e.queries, int)) for e in blocks)
-    return device.pays_for_each_node and may_branch and has_steps
+    return device.pays_for_each_node and may_branch and all(each.cache for each in blocks)
 
 
 def _chunks(

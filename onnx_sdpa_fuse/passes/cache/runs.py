@@ -17,7 +17,7 @@ from onnx_sdpa_fuse.passes.cache.columns import (
 )
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder
 from onnx_sdpa_fuse.passes.cache.empty_rows import averages_empty_rows
-from onnx_sdpa_fuse.passes.cache.fill import TOO_WIDE, Fill, MaskReader, count_of_real, from_length
+from onnx_sdpa_fuse.passes.cache.fill import Fill, MaskReader, from_length
 from onnx_sdpa_fuse.passes.cache.moves import Inputs, moves_of, width_of_query
 from onnx_sdpa_fuse.passes.cache.problems import Problems, mark
 from onnx_sdpa_fuse.passes.cache.sinks import only_with_flash
@@ -27,17 +27,9 @@ from onnx_sdpa_fuse.routes.emitter import RouteEmitter
 from onnx_sdpa_fuse.routes.plan import Plan
 from onnx_sdpa_fuse.routes.targets.base import Counts
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.layout import Tokens
-
-_UNBEATEN = 2**31 - 1  # No key is as large. In a captured run, integers have 32 bits.
-
-
-def run_of(decoder: Decoder, builder: Builder, length: ir.Value | None) -> "Run":
-    """`length` is that of the past, for a decoder without a mask."""
-    is_plain = decoder.mask and not (decoder.keeps_padding or decoder.computes_with_its_mask)
-    serving = _SingleToken if decoder.is_single_token and is_plain else Run
-    return serving(decoder, builder, length)
 
 
 class Run:
@@ -68,7 +60,7 @@ class Run:
             assert self._given_length is not None
             return from_length(builder, self._given_length, self._tokens, decoder.capacity)
         reader = MaskReader(builder, self._backend, decoder.mask, self._tokens, decoder.capacity)
-        evidence = None if decoder.is_step else decoder.positions
+        evidence = None if decoder.has_a_known_end else decoder.positions
         fill = reader.fill(evidence and builder.cast(evidence, FLOAT))
         return with_padding_kept(builder, fill, self._tokens) if decoder.keeps_padding else fill
 
@@ -82,7 +74,7 @@ class Run:
             assert self._given_length is not None
             problems.check_length(self._given_length)
             return problems
-        problems.check_against_the_cache(reading, self._marked_keys)
+        problems.check_against_the_cache(reading, self._marked_keys, decoder.has_a_known_end)
         for window in () if decoder.runs_on_the_host else decoder.windows:
             problems.check_window(reading, window)
         if self._takes_slot_tables:
@@ -149,8 +141,8 @@ class Run:
             inputs |= self._marked(block, inputs)
         inputs = self._moves.all_tokens(block, inputs) | self._bias(plan)
         if "positions" in inputs and not self._backend.has_feature(GIVEN_POSITIONS):
-            inputs |= self._angles_in_every_slot(inputs.pop("positions"), inputs)
-        return inputs | {"size": self._unless_too_large(plan, inputs["size"])}
+            inputs = self._angles_in_slots(plan, inputs)
+        return inputs | self._size_unless_too_large(plan)
 
     def _marked(self, block: Block, inputs: Inputs) -> Inputs:
         """Return the new keys and values with their `mark`, or the one input that holds them."""
@@ -186,19 +178,28 @@ class Run:
     def _rows_of_tables(self) -> ir.Value:
         return self._builder.cast(self._positions[1], INT64)
 
-    def _angles_in_every_slot(self, position: ir.Value, inputs: Inputs) -> Inputs:
-        """For one token, on an operator that reads its angles at its slot."""
-        builder, total = self._builder, self._counts().total
-        assert self._decoder.is_single_token and total is not None
-        position = builder.op("Reshape", position, builder.shape((1,)))
-        rows = builder.op("Expand", position, builder.shape((total,)))
-        return {role: builder.op("Gather", inputs[role], rows) for role in ("cos", "sin")}
+    def _angles_in_slots(self, plan: Plan, inputs: Inputs) -> Inputs:
+        """For one row, on an operator that reads each token's angles at its slot."""
+        assert self._decoder.is_one_row
+        rows = self._table_rows(plan, inputs.pop("positions"))
+        return inputs | {e: self._builder.op("Gather", inputs[e], rows) for e in ("cos", "sin")}
 
-    def _unless_too_large(self, plan: Plan, total: ir.Value) -> ir.Value:
-        """Return `total`, through a node that fails if the device may not bind a tensor."""
+    def _table_rows(self, plan: Plan, positions: ir.Value) -> ir.Value:
+        past = self._builder.cast(self._fill.past, INT64)
+        return self._by_slot(positions, past, self._decoder.capacity)
+
+    def _by_slot(self, positions: ir.Value, past: ir.Value, slots: Size) -> ir.Value:
+        """Return the position of the new token in each slot. The others get any."""
+        builder, flat = self._builder, self._builder.shape((-1,))
+        tokens = builder.op("Sub", builder.range(slots), builder.op("Reshape", past, flat))
+        tokens = builder.op("Clip", tokens, *map(builder.scalar, (0, self._tokens.length - 1)))
+        return builder.op("Gather", builder.op("Reshape", positions, flat), tokens)
+
+    def _size_unless_too_large(self, plan: Plan) -> Inputs:
+        """Return the total length, through a node that fails if a tensor may not be bound."""
         builder, block, limit = self._builder, plan.block, plan.context.device.largest_binding
         if limit is None:
-            return total
+            return {}
         decoder, queries = self._decoder, self._moves.columns()[1]
         counts = [block.kv_heads * decoder.capacity, queries * (block.heads + 2 * block.kv_heads)]
         counts = [each * block.head_size for each in counts]
@@ -208,10 +209,12 @@ class Run:
         largest = functools.reduce(functools.partial(sizes.derive, "max"), counts)
         size = self._tokens.batch * largest * (block.dtype.bitwidth // 8)
         if sizes.at_most(size, limit):
-            return total
+            return {}
         excess = builder.scalar(sizes.derive("floor", size - 1, limit))
         zero = builder.zero_or_failure(excess, parts.TOO_LARGE)
-        return builder.cast(builder.op("Add", builder.cast(total, INT64), zero), INT32)
+        total = self._columns.width if decoder.keeps_padding else self._counts().total
+        assert total is not None
+        return {"size": builder.cast(builder.op("Add", builder.scalar(total), zero), INT32)}
 
     def _bias(self, plan: Plan) -> Inputs:
         builder, decoder, reading = self._builder, self._decoder, self._fill.reading
@@ -223,50 +226,3 @@ class Run:
         first = self._moves.moved(first_visible(builder, reading, self._fill.columns, window))
         bias = hiding_bias(builder, first, reading, self._tokens, plan.block.dtype)
         return {"attention_bias": bias, "size": builder.cast(builder.scalar(reading.width), INT32)}
-
-
-class _SingleToken(Run):
-    """One real token of one row. The device only looks whether the slot before it is written."""
-
-    @functools.cached_property
-    def _keys(self) -> ir.Value:
-        """[1]: how many real tokens there are, with the new one."""
-        builder, mask = self._builder, self._decoder.mask
-        assert mask is not None and self._fill.reading is not None
-        excess = sizes.derive("max", self._fill.reading.width - self._decoder.capacity, 0)
-        zero = builder.zero_or_failure(builder.shape((excess,)), TOO_WIDE)
-        count = builder.op("Add", builder.sum(count_of_real(builder, mask)), zero)
-        return builder.op("Max", count, builder.shape((1,)))
-
-    def _counts(self) -> Counts:
-        assert self._fill.reading is not None
-        self._keys.dtype = INT64
-        return Counts(self._keys, None, self._fill.reading.width)
-
-    def _find_wrong_rows(self) -> ir.Value:
-        builder, one = self._builder, self._builder.shape((1,))
-        past = builder.op("Sub", self._keys, one)
-        newest = builder.op("Sub", builder.op("Max", past, one), one)
-        held = builder.op("Gather", self._marked_keys, newest, axis=2)
-        # A written slot holds more than 0. An empty past needs none, so it gets -1 to beat.
-        least = builder.op("Sub", builder.op("Min", past, one), one)
-        if self._takes_slot_tables:
-            is_in_table = builder.op("Equal", self._given_position, self._rows_of_tables)
-            least = builder.op("Where", is_in_table, least, builder.shape((_UNBEATEN,)))
-        least = builder.op("Reshape", least, builder.shape((1, 1)))
-        least = builder.cast(least, self._decoder.plans[-1].block.dtype)
-        is_served = builder.op("Greater", builder.op("ReduceL1", held, keepdims=0), least)
-        return builder.op("Not", is_served)
-
-    @property
-    def _given_position(self) -> ir.Value:
-        assert self._decoder.positions is not None
-        return self._builder.cast(self._decoder.positions, INT64)
-
-    @property
-    def _rows_of_tables(self) -> ir.Value:
-        limits = map(self._builder.scalar, (0, self._decoder.capacity - 1))
-        return self._builder.op("Clip", self._given_position, *limits)
-
-    def _blank_at_padding(self, rows: ir.Value, dtype: ir.DataType) -> ir.Value:
-        return rows

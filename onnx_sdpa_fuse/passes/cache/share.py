@@ -107,9 +107,9 @@ def _findings(decoder: Decoder) -> Iterator[Finding]:
         yield Detail("With a batch fixed at 1, prompts and steps take about a tenth less time.")
     elif decoder.chunks and block.precision in backend.device.counts_slowly:
         yield Detail("With a batch fixed at 1, steps run a faster kernel.")
-    if decoder.single_plans and decoder.keeps_padding:
+    if decoder.row_plans and decoder.keeps_padding:
         yield f"Its steps need a bias, with which {backend.device.title} captures none."
-    elif decoder.single_plans:
+    elif decoder.row_plans:
         yield "To capture a step, fix its sizes as the session loads, with a mask of that capacity."
     if decoder.slot_tables:
         yield Detail(f"A position outside 0 to {decoder.capacity - 1:,} makes its row NaN.")

@@ -1,4 +1,4 @@
-"""Respell the plain nodes that an old release of onnxruntime, or a device, gets wrong."""
+"""Respell the plain nodes that an old release of onnxruntime, or a device, runs badly."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -25,12 +25,13 @@ from onnx_sdpa_fuse.graph.queries import (
     produced_by,
     settings_of,
 )
-from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.graph.tensors import FLOAT, INT32, INT64
 from onnx_sdpa_fuse.precisions import HALF, SHORT_TYPES
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 
 Respelling: TypeAlias = Callable[[Builder, ir.Node], ir.Value]
 _ONE_AXIS_OPSET = 13
+_ROTARIES = (operators.ROTARY, "RotaryEmbedding")
 _SMALLEST_EPSILON = 2.5e-10  # The inverse of its root just fits into float16.
 
 
@@ -48,7 +49,36 @@ def workarounds(analyses: Analyses) -> dict[ir.Node, Respelling]:
             found |= dict.fromkeys(filter(is_faulty, queries.all_nodes(analyses.model)), respell)
     if not analyses.backend.has_feature(FLATTENING_SOFTMAX) and analyses.opset < _ONE_AXIS_OPSET:
         found |= {e: _flattened for e in analyses.nodes if _may_cover_several_axes(e, analyses)}
+    if not analyses.backend.device.provider.has_int64:
+        found |= {e: _counted_on_the_device for e in analyses.nodes if _numbers_tokens(e)}
     return found
+
+
+def _numbers_tokens(node: ir.Node) -> bool:
+    """Whether `node` gives a rotary embedding the row of each token: 0, 1, 2 and so on."""
+    is_shaped = kind(node) in ("Reshape", "Expand") and queries.is_new(node)
+    readers = queries.readers(node.outputs[0])
+    is_positions = bool(readers) and all(kind(each) in _ROTARIES for each in readers)
+    return is_shaped and is_positions and _range_behind(node) is not None
+
+
+def _range_behind(node: ir.Node) -> ir.Node | None:
+    source = produced_by(operand(node), "Range", "Reshape")
+    return source if source is None or kind(source) == "Range" else _range_behind(source)
+
+
+def _counted_on_the_device(builder: Builder, node: ir.Node) -> ir.Value:
+    """In int64 the host would count, and each copy to the device costs as much as ten nodes."""
+
+    def narrow(each: ir.Node) -> ir.Value:
+        first, *others = operands(each)
+        if kind(each) == "Range":
+            return builder.op("Range", *(builder.cast(e, INT32) for e in operands(each)))
+        source = first.producer()
+        assert source is not None
+        return builder.op(each.op_type, narrow(source), *others, **settings_of(each))
+
+    return builder.cast(narrow(node), INT64)
 
 
 def tiny_epsilons(analyses: Analyses) -> dict[ir.Node, float]:

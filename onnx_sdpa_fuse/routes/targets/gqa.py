@@ -94,7 +94,7 @@ class GroupQueryAttention(Target):
         inputs = {
             **dict(zip(OPERANDS, _tokens(builder, block, operands), strict=False)),
             **dict(zip(("past_key", "past_value"), operands.past, strict=False)),
-            "lengths": builder.cast(_last_keys(builder, block, counts), INT32),
+            "lengths": _last_keys(builder, block, counts),
             "size": builder.cast(builder.scalar(total), INT32),
         }
         rotary = block.rotary if operands.changes.folds_rotary else None
@@ -149,11 +149,12 @@ def _tokens(builder: Builder, block: Block, operands: Operands) -> Iterable[ir.V
 
 def _last_keys(builder: Builder, block: Block, counts: Counts | None) -> ir.Value:
     if counts is None:
-        return builder.op(
-            "Expand", builder.on_device(block.keys - 1), builder.shape((block.batch,))
-        )
+        last = builder.on_device(block.keys - 1, INT32)
+        return builder.op("Expand", last, builder.shape((block.batch,)))
     last = builder.op("Sub", counts.keys, builder.constant(1, counts.keys.dtype or FLOAT))
-    return builder.op("Relu", last) if counts.queries else last  # Only then can a row be empty.
+    if counts.queries:  # Only then can a row be empty.
+        last = builder.op("Relu", last)
+    return builder.cast(last, INT32)
 
 
 def _angles(builder: Builder, block: Block, rotary: Rotary, total: Size) -> dict[str, ir.Value]:

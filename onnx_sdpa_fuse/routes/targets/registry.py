@@ -6,11 +6,10 @@ from onnx_sdpa_fuse.routes.targets.base import Target
 from onnx_sdpa_fuse.routes.targets.gqa import GroupQueryAttention
 from onnx_sdpa_fuse.routes.targets.mha import MultiHeadAttention
 from onnx_sdpa_fuse.routes.targets.projecting import ProjectingAttention
+from onnx_sdpa_fuse.routes.targets.written_out import WrittenOut
 
-TARGETS = {
-    each.operator: each
-    for each in (ProjectingAttention(), MultiHeadAttention(), Attention(), GroupQueryAttention())
-}
+_FUSED = ProjectingAttention(), MultiHeadAttention(), Attention(), GroupQueryAttention()
+TARGETS = {each.operator: each for each in (*_FUSED, WrittenOut())}
 
 
 def target_of(route: Route) -> Target:
