@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.routes.plan import (
     BiasMatches,
     Condition,
     LeftPadded,
+    NoEmptyRow,
     Plan,
     RightPadded,
     Sortable,
@@ -42,6 +43,8 @@ def tested(builder: Builder, plan: Plan, condition: Condition) -> Guard:
             return Guard(_is_unpadded_on_host(builder, token_mask))
         case Unpadded(token_mask):
             return Guard(_none(builder, differs(builder, token_mask, token_mask.visible)))
+        case NoEmptyRow(token_mask):
+            return Guard(_has_no_empty_row(builder, token_mask))
         case RightPadded() | LeftPadded() | Sortable():
             return _with_lengths(builder, condition)
         case _:
@@ -57,6 +60,16 @@ def all_hold(builder: Builder, tests: Sequence[ir.Value], device: Device) -> ir.
     return builder.op("Less", total, builder.constant(1, INT64))
 
 
+def count_of_real(builder: Builder, mask: TokenMask) -> ir.Value:
+    """Return [batch, width] in int64: 1 at the real tokens. A Cast would leave the host."""
+    tensor, one, zero = mask.tensor, *(builder.constant(each, INT64) for each in (1, 0))
+    if tensor.dtype == BOOL:
+        is_zero = builder.op("Not", builder.view(tensor.view))
+    else:
+        is_zero = builder.op("Equal", builder.view(tensor.view), builder.constant(0, tensor.dtype))
+    return builder.op("Where", is_zero, *((zero, one) if mask.visible else (one, zero)))
+
+
 def _is_unpadded_on_host(builder: Builder, token_mask: TokenMask) -> ir.Value:
     """The mask is there already, and a test on the device would have to be read back."""
     flags, wanted = builder.view(token_mask.tensor.view), bool(token_mask.visible)
@@ -64,6 +77,11 @@ def _is_unpadded_on_host(builder: Builder, token_mask: TokenMask) -> ir.Value:
         flags, wanted = builder.op("Equal", flags, builder.constant(wanted, INT64)), True
     padded = builder.sum(_count_unless(builder, flags, wanted))
     return builder.op("Less", padded, builder.constant(1, INT64))
+
+
+def _has_no_empty_row(builder: Builder, token_mask: TokenMask) -> ir.Value:
+    by_row = builder.sum(count_of_real(builder, token_mask), 1)
+    return builder.op("Greater", builder.op("ReduceMin", by_row, keepdims=0), builder.scalar(0))
 
 
 def _count_unless(builder: Builder, flags: ir.Value, wanted: bool) -> ir.Value:

@@ -15,10 +15,12 @@ from onnx_sdpa_fuse.routes.plan import (
     Context,
     LeftPadded,
     MaskForm,
+    NoEmptyRow,
     RightPadded,
     Sortable,
     Unpadded,
 )
+from onnx_sdpa_fuse.routes.targets.base import has_blind_queries
 from onnx_sdpa_fuse.symbolic import sizes
 
 
@@ -71,8 +73,14 @@ def general(block: Block, context: Context) -> list[MaskForm]:
     if fits is not None and sizes.at_most(fits.large + 1, fits.small):
         return [in_parts]
     if fits is not None and context.guards:
-        return [MaskForm((fits,), bias=True), in_parts]
+        return [MaskForm((fits, *_without_empty_rows(block, context)), bias=True), in_parts]
     return [MaskForm(bias=True)]
+
+
+def _without_empty_rows(block: Block, context: Context) -> list[Condition]:
+    """The route in parts is slower anyway, so it is the one that serves such rows exactly."""
+    is_served = has_blind_queries(block, MaskForm(bias=True, in_parts=True), context)
+    return [NoEmptyRow(block.mask.padding)] if is_served and block.mask.padding else []
 
 
 def _one_query(block: Block) -> AtMost:

@@ -40,6 +40,13 @@ class LeftPadded:
 
 
 @dataclass(frozen=True)
+class NoEmptyRow:
+    """Each row of the token mask has a visible key."""
+
+    token_mask: TokenMask
+
+
+@dataclass(frozen=True)
 class BiasMatches:
     """The whole bias hides the future if `causal`, each row's tail if `lengths`, and no more."""
 
@@ -57,7 +64,9 @@ class AtMost:
 
 
 # What a guard can test at run time.
-Condition: TypeAlias = Unpadded | RightPadded | Sortable | LeftPadded | BiasMatches | AtMost
+Condition: TypeAlias = (
+    Unpadded | RightPadded | Sortable | LeftPadded | NoEmptyRow | BiasMatches | AtMost
+)
 
 
 @dataclass(frozen=True)
@@ -170,6 +179,8 @@ def in_words(condition: Condition) -> str:
             return meaning
         case BiasMatches(causal=True, lengths=True):
             return "the cache is filled from its start"
+        case NoEmptyRow():
+            return "no row is all padding"
         case Sortable():
             return "padded in any way"
         case LeftPadded():

@@ -150,6 +150,12 @@ def test_in_float16_a_query_that_sees_no_key_gets_the_mean_of_the_values():
     assert_right(model, for_webgpu(model, float16=True), feeds, 1e-2)
 
 
+def test_so_does_a_row_of_an_encoder_that_is_all_padding():
+    model = rule("mask_padding")
+    feeds = [feed_for(model, sizes, style) for sizes in SIZES[:2] for style in ("holes", "right")]
+    assert_right(model, for_webgpu(model, float16=True), feeds, 1e-2)
+
+
 def test_a_softmax_over_several_axes_runs():
     model = model_of("float[B,S,6] x", "y = Softmax(x)", opset=11)
     assert_right(model, for_webgpu(model), [feed_for(model, {"B": 2, "S": 3})])

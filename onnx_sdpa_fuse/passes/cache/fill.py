@@ -85,16 +85,6 @@ def largest(builder: Builder, backend: Backend, value: ir.Value, axis: int) -> i
     return builder.cast(builder.reduce("ReduceMax", wide, axis), FLOAT)
 
 
-def count_of_real(builder: Builder, mask: TokenMask) -> ir.Value:
-    """Return [batch, width] in int64: 1 at the real tokens. A Cast would leave the host."""
-    tensor, one, zero = mask.tensor, *(builder.constant(each, INT64) for each in (1, 0))
-    if tensor.dtype == BOOL:
-        is_zero = builder.op("Not", builder.view(tensor.view))
-    else:
-        is_zero = builder.op("Equal", builder.view(tensor.view), builder.constant(0, tensor.dtype))
-    return builder.op("Where", is_zero, *((zero, one) if mask.visible else (one, zero)))
-
-
 def from_length(builder: Builder, past: ir.Value, tokens: Tokens, capacity: int) -> Fill:
     """`past` is a vector of one integer. Counts that would leave the buffer are kept within it."""
     columns = builder.op("Add", builder.range(tokens.length), past)

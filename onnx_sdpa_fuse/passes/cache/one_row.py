@@ -12,9 +12,10 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import INT32, INT64
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder
-from onnx_sdpa_fuse.passes.cache.fill import TOO_WIDE, count_of_real
+from onnx_sdpa_fuse.passes.cache.fill import TOO_WIDE
 from onnx_sdpa_fuse.passes.cache.moves import Inputs
 from onnx_sdpa_fuse.passes.cache.runs import Run
+from onnx_sdpa_fuse.routes.guards import count_of_real
 from onnx_sdpa_fuse.routes.plan import Plan
 from onnx_sdpa_fuse.routes.targets.base import Counts
 from onnx_sdpa_fuse.symbolic import sizes

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.passes.cache.decoder import Decoder
-from onnx_sdpa_fuse.passes.cache.fill import count_of_real
+from onnx_sdpa_fuse.routes.guards import count_of_real
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.tokens.layout import Tokens

@@ -18,6 +18,7 @@ from onnx_sdpa_fuse.backends.kernels import (
     Kernel,
     is_aligned,
 )
+from onnx_sdpa_fuse.facts.bias import Band
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.routes.plan import AtMost, Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.symbolic import sizes
@@ -117,13 +118,15 @@ def flash_head(block: Block, context: Context) -> Size | None:
 def has_blind_queries(block: Block, form: MaskForm, context: Context) -> bool:
     """Whether real tokens may see no key, and the kernel would still heed their scores.
 
-    The original gives them the mean of the values. Under a known mask, they are padding.
+    The original gives them the mean of the values. Under a known mask, they are padding, and
+    only an encoder's last route cares for them.
     """
     mask = block.bare_mask
     is_understood = mask.band or mask.reach or mask.token_masks or mask.resembles
+    is_cared_for = not is_understood or (form.in_parts and mask.band == Band())
     is_plain = form.bias and block.mask_bias and block.extra_keys == 0
     is_wider = context.device.adds_bias_widely and block.precision.has_short_range
-    return bool(is_wider and is_plain and not is_understood)
+    return bool(is_wider and is_plain and is_cared_for)
 
 
 def head_limit(block: Block, changes: OperandChanges, largest: int) -> str:
