@@ -61,7 +61,7 @@ class Router(NamedTuple):
 def find_routers(result: ir.Model, original: ir.Model) -> list[Router]:
     in_original, routers = values_to_cut(original), {}  # A guard's branches hold copies of one.
     facts = functools.cache(lambda: analyses_of(result).main_facts)
-    through = _KEEPING_NUMBERS | {operators.GROUP_ROUTER}
+    through = _KEEPING_NUMBERS | {operators.GROUP_ROUTER, "Min"}
     for node in (each for each in result.graph.all_nodes() if kind(each) in _MIXTURES):
         same = list(walk([operand(node, 1)], lambda each: data_sources(each, through)))
         names = (str(each.name).partition(COPY_MARK)[0] for each in same)

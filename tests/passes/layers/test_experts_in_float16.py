@@ -149,6 +149,17 @@ def test_groups_whose_fill_may_tie_with_an_open_expert_keep_their_router():
     assert not count(fuse_sdpa(model, fast=True), "MoEGroupRouter")
 
 
+def test_sigmoids_far_below_the_epsilon_give_no_weight():
+    model = model_of(SIGMOID_ROUTERS["in groups"])
+    router = stored(model, "router") * 3
+    store(model, "router", router)
+    token = np.linalg.lstsq(router.T, -60.0 - np.arange(12) % 4)[0]
+    feed = {"x": token.reshape(1, 1, -1).astype(np.float32)}
+    fused = fuse_sdpa(model, fast=True)
+    assert count(fused, "MoEGroupRouter") == 1
+    support.assert_same_outputs(model, fused, [feed], 1e-2)
+
+
 def test_ranges_are_measured_on_the_fused_node(monkeypatch):
     seen, recorder = [], ranges.RangeRecorder
 

@@ -154,9 +154,10 @@ def _with_group_router(
 
     def emit(builder: Builder) -> list[ir.Value]:
         """In float32, so that the checks can give it the original's logits, ties and all."""
+        given = as_rows(builder, router.logits, (routing.tokens, routing.experts), FLOAT, facts)
         logits = builder.call(
             operators.GROUP_ROUTER,
-            as_rows(builder, router.logits, (routing.tokens, routing.experts), FLOAT, facts),
+            given,
             builder.constant(router.bias),
             n_group=router.groups,
             topk_group=router.chosen_groups,
@@ -164,6 +165,9 @@ def _with_group_router(
             top_k=routing.chosen,
             router_sentinel=_NOT_CHOSEN,
         )
+        if weights.epsilon is not None:
+            # It raises a sigmoid to 1e-20. Below that, the logarithm is the logit itself.
+            logits = builder.op("Min", logits, given)
         mixed = _rerouted(builder, node, builder.cast(logits, dtype), normalises=True)
         if weights.epsilon != 0:
             total = builder.sum(builder.op("Exp", logits), 1)
