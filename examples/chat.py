@@ -1,77 +1,55 @@
 """Chat with a decoder that has a shared cache: python examples/chat.py FOLDER [QUESTION ...]"""
 
 import argparse
+import itertools
 import sys
 import time
 from pathlib import Path
 
-import numpy as np
-from running import DEVICE, TYPES, BoundRun, is_buffer, on_device, open_model, past_of
+from decoding import Decoder
+from running import DEVICE
 from transformers import AutoTokenizer
 
 
-def empty(past):
-    """Zeros for one conversation. transformers' exporter writes some fixed sizes as text."""
-    shape = [int(size) if str(size).isdigit() else 1 for size in past.shape]
-    return np.zeros(shape, TYPES[past.type])
+def turns(questions, batch):
+    """Yield one question for each conversation at a time."""
+    remaining = iter(questions)
+    while turn := list(itertools.islice(remaining, batch)):
+        if len(turn) < batch:
+            sys.exit(f"Each turn needs {batch} questions, and the last has {len(turn)}.")
+        yield turn
 
 
-class Decoder:
-    def __init__(self, path, device):
-        self._session, self._device = open_model(path, device, in_a_cuda_graph=True), device
-        names = {past_of(each.name) for each in self._session.get_outputs()}
-        pasts = [each for each in self._session.get_inputs() if each.name in names]
-        self._capacity = next(each.shape[2] for each in pasts if is_buffer(each.name))
-        if not isinstance(self._capacity, int):
-            sys.exit(f"{path} has no shared cache. Convert it with --shared-cache.")
-        self._caches = {each.name: on_device(empty(each), device) for each in pasts}
-        self._first_states = {each.name: empty(each) for each in pasts if not is_buffer(each.name)}
-        self._step = self._bound(self._feed([0], 0), is_repeated=True)
-
-    def _bound(self, feed, *, is_repeated):
-        return BoundRun(self._session, feed, self._caches, self._device, is_repeated=is_repeated)
-
-    def _feed(self, tokens, past):
-        """The mask is filled up with zeros, so that every step has the same shapes."""
-        total = past + len(tokens)
-        return {
-            "input_ids": [tokens],
-            "attention_mask": [np.arange(self._capacity) < total],
-            "position_ids": [np.arange(past, total)],
-        }
-
-    def generate(self, prompt, end_token):
-        if len(prompt) >= self._capacity:
-            sys.exit(f"The conversation has outgrown the cache of {self._capacity} tokens.")
-        for name, zeros in self._first_states.items():  # The prompt holds all earlier turns.
-            self._caches[name].update_inplace(zeros)
-        feed = self._feed(prompt, 0)
-        token = self._bound(feed, is_repeated=False).next_token(feed)
-        for past in range(len(prompt), self._capacity):
-            if token == end_token:
-                return
-            yield token
-            token = self._step.next_token(self._feed([token], past))
+def prompt_of(messages, tokenizer):
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("questions", nargs="*", help="without any, each line of input is one")
+    parser.add_argument("--batch", type=int, default=1, help="how many conversations take turns")
     parser.add_argument("--device", choices=("cuda", "cpu"), default=DEVICE)
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
+    if given.batch < 1:
+        parser.error("--batch must be at least 1")
     tokenizer = AutoTokenizer.from_pretrained(given.folder)
     # The step of transformers' own export for generation also reads prompts.
     path = next(given.folder.glob("decode.onnx"), given.folder / "model.onnx")
-    decoder, messages = Decoder(path, given.device), []
-    for question in given.questions or sys.stdin:
-        messages.append({"role": "user", "content": question.strip()})
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        prompt, start = tokenizer.encode(text, add_special_tokens=False), time.perf_counter()
-        answer = list(decoder.generate(prompt, tokenizer.eos_token_id))
-        speed = len(answer) / (time.perf_counter() - start)
-        messages.append({"role": "assistant", "content": tokenizer.decode(answer)})
-        print(f"{messages[-1]['content']}\n({speed:.0f} tokens a second)")
+    decoder = Decoder(path, given.device, given.batch)
+    conversations = [[] for _ in range(given.batch)]
+    for questions in turns(given.questions or sys.stdin, given.batch):
+        for messages, question in zip(conversations, questions, strict=True):
+            messages.append({"role": "user", "content": question.strip()})
+        prompts = [prompt_of(messages, tokenizer) for messages in conversations]
+        start = time.perf_counter()
+        answers = decoder.generate(prompts, tokenizer.eos_token_id)
+        speed = sum(map(len, answers)) / (time.perf_counter() - start)
+        for messages, answer in zip(conversations, answers, strict=True):
+            messages.append({"role": "assistant", "content": tokenizer.decode(answer)})
+            print(messages[-1]["content"])
+        print(f"({speed:.0f} tokens a second, {decoder.reused} reused from the cache)", flush=True)
 
 
 if __name__ == "__main__":

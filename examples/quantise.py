@@ -31,7 +31,8 @@ def main():
     logging.disable(logging.WARNING)  # The quantisers log each node.
     shutil.copytree(given.folder, given.result, ignore=shutil.ignore_patterns("model.onnx*"))
     quantise = in_int8 if given.bits == 8 else in_4_bits
-    quantise(given.folder / "model.onnx", given.result / "model.onnx")
+    for source in given.folder.rglob("model.onnx"):  # sentence-transformers keeps it in onnx/.
+        quantise(source, given.result / source.relative_to(given.folder))
 
 
 if __name__ == "__main__":

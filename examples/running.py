@@ -3,16 +3,17 @@
 import numpy as np
 import onnxruntime as ort
 
-DEVICE = "cuda" if "CUDAExecutionProvider" in ort.get_available_providers() else "cpu"
+PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+DEVICE = "cuda" if PROVIDERS["cuda"] in ort.get_available_providers() else "cpu"
 TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}
 
 
 def open_model(path, device, *, in_a_cuda_graph=False):
     if device == "cpu":
-        return ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(path, providers=[PROVIDERS[device]])
     ort.preload_dlls()
     settings = {"enable_cuda_graph": int(in_a_cuda_graph)}
-    return ort.InferenceSession(path, providers=[("CUDAExecutionProvider", settings)])
+    return ort.InferenceSession(path, providers=[(PROVIDERS[device], settings)])
 
 
 def suited(session, feed):
@@ -64,10 +65,11 @@ class BoundRun:
         if not is_repeated:  # A prompt has a shape of its own, and stays out of the CUDA graph.
             self._options.add_run_config_entry("gpu_graph_id", "-1")
 
-    def next_token(self, feed):
+    def next_tokens(self, feed):
+        """Return the likeliest token for each row."""
         for name, array in suited(self._session, feed).items():
             self._inputs[name].update_inplace(array)
         self._session.run_with_iobinding(self._binding, self._options)
         for past, present in self._states:
             past.update_inplace(present)
-        return int(self._logits.numpy()[0, -1].argmax())
+        return self._logits.numpy()[:, -1].argmax(axis=1)

@@ -60,7 +60,7 @@ def main():
     start = time.perf_counter()
     while token != tokenizer.eos_token_id and len(tokens) < capacity:
         tokens.append(token)
-        token = step.next_token(feed_for(token, len(tokens) - 1))
+        (token,) = step.next_tokens(feed_for(token, len(tokens) - 1))
     speed = (len(tokens) - len(marks)) / (time.perf_counter() - start)
     print(tokenizer.decode(tokens, skip_special_tokens=True).strip())
     print(f"({speed:.0f} tokens a second)")

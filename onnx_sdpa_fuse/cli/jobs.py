@@ -181,7 +181,7 @@ class Job:
             self.failures.append(f"{name}: {error}")
             return
         self._caches.add(name, caches, folders.caches_of(model))
-        if shares_with_others and options.shared_cache:
+        if options.shared_cache:
             self._sharing.add(relative, model)
         if self.is_folder:
             gained = [value for value in model.graph.inputs if value.name not in inputs]

@@ -1,6 +1,7 @@
 """Folders as transformers' own exporter writes them."""
 
 import json
+import re
 
 import onnx
 import onnx_ir as ir
@@ -90,3 +91,14 @@ def test_it_says_how_the_prompt_reaches_a_shared_cache(sizes, words, is_shared, 
     assert main(folder_for_generation(tmp_path, sizes=sizes)) == 0
     assert words in " ".join(capsys.readouterr().out.split())
     assert bool(find_shared_cache(ir.load(tmp_path / "out" / "decode.onnx"))) == is_shared
+
+
+@pytest.mark.parametrize(
+    ("past", "tools"),
+    [("past_key_values.0", ["ORTModel"]), ("input.cache.0", ["ExportedModel"]), ("past", [])],
+)
+def test_it_names_the_tool_that_cannot_feed_a_shared_cache(past, tools, tmp_path, capsys):
+    text = onnx.printer.to_text(decoder()).replace("past_k1", f'"{past}.key"')
+    saved(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
+    assert main([str(path), "--shared-cache", "16", "--device", "cpu"]) == 0
+    assert re.findall(r"no longer runs in \S+ (\w+)", capsys.readouterr().out) == tools

@@ -78,6 +78,13 @@ def test_transformers_runs_the_result(exported, flags):
     assert (actual - expected).abs().max() < limit * expected.abs().max()
 
 
+def test_it_is_said_that_transformers_cannot_feed_a_shared_cache(exported, capsys):
+    shared = fused(exported, f"--fast --device {DEVICE} --shared-cache {CAPACITY}")
+    assert "decode.onnx no longer runs in transformers' ExportedModel" in capsys.readouterr().out
+    with pytest.raises(Exception, match="invalid dimensions"):
+        logits_by_transformers(shared)
+
+
 def saved_tokenizer(folder):
     import tokenizers
     import transformers
