@@ -5,11 +5,13 @@ import contextlib
 import functools
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from onnx_sdpa_fuse.backends.devices.registry import device_named
+from onnx_sdpa_fuse.check.running.sessions import is_installed, provider_problem
 from onnx_sdpa_fuse.cli import arguments as flags
-from onnx_sdpa_fuse.cli import terminal
+from onnx_sdpa_fuse.cli import native_logs, terminal
 from onnx_sdpa_fuse.cli.jobs import Job
 from onnx_sdpa_fuse.cli.printout import printout
 from onnx_sdpa_fuse.cli.supervisor import supervised
@@ -30,10 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _complain(f"error: {error}")
         return BAD_INPUT
     if arguments is not None:
-        return _guarded_run(given)
+        return _guarded_run(given, is_program=False)
     written = [path.absolute() for path in (given.output, given.report) if path]
     folders = [*written, *(path.parent for path in written)]
-    status = supervised(functools.partial(_guarded_run, given), folders)
+    status = supervised(functools.partial(_guarded_run, given, is_program=True), folders)
     if status is None:
         _complain(
             "the process died, most likely as onnxruntime crashed or memory ran out while it"
@@ -42,10 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return CHECK_FAILED if status is None else status
 
 
-def _guarded_run(given: argparse.Namespace) -> int:
+def _guarded_run(given: argparse.Namespace, *, is_program: bool) -> int:
     try:
         with terminal.cleaning_up_on_termination(), terminal.without_foreign_logs():
-            return _run(given)
+            return _run(given, is_program=is_program)
     except (FuseError, OSError) as error:
         _complain(f"error: {error}")
         return BAD_INPUT
@@ -57,12 +59,39 @@ def _complain(message: str) -> None:
     terminal.show(wrapping.printable(f"{flags.PROGRAM}: {message}"), sys.stderr)
 
 
-def _run(given: argparse.Namespace) -> int:
+@contextlib.contextmanager
+def _with_few_native_logs(given: argparse.Namespace, job: Job) -> Iterator[None]:
+    """Show them afterwards, and only if they may explain a failure or were asked for."""
+    log = native_logs.NativeLog()
+    try:
+        with log.recording():
+            yield
+    except Exception:
+        native_logs.show(log.errors)
+        raise
+    if log.messages and not given.quiet and (given.explain or _lacks_its_provider(given)):
+        native_logs.show(log.messages)
+    elif job.failures:
+        native_logs.show(log.errors)
+
+
+def _lacks_its_provider(given: argparse.Namespace) -> bool:
+    """Only onnxruntime's log tells which library of a provider has failed to load."""
+    runs_models = given.verify or given.benchmark or given.float16 or given.fast or given.against
+    if not (runs_models and is_installed()):
+        return False
+    return provider_problem(device_named(given.device).provider) is not None
+
+
+def _run(given: argparse.Namespace, *, is_program: bool) -> int:
     job, path = Job(given.input, flags.checks_of(given)), _report_path(given)
     with contextlib.ExitStack() as stack:
         # Staged first, so that a report that cannot be written stops the run before the model is.
         report = stack.enter_context(staging(path)) if path else None
-        with contextlib.nullcontext() if given.quiet else terminal.progress():
+        with (
+            _with_few_native_logs(given, job) if is_program else contextlib.nullcontext(),
+            contextlib.nullcontext() if given.quiet else terminal.progress(),
+        ):
             if given.against:
                 job.compare(given.against, path)
             else:

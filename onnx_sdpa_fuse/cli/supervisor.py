@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from onnx_sdpa_fuse.check.running import rehearsals
+from onnx_sdpa_fuse.cli import native_logs, terminal
 from onnx_sdpa_fuse.files.staging import scratch_prefix
 
 
@@ -33,14 +34,18 @@ def supervised(work: Callable[[], int], folders: Iterable[Path]) -> int | None:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+    status = 128 + received[0] if received and worker.exitcode else worker.exitcode
+    if has_died := status is None or not 0 <= status < 256:
+        terminal.clear_line()
+    # A library may also end the process with a status, as OpenBLAS does when memory runs out.
+    native_logs.show(native_logs.left_by(worker.pid))
     for folder in (*folders, Path(tempfile.gettempdir())):
         for path in folder.glob(f"{scratch_prefix(worker.pid)}*") if folder.is_dir() else ():
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:
                 path.unlink()
-    status = 128 + received[0] if received and worker.exitcode else worker.exitcode
-    return status if status is not None and 0 <= status < 256 else None
+    return None if has_died else status
 
 
 def _work(work: Callable[[], int]) -> None:

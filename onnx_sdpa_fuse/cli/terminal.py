@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -14,6 +13,24 @@ from onnx_sdpa_fuse.report import wrapping
 
 QUIET_SECONDS = 10.0
 _CLEAR_LINE = "\r\x1b[K"
+_USUAL_WIDTH = 80
+
+
+def _is_terminal() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _width() -> int:
+    """Of standard error, as standard output may go to a file. Some terminals do not tell theirs."""
+    try:
+        return os.get_terminal_size(sys.stderr.fileno()).columns or _USUAL_WIDTH
+    except OSError:
+        return _USUAL_WIDTH
+
+
+def clear_line() -> None:
+    if _is_terminal():
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
 
 class _Progress(logging.Handler):
@@ -22,7 +39,7 @@ class _Progress(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._model, self._stage, self._logged = "", "", set[str]()
-        self._is_terminal, self._is_long = sys.stderr.isatty(), False
+        self._is_terminal, self._is_long = _is_terminal(), False
 
     def emit(self, record: logging.LogRecord) -> None:
         self._model = getattr(record, "model", self._model)
@@ -30,8 +47,7 @@ class _Progress(logging.Handler):
         status = wrapping.printable(prefix + record.getMessage())
         self._stage = wrapping.printable(prefix + record.getMessage().partition(":")[0])
         if self._is_terminal:
-            width = shutil.get_terminal_size().columns - 1
-            print(_CLEAR_LINE + status[:width], end="", file=sys.stderr, flush=True)
+            print(_CLEAR_LINE + status[: _width() - 1], end="", file=sys.stderr, flush=True)
         elif self._is_long:
             self.log_stage()
 
@@ -42,8 +58,7 @@ class _Progress(logging.Handler):
             show(self._stage, sys.stderr)
 
     def close(self) -> None:
-        if self._is_terminal:
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        clear_line()
         super().close()
 
 

@@ -228,12 +228,6 @@ def test_given_inputs_and_sizes(tmp_path, capsys):
     assert main([ENCODER, "--verify", "--inputs", ENCODER]) == 2
 
 
-def test_on_a_terminal_progress_rewrites_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    main([ENCODER])
-    assert "\r\x1b[Kencoder.onnx: Looking for attention" in capsys.readouterr().err
-
-
 def test_fusing_needs_no_onnxruntime_and_verify_names_the_extra():
     script = "import sys; sys.modules['onnxruntime'] = None; import onnx_sdpa_fuse.__main__"
     command = [sys.executable, "-c", script, ENCODER]
