@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.devices.registry import device_named
+from onnx_sdpa_fuse.check.calibration.trial import OriginalFile
 from onnx_sdpa_fuse.check.equivalents import missing_operators
 from onnx_sdpa_fuse.check.judging.verify import verify
 from onnx_sdpa_fuse.check.running import loads
@@ -71,9 +72,9 @@ def _naming(model: Path) -> Iterator[None]:
         raise FuseError(f"{model.as_posix()}: {error}") from error
 
 
-def _size_of(model: Path) -> int:
-    """Of the file and the files beside it that its weights have gone to."""
-    return sum(each.stat().st_size for each in (model, *loading.data_files(loading.load(model))))
+def _size_of(path: Path, model: ir.Model) -> int:
+    """Of the file that holds `model`, and of the files that hold its weights."""
+    return sum(each.stat().st_size for each in (path, *loading.data_files(model)))
 
 
 class Job:
@@ -163,7 +164,7 @@ class Job:
         self._protect_weights(model, destination, written[1])
         data_files, caches = loading.data_files(model), folders.caches_of(model)
         inputs = {value.name for value in model.graph.inputs}
-        size = sum(each.stat().st_size for each in (source, *data_files))
+        size = _size_of(source, model)
         checks = self._checks.suiting(model) if len(self._listing.models) > 1 else self._checks
         self._untaken -= {*checks.dims, *checks.inputs}
         if options.float16 or options.fast:
@@ -174,8 +175,10 @@ class Job:
         if shares_with_others and (objection := self._sharing.objection(relative, model)):
             options = dataclasses.replace(options, shared_cache=None)
             self.notices.append(objection)
+        # Weights inside a model's file are parsed for each session, which is slower than a copy.
+        file = OriginalFile(source, keeps_verdict=checks.verify)
         try:
-            report, _ = run_stages(model, options)
+            report, _ = run_stages(model, options, file if data_files or checks.verify else None)
         except ConversionError as error:
             self.outcomes.append(Outcome(name, refusal=str(error)))
             self.failures.append(f"{name}: {error}")
@@ -199,7 +202,7 @@ class Job:
         is_judged = (checks.require_all or checks.expect) and loads.is_checked(size)
         if is_kept or is_judged or checks.verify or checks.benchmark:
             result = stage.add_model(model, source, data_files, destination)
-            outcome.size = _size_of(result) if self.is_folder else None
+            outcome.size = _size_of(result, model) if self.is_folder else None
             if self.is_folder and find_shared_cache(model):
                 self._configure_genai(model, relative, stage, written[0], options)
             elif self.is_folder and genai.is_for_a_shared_cache(destination):
@@ -208,11 +211,14 @@ class Job:
                     " the result does not have. Remove it."
                 )
             is_checked = loads.is_checked(size) and not is_too_new
-            wanted = device_named(checks.device).provider
-            providers = loads.able_providers(model, wanted) if is_checked else []
-            if providers and (problem := loads.load_problem(source, result, providers)):
+            device, has_run = device_named(checks.device), report.float16 is not None
+            providers = loads.able_providers(model, device.provider) if is_checked else []
+            if providers and (
+                problem := loads.load_problem(source, result, providers, is_valid=has_run)
+            ):
                 self.failures.append(f"{name}: {problem}")
             else:
+                outcome.verification = file.verdict_on(result, device)
                 self._run_checks(outcome, source, result, checks, model)
 
     def _configure_genai(
@@ -261,7 +267,7 @@ class Job:
             if problem := provider_problem(wanted) or absence:
                 self.notices.append(f"The checks ran on the CPU, as {problem}.")
         if checks.verify:
-            outcome.verification = verify(
+            outcome.verification = outcome.verification or verify(
                 original, other, dims=checks.dims, inputs=checks.inputs, device=checks.device
             )
             if (problem := outcome.verification.problem) is not None:

@@ -1,5 +1,6 @@
 """Write a model, streaming its weights."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,15 +55,21 @@ def _append(tensor: ir.TensorProtocol, data: BinaryIO) -> int:
     offset = data.tell()
     if isinstance(tensor, ir.LazyTensor):
         tensor.tofile(data)
-        return offset
+    else:
+        data.writelines(bytes_of(tensor))
+    return offset
+
+
+def bytes_of(tensor: ir.TensorProtocol) -> Iterator[bytes]:
+    """Yield the content of `tensor`, without ever holding a large file's in memory."""
     if not isinstance(tensor, ir.ExternalTensor):
-        data.write(tensor.tobytes())
-        return offset
+        yield tensor.tobytes()
+        return
     # Its own `tofile` declines a file with hard links, which onnxruntime reads.
     with open(tensor.path, "rb") as source:
         source.seek(tensor.offset or 0)
         for start in range(0, tensor.nbytes, _CHUNK):
-            data.write(source.read(min(_CHUNK, tensor.nbytes - start)))
-    if data.tell() != offset + tensor.nbytes:
-        raise FuseError(f"the data file {tensor.path} shrank while it was read")
-    return offset
+            size = min(_CHUNK, tensor.nbytes - start)
+            if len(chunk := source.read(size)) != size:
+                raise FuseError(f"the data file {tensor.path} shrank while it was read")
+            yield chunk

@@ -14,7 +14,7 @@ from onnx_sdpa_fuse.backends import releases
 from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.host import only_stores_scarce_types
-from onnx_sdpa_fuse.check.calibration.trial import Trials
+from onnx_sdpa_fuse.check.calibration.trial import OriginalFile, Trials
 from onnx_sdpa_fuse.check.equivalents import missing_operators
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph import queries, validation
@@ -62,21 +62,21 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def run_stages(model: ir.Model, options: Options) -> tuple[Report, bool]:
+def run_stages(
+    model: ir.Model, options: Options, file: OriginalFile | None = None
+) -> tuple[Report, bool]:
     """Rewrite `model` in place. Returns the report, and whether the model changed."""
     backend_for(options)  # Refuses at once the options that cannot combine.
     validation.validate(model)
     validation.sort(model.graph)
     original = copy_of(model) if options.float16 or options.fast else model
-    with _without_garbage_collection(), Trials(original, options) as trials:
+    with _without_garbage_collection(), Trials(original, options, file) as trials:
         while (outcome := _attempt(model, options, trials)) is None:
             restore(model, copy_of(original))
     report, is_changed = outcome
     assumptions.forget(model)
     for node in queries.all_nodes(model):
         queries.mark_new(node, is_new=False)
-    if is_changed:
-        stamp(model, options)
     logger.debug("%s", report)
     return report, is_changed
 
@@ -89,6 +89,8 @@ def _attempt(model: ir.Model, options: Options, trials: Trials) -> tuple[Report,
     )
     proposals, result = _commit_all(analyses, stages_after(trials))
     report = _report(analyses, result, proposals)
+    if is_changed := any(each.emit for each in proposals):
+        stamp(model, options)
     if report.float16:
         if (trial := trials.judge(model)).problem:
             return None
@@ -100,7 +102,7 @@ def _attempt(model: ir.Model, options: Options, trials: Trials) -> tuple[Report,
             provider=trial.provider,
         )
         report = dataclasses.replace(report, float16=conversion)
-    return report, any(each.emit for each in proposals)
+    return report, is_changed
 
 
 def _commit_all(analyses: Analyses, stages: list[Stage]) -> tuple[list[Proposal], Analyses]:

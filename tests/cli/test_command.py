@@ -199,8 +199,8 @@ def test_names_cannot_steer_the_terminal(saved, capsys):
 def test_mismatch_names_the_block_and_writes_nothing(tmp_path, monkeypatch, capsys):
     real = jobs.run_stages
 
-    def with_a_wrong_scale(model, options):
-        result = real(model, options)
+    def with_a_wrong_scale(model, *arguments):
+        result = real(model, *arguments)
         last = [node for node in model.graph if node.op_type == "Attention"][-1]
         last.attributes.add(ir.AttrFloat32("scale", 0.3))
         return result
@@ -251,8 +251,8 @@ def test_a_report_on_standard_output_is_all_that_is_there(capsys):
 def test_a_result_that_does_not_load_is_not_written(tmp_path, monkeypatch, capsys):
     real = jobs.run_stages
 
-    def with_a_wrong_type(model, options):
-        result = real(model, options)
+    def with_a_wrong_type(model, *arguments):
+        result = real(model, *arguments)
         model.graph.outputs[0].dtype = ir.DataType.INT64
         return result
 

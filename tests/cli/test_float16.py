@@ -6,10 +6,11 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 
-from onnx_sdpa_fuse.cli import main
+from onnx_sdpa_fuse.cli import jobs, main
 from tests.passes.precision.models import WIDTH, between_layers, build
 from tests.passes.precision.support import float16_interface, stored_types
 from tests.support import ROOT, example, rule, to_float16
@@ -123,3 +124,32 @@ def test_a_large_weight_is_converted_as_it_is_streamed(tmp_path):
     data = tmp_path / "out.onnx.data"
     assert np.fromfile(data, np.float16, offset=rows * WIDTH * 2 - 2) == [7]
     data.unlink()
+
+
+def test_verify_gives_the_verdict_of_the_trial_without_running_again(tmp_path, monkeypatch):
+    source = saved(between_layers(SCALED, k=2.0, w=(WIDTH, WIDTH)), tmp_path / "in.onnx")
+    output, reports = str(tmp_path / "out.onnx"), [tmp_path / "kept.json", tmp_path / "anew.json"]
+    with monkeypatch.context() as patched:
+        patched.delattr(jobs, "verify")
+        assert main([source, output, "--float16", "--verify", "--report", str(reports[0])]) == 0
+    assert main([source, "--against", output, "--verify", "--report", str(reports[1])]) == 0
+    kept, anew = (json.loads(each.read_text())["verification"] for each in reports)
+    assert kept == anew
+
+
+@pytest.mark.parametrize("spoiled", ["weight", "node"])
+def test_a_file_that_is_not_what_was_tried_is_verified_anew(spoiled, tmp_path, monkeypatch, capsys):
+    def spoil(model, *arguments):
+        result = real(model, *arguments)
+        if spoiled == "node":
+            next(node for node in model.graph if node.op_type == "Div").op_type = "Mul"
+        else:
+            weight = model.graph.initializers["w_in"]
+            weight.const_value = ir.tensor(weight.const_value.numpy()[::-1].copy(), name="w_in")
+        return result
+
+    real = jobs.run_stages
+    monkeypatch.setattr(jobs, "run_stages", spoil)
+    source = saved(between_layers(SCALED, k=2.0, w=(WIDTH, WIDTH)), tmp_path / "in.onnx")
+    assert main([source, "--float16", "--verify"]) == 1
+    assert "differs" in capsys.readouterr().err

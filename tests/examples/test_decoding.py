@@ -61,7 +61,9 @@ def converse(decoder, original, batch, *, forgets=0):
         # Each row ends at a time of its own.
         ends = [each[2 + row % 3] for row, each in enumerate(unending)]
         answers = decoder.generate(prompts, np.array(ends))
-        assert answers == [each[: each.index(end)] for each, end in zip(unending, ends, strict=True)]
+        assert answers == [
+            each[: each.index(end)] for each, end in zip(unending, ends, strict=True)
+        ]
         for prompt, answer in zip(prompts, answers, strict=True):
             prompt += answer
         reused.append(decoder.reused)
@@ -87,7 +89,9 @@ def test_a_history_that_has_changed_is_read_again(name, batch, decoder_for):
 def test_padding_that_fills_the_cache_is_dropped(decoder_for):
     decoder = decoder_for(original := decoder_of(LLAMA), 2, capacity=16)
     long, short = list(range(1, 10)), [3]
-    decoder.generate([long, short], np.array([tokens_after(e, original, 1)[0] for e in (long, short)]))
+    decoder.generate(
+        [long, short], np.array([tokens_after(e, original, 1)[0] for e in (long, short)])
+    )
     prompts = [[*long, 5], short + long]
     assert decoder.generate(prompts, None) == [tokens_after(e, original, 6) for e in prompts]
     with pytest.raises(SystemExit, match="outgrown"):

@@ -82,7 +82,11 @@ def ranked_by(optimum, name, folder, *flags):
 
 
 def test_embeddings(optimum, in_tool, tmp_path):
-    name, folder, int8 = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "in", tmp_path / "int8"
+    name, folder, int8 = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        tmp_path / "in",
+        tmp_path / "int8",
+    )
     run(optimum / "python", EXAMPLES / "export_sentences.py", name, folder)
     fast = fused(folder, f"--fast --skip-padding --device {DEVICE} --verify")
     example("quantise", fused(folder, "--fast --skip-padding --device cpu"), int8)

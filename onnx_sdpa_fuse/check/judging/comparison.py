@@ -64,6 +64,8 @@ def _best(readings: Sequence[Array], distances: Array) -> Array:
 def _of_floats(expected: Array, actual: Array, readings: Sequence[Array]) -> Agreement:
     wide = np.promote_types(expected.dtype, np.float32)
     expected, actual = (each.astype(wide, copy=False) for each in (expected, actual))
+    if len(readings) < 2 and (plain := _of_moderate_floats(expected, actual, readings)):
+        return plain
     finite = np.isfinite(expected)
     if (finite & ~np.isfinite(actual)).any():  # Also at padding.
         return _DIFFERENT
@@ -81,6 +83,20 @@ def _of_floats(expected: Array, actual: Array, readings: Sequence[Array]) -> Agr
     error = (distances / np.maximum(magnitudes, scale or 1)).max(initial=0)
     cosine = _cosine(*_where(magnitudes <= scale, want, got))
     return Agreement(float(error), cosine, int(np.count_nonzero(real)) - skipped, skipped)
+
+
+def _of_moderate_floats(
+    expected: Array, actual: Array, readings: Sequence[Array]
+) -> Agreement | None:
+    """The usual case takes far fewer passes: every number is finite, and too small for a fill."""
+    for each in (expected, actual):
+        if not -_SMALLEST_FILL < each.min(initial=0) <= each.max(initial=0) < _SMALLEST_FILL:
+            return None
+    want, got = _where(readings[0] if readings else np.ones((), bool), expected, actual)
+    scale = max(want.max(initial=0), -want.min(initial=0))
+    distances = want - got
+    error = np.abs(distances, out=distances).max(initial=0) / (scale or 1)
+    return Agreement(float(error), _cosine(want, got), want.size)
 
 
 def _where(is_kept: Array, *arrays: Array) -> list[Array]:

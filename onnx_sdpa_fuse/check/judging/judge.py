@@ -256,7 +256,7 @@ class Judge:
 
     def _compare(self, trials: list[Trial]) -> None:
         self._trials += trials
-        is_watched = self._missed or not (self._provider == HOST or self._is_trial)
+        is_watched = self._missed or self._provider != HOST
         profile = self._scratch / "profile" if is_watched else None
         session = Session(
             self._path, self._provider, exact=True, packs_weights=False, profile=profile

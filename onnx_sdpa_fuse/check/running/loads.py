@@ -78,10 +78,17 @@ def problem_in_memory(
     return None
 
 
-def load_problem(original: Path, result: Path, providers: Iterable[Provider]) -> str | None:
-    """Why `result` does not load where `original` does. Raises if `original` is invalid."""
+def load_problem(
+    original: Path, result: Path, providers: Iterable[Provider], *, is_valid: bool
+) -> str | None:
+    """Why `result` does not load where `original` does. Raises if `original` is invalid.
+
+    Once it `is_valid`, as when it has run, it is loaded only where the result fails.
+    """
     logger.info("Loading the result in onnxruntime")
     for provider in providers:
+        if is_valid and load_error(result, provider) is None:
+            continue
         if (own := load_error(original, provider, optimise=False)) is not None:
             if _UNSUPPORTED.search(own):
                 continue
@@ -91,6 +98,7 @@ def load_problem(original: Path, result: Path, providers: Iterable[Provider]) ->
                 if problem is None or _UNSUPPORTED.search(problem):
                     continue
             raise FuseError(f"{original} is invalid: onnxruntime cannot load it: {own}")
+        is_valid = True
         if (problem := load_error(result, provider)) and not load_error(original, provider):
             return f"the result does not load on {provider.title}: {problem}"
     return None

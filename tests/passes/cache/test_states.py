@@ -3,9 +3,10 @@
 import itertools
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
-from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, verify
+from onnx_sdpa_fuse import FuseError, FuseSdpaPass, analyze, fuse_sdpa, verify
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from tests.passes.cache.generator import LLAMA, POSITION_BIASES, decoder_of
 from tests.passes.cache.models import Loop
@@ -134,10 +135,13 @@ def test_a_bias_that_is_multiplied_by_the_mask_fails_on_other_numbers():
 
 def test_alibi_fits_float16_on_a_long_cache():
     model = decoder_of(LLAMA._replace(position_bias="slopes by count", embedding="none"))
-    report = analyze(model, fast=True, shared_cache=8192)
+    # It just holds the checks' longest past. Their filled masks cost the square of the capacity.
+    fusing, result = FuseSdpaPass(fast=True, shared_cache=2048), ir.from_proto(model)
+    report = fusing(result).report
     assert [each.dtype for each in report.fused] == ["float16"]
     assert report.cuda_graph_blocker is None
-    assert verify(model, fuse_sdpa(model, fast=True, shared_cache=8192)).passed
+    verdict = verify(model, result)
+    assert verdict.passed and "P=2040" in " ".join(verdict.inputs)
 
 
 def test_a_table_that_is_shorter_than_the_cache_is_refused():
