@@ -32,6 +32,7 @@ from onnx_sdpa_fuse.files.checkpoints import check_is_exported
 from onnx_sdpa_fuse.files.folders import CacheTypes, Listing
 from onnx_sdpa_fuse.files.manifests import Manifests
 from onnx_sdpa_fuse.files.staging import Staging, real, staging
+from onnx_sdpa_fuse.files.transformers_js import CacheSettings
 from onnx_sdpa_fuse.graph.tensors import Array
 from onnx_sdpa_fuse.interface.buffers import find_shared_cache
 from onnx_sdpa_fuse.options import Options
@@ -92,6 +93,7 @@ class Job:
         self._caches = CacheTypes()
         self._sharing = Sharing(source, self._listing.models)
         self._manifests = Manifests(source)
+        self._cache_settings = CacheSettings(source)
         self._generated: set[Path] = set()
         self._untaken = {*checks.dims, *checks.inputs}  # By the models so far.
 
@@ -189,6 +191,7 @@ class Job:
         if self.is_folder:
             gained = [value for value in model.graph.inputs if value.name not in inputs]
             self._manifests.add_inputs(relative, gained)
+            self._cache_settings.add(relative, caches, folders.caches_of(model))
         if is_too_new := loads.is_too_new(report):
             installed = installed_release()
             self.notices.append(
@@ -287,7 +290,7 @@ class Job:
             self.failures.append(f"{self._checks.expect} blocks were expected, and {fused} fused")
 
     def _copy_others(self, stage: Staging, destination: Path) -> None:
-        for relative, text in self._manifests.texts().items():
+        for relative, text in (self._manifests.texts() | self._cache_settings.texts()).items():
             stage.add_text(text, destination / relative)
             self._generated.add(relative)
         if real(destination) != real(self._source):

@@ -18,8 +18,10 @@ _ALIGNMENT = 2**16
 _MOST_INLINE = 2**31 - 2**26  # Protobuf's limit, less some room for the nodes.
 
 
-def write(model: ir.Model, path: Path, data_name: str, *, wants_data: bool = False) -> bool:
-    """Write `model`, and say whether it got the data file `data_name`.
+def write(
+    model: ir.Model, path: Path, data_name: str, *, wants_data: bool = False, chunks: int = 1
+) -> bool:
+    """Write `model`, and say whether it got the data file `data_name`, in so many `chunks`.
 
     It does if it has external data, where new weights then go too, if it `wants_data`, or if
     it has outgrown one file.
@@ -28,13 +30,35 @@ def write(model: ir.Model, path: Path, data_name: str, *, wants_data: bool = Fal
     wants_data = wants_data or sum(e.nbytes for e, _ in stored if _is_inline(e)) > _MOST_INLINE
     has_data = wants_data or any(isinstance(tensor, ir.ExternalTensor) for tensor, _ in stored)
     if has_data:
-        with (path.parent / data_name).open("wb") as data:
-            for tensor, put in stored:
-                is_new = wants_data or isinstance(tensor, ir.LazyTensor)
-                if isinstance(tensor, ir.ExternalTensor) or (is_new and _is_large(tensor)):
-                    put(loading.relocated(tensor, path.parent, data_name, _append(tensor, data)))
+        external = [slot for slot in stored if _goes_outside(slot[0], wants_data)]
+        shares = _even_shares([tensor.nbytes for tensor, _ in external], chunks)
+        for name, share in zip(chunk_names(data_name, chunks), shares, strict=True):
+            with (path.parent / name).open("wb") as data:
+                for tensor, put in (external[each] for each in share):
+                    put(loading.relocated(tensor, path.parent, name, _append(tensor, data)))
     write_graph(model, path)
     return has_data
+
+
+def chunk_names(data_name: str, count: int) -> list[str]:
+    """Name the chunks of a data file as transformers.js does. A browser reads 2 GiB at most."""
+    return [f"{data_name}_{number}" if number else data_name for number in range(count)]
+
+
+def _even_shares(sizes: list[int], count: int) -> list[list[int]]:
+    """Deal the indices of `sizes` into `count` lists, whose sizes have about the same sum."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    totals = [0] * count
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        emptiest = totals.index(min(totals))
+        shares[emptiest].append(index)
+        totals[emptiest] += sizes[index]
+    return [sorted(share) for share in shares]
+
+
+def _goes_outside(tensor: ir.TensorProtocol, wants_data: bool) -> bool:
+    is_new = wants_data or isinstance(tensor, ir.LazyTensor)
+    return isinstance(tensor, ir.ExternalTensor) or (is_new and _is_large(tensor))
 
 
 def _is_inline(tensor: ir.TensorProtocol) -> bool:

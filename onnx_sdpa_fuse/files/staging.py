@@ -63,15 +63,16 @@ class Staging:
         if _entry(source) == _entry(destination) and _can_keep_its_data(model, destination):
             return self._add_graph(model, destination)
         staged = self._place_for(destination)
-        data = self._data_path(destination, loading.data_names(model), data_files)
+        old_names = loading.data_names(model)
+        data = self._data_paths(destination, old_names, data_files)
         has_only_new = bool(data_files) and not loading.data_files(model)
-        if saving.write(model, staged, data.name, wants_data=has_only_new):
+        if saving.write(model, staged, data[0].name, wants_data=has_only_new, chunks=len(data)):
             if is_stream(destination):
                 raise FuseError(
                     f"cannot write {destination}: the model needs a data file beside it"
                 )
-            self._moves.append((staged.with_name(data.name), data))
-            self._new_data[data] = destination
+            self._moves += [(staged.with_name(each.name), each) for each in data]
+            self._new_data |= dict.fromkeys(data, destination)
         self._moves.append((staged, destination))
         self._models.append(destination)
         return staged
@@ -84,20 +85,27 @@ class Staging:
         self._moves.append((staged, destination))
         return staged
 
-    def _data_path(self, destination: Path, old_names: set[str], sources: set[Path]) -> Path:
-        """Return the usual path if it is free or the replaced model's, and else a numbered one."""
+    def _data_paths(self, destination: Path, old_names: set[str], sources: set[Path]) -> list[Path]:
+        """Return the usual paths if they are free or the replaced model's, else numbered ones."""
         # optimum and transformers.js look for "_data"; keep to it where the input did.
         suffix = "_data" if any(name.endswith("_data") for name in old_names) else ".data"
-        usual = destination.with_name(_as_text(destination) + suffix)
         # The input's own data files are not copied, so their names are free.
         taken = self._taken - {str(destination.parent / name).casefold() for name in old_names}
-        is_replaced = _entry(usual) in _own_data_files(destination) - sources
-        if is_replaced and str(usual).casefold() not in taken:
-            self._reused.add(usual)
-            return usual
-        numbered = (f"{_as_text(destination)}.{n}{suffix}" for n in itertools.count(1))
-        paths = itertools.chain([usual], map(destination.with_name, numbered))
-        return next(e for e in paths if str(e).casefold() not in taken and not os.path.lexists(e))
+        replaced = _own_data_files(destination) - sources
+        name, count = _as_text(destination), _chunk_count(old_names)
+
+        def paths(stem: str) -> list[Path]:
+            return list(map(destination.with_name, saving.chunk_names(stem + suffix, count)))
+
+        def is_free(path: Path, may_replace: bool) -> bool:
+            is_replaced = may_replace and _entry(path) in replaced
+            return str(path).casefold() not in taken and (is_replaced or not os.path.lexists(path))
+
+        if all(is_free(each, may_replace=True) for each in paths(name)):
+            self._reused.update(each for each in paths(name) if _entry(each) in replaced)
+            return paths(name)
+        numbered = (paths(f"{name}.{number}") for number in itertools.count(1))
+        return next(e for e in numbered if all(is_free(path, may_replace=False) for path in e))
 
     def add_copy(self, source: Path, destination: Path) -> None:
         staged = self._place_for(destination)
@@ -125,14 +133,16 @@ class Staging:
             path.unlink(missing_ok=True)
 
     def _claim_data_names(self) -> None:
+        put_aside: set[Path] = set()
         with contextlib.ExitStack() as claims:
             for path, model in self._new_data.items():
                 try:
-                    if path in self._reused:  # The old model goes first, as it would misread it.
-                        claims.callback(model.replace(self._place_for(model)).replace, model)
-                    else:
+                    if path not in self._reused:
                         path.touch(exist_ok=False)
                         claims.callback(path.unlink)
+                    elif model not in put_aside:  # The old one goes first, as it would misread it.
+                        claims.callback(model.replace(self._place_for(model)).replace, model)
+                        put_aside.add(model)
                 except (FileExistsError, FileNotFoundError) as error:
                     raise FuseError(f"cannot write {path}: another run just wrote it") from error
             claims.pop_all()
@@ -165,6 +175,14 @@ def _as_text(path: Path) -> str:
     return path.name.encode(errors="ignore").decode()
 
 
+def _chunk_count(data_names: set[str]) -> int:
+    """A page asks for as many chunks as it was told of, so a result keeps their number."""
+    count = len(data_names)
+    first = min(data_names, key=len, default="")
+    is_chunked = first.endswith("_data") and data_names == set(saving.chunk_names(first, count))
+    return count if is_chunked else 1
+
+
 def _can_keep_its_data(model: ir.Model, destination: Path) -> bool:
     has_new = any(isinstance(tensor, ir.LazyTensor) for tensor, _ in slots(model))
     folders = {Path(tensor.base_dir) for tensor in loading.external_tensors(model)}
@@ -173,7 +191,7 @@ def _can_keep_its_data(model: ir.Model, destination: Path) -> bool:
 
 def _own_data_files(destination: Path) -> set[Path]:
     """The data files of the model that `destination` holds now, as far as they are named for it."""
-    pattern = re.compile(re.escape(_as_text(destination)) + r"(\.\d+)?[._]data")
+    pattern = re.compile(re.escape(_as_text(destination)) + r"(\.\d+)?[._]data(_\d+)?")
     folder = _entry(destination).parent
     if not destination.is_file() or not any(map(pattern.fullmatch, os.listdir(folder))):
         return set()
