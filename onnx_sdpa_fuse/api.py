@@ -7,7 +7,6 @@ from typing import Protocol, TypeVar, Unpack, cast
 import onnx
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.check.running import loads
 from onnx_sdpa_fuse.errors import ConversionError
 from onnx_sdpa_fuse.files import protos
@@ -60,7 +59,6 @@ class FuseSdpaPass(ir.passes.InPlacePass):
     def __init__(self, **options: Unpack[Keywords]) -> None:
         super().__init__()
         self._options = Options(**options)
-        backend_for(self._options)  # Refuses at once the options that cannot combine.
         self.report: Report | None = None
 
     def __call__(self, model_or_result: ir.Model | ir.passes.PassResult, /) -> FuseSdpaResult:
@@ -82,7 +80,7 @@ def _fuse(
     """
     report, is_changed = run_stages(model, options)
     proto = protos.to_proto(model) if is_changed and isinstance(original, onnx.ModelProto) else None
-    wanted = backend_for(options).checked_on
+    wanted = options.backend.checked_on
     is_checked = is_changed and not loads.is_too_new(report)
     if is_checked and (problem := loads.problem_in_memory(original, model, wanted, proto)):
         if isinstance(original, ir.Model):

@@ -1,19 +1,22 @@
 """What the user can choose."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from numpy.typing import NDArray
 
+from onnx_sdpa_fuse.backends.backend import Backend, backend_for
+from onnx_sdpa_fuse.backends.devices.registry import DEVICES
 from onnx_sdpa_fuse.errors import FuseError
 
 TargetName: TypeAlias = Literal["auto", "attention", "mha", "gqa"]
 Lengths: TypeAlias = Literal["auto", "steady", "varying"]
 
-CHOICES = {
+CHOICES: dict[str, Collection[object]] = {
+    "device": DEVICES,
     "target": get_args(TargetName),
     "lengths": get_args(Lengths),
     **dict.fromkeys(
@@ -58,11 +61,12 @@ class Options:
     dims: Mapping[str, int] | None = field(default=None, compare=False)
     # Where the command found the model. Its settings there tell the real sizes of the inputs.
     folder: Path | None = field(default=None, compare=False)
+    backend: Backend = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if (given := getattr(self, name)) not in choices:
-                raise FuseError(f"{name} must be one of {choices}, not {given!r}")
+            if (given := getattr(self, name)) not in tuple(choices):
+                raise FuseError(f"{name} must be one of {tuple(choices)}, not {given!r}")
         capacity = self.shared_cache
         if capacity is not None and (type(capacity) is not int or not 1 < capacity < 2**30):
             raise FuseError(f"shared_cache must be a number of tokens above 1, not {capacity!r}")
@@ -74,6 +78,9 @@ class Options:
             raise FuseError(
                 "inputs and dims serve only to measure ranges: they need float16 or fast"
             )
+        device = DEVICES[self.device]
+        backend = backend_for(device, self.runtime, self.target, shares_cache=bool(capacity))
+        object.__setattr__(self, "backend", backend)
 
     @property
     def fuses_layers(self) -> bool:

@@ -8,7 +8,7 @@ from onnx_sdpa_fuse.pipeline.table import STAGES
 from tests.support import ROOT
 
 PACKAGE = ROOT / "onnx_sdpa_fuse"
-ORDER = """version errors precisions options symbolic operators graph facts backends attention
+ORDER = """version errors precisions symbolic operators graph facts backends options attention
     interface tokens report rewriting routes passes files check pipeline api cli __init__
     __main__""".split()  # noqa: SIM905
 

@@ -11,7 +11,6 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.device import Device, Provider, Reasons
 from onnx_sdpa_fuse.backends.devices.cpu import CPU
 from onnx_sdpa_fuse.backends.devices.providers import HOST
-from onnx_sdpa_fuse.backends.devices.registry import device_named
 from onnx_sdpa_fuse.backends.releases import FIRST_RELEASE, SHARED_CACHE
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.operators import (
@@ -20,7 +19,6 @@ from onnx_sdpa_fuse.operators import (
     STANDARD_ATTENTION,
 )
 from onnx_sdpa_fuse.operators.records import OLDEST, UNKNOWN, Release
-from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.precisions import PRECISIONS
 
 
@@ -91,22 +89,20 @@ _TARGETS = {"attention": STANDARD_ATTENTION, "mha": MULTI_HEAD, "gqa": GROUP_QUE
 _NEWEST_OPSET_OF_OLD_RELEASES = 17
 
 
-def backend_for(options: Options) -> Backend:
-    """Raises `FuseError` for options that the runtime cannot serve."""
-    backend = _of_runtime(device_named(options.device), options.runtime)
+def backend_for(device: Device, runtime: str, target: str, *, shares_cache: bool) -> Backend:
+    """Raises `FuseError` for choices that the runtime cannot serve."""
+    backend = _of_runtime(device, runtime)
     device = backend.device
-    if options.target != "auto" and backend.objection(_TARGETS[options.target]):
+    if target != "auto" and backend.objection(_TARGETS[target]):
         if device.provider.fragile_queries is None:
-            raise FuseError(f"the target {options.target} is not available in {backend.name}")
+            raise FuseError(f"the target {target} is not available in {backend.name}")
         # Attention stays written out, which is the way around a driver that gets it wrong.
         backend = dataclasses.replace(backend, device=dataclasses.replace(device, attention=()))
-    if options.shared_cache and (
-        backend.objection(GROUP_QUERY) or not backend.has_feature(SHARED_CACHE)
-    ):
+    if shares_cache and (backend.objection(GROUP_QUERY) or not backend.has_feature(SHARED_CACHE)):
         first = FIRST_RELEASE[SHARED_CACHE]
         raise FuseError(f"shared_cache needs onnxruntime {first} or later, not {backend.name}")
-    if options.shared_cache and options.target not in ("auto", "gqa"):
-        raise FuseError(f"shared_cache needs the target gqa, not {options.target}")
+    if shares_cache and target not in ("auto", "gqa"):
+        raise FuseError(f"shared_cache needs the target gqa, not {target}")
     return backend
 
 

@@ -8,8 +8,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnx_sdpa_fuse.backends.backend import backend_for
-from onnx_sdpa_fuse.backends.devices.registry import DEVICES
 from onnx_sdpa_fuse.cli.jobs import Checks
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.graph.tensors import Array
@@ -28,9 +26,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--dim and --inputs need --verify, --benchmark, --fast or --float16")
     if given.against and not is_checked:
         parser.error("--against needs --verify or --benchmark")
-    if given.against and (given.output or options_of(given) != Options(device=given.device)):
+    options = options_of(given)  # Refuses at once those that cannot combine.
+    if given.against and (given.output or options != Options(device=given.device)):
         parser.error("--against fuses nothing, so it takes no output and no flag for fusing")
-    backend_for(options_of(given))  # Refuses at once the options that cannot combine.
     return given
 
 
@@ -79,8 +77,7 @@ def _add_choice(add: _Add, name: str, meaning: str) -> None:
 
 def _add_usual(add: _Add) -> None:
     add("--fast", action="store_true", help="do all that pays on the device, float16 included")
-    meaning = f"where the result will run (default: {Options.device})"
-    add("--device", choices=DEVICES, default=Options.device, help=meaning)
+    _add_choice(add, "device", "where the result will run")
     add("--verify", action="store_true", help="run both models and compare their outputs")
     add("--benchmark", action="store_true", help="time both models")
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.devices.registry import device_named
 from onnx_sdpa_fuse.check.calibration.trial import OriginalFile
@@ -229,7 +228,7 @@ class Job:
     ) -> None:
         if (path := relative.with_name(genai.NAME)) in self._generated:
             return
-        provider = backend_for(options).device.provider if options.fast else HOST
+        provider = options.backend.device.provider if options.fast else HOST
         source = self._source / relative
         try:
             found = genai.configuration(model, source, provider, source.name)

@@ -11,7 +11,6 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends import releases
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.host import only_stores_scarce_types
 from onnx_sdpa_fuse.check.calibration.trial import OriginalFile, Trials
@@ -66,7 +65,6 @@ def run_stages(
     model: ir.Model, options: Options, file: OriginalFile | None = None
 ) -> tuple[Report, bool]:
     """Rewrite `model` in place. Returns the report, and whether the model changed."""
-    backend_for(options)  # Refuses at once the options that cannot combine.
     validation.validate(model)
     validation.sort(model.graph)
     original = copy_of(model) if options.float16 or options.fast else model

@@ -9,7 +9,6 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.match.feeders import with_head_norms
 from onnx_sdpa_fuse.attention.search import search
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.cuda_graphs import capture_blocker
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.backends.releases import HEAD_NORMS
@@ -34,7 +33,7 @@ class Analyses:
         self, model: ir.Model, options: Options, earlier: ModelFacts | None = None
     ) -> None:
         self.model, self.options = model, options
-        self.backend = backend_for(options)
+        self.backend = options.backend
         self.opset: int = opset_of(model)
         # Whether the original ran on the host in a type for which new nodes may lack a kernel.
         self.must_stay_on_the_host = False

@@ -7,7 +7,6 @@ import onnxruntime as ort
 import pytest
 
 from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, operators
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.registry import DEVICES
 from onnx_sdpa_fuse.backends.releases import FIRST_RELEASE
 from onnx_sdpa_fuse.operators.table import OPERATORS
@@ -66,7 +65,7 @@ def test_an_unknown_device_is_refused_with_the_known_ones():
     ids=str,
 )
 def test_one_question_says_why_an_operator_cannot_run(options, question, words):
-    objection = backend_for(Options(**options)).objection(*question)
+    objection = Options(**options).backend.objection(*question)
     assert words in objection
     assert bool(objection) == bool(words)
 

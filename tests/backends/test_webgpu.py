@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 from onnx_sdpa_fuse import analyze, fuse_sdpa, operators
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.check.calibration import trial
 from onnx_sdpa_fuse.check.judging import narrow_sums
@@ -54,7 +53,7 @@ def test_a_soft_cap_stays_with_its_reason():
 
 @pytest.mark.parametrize("operator", [operators.BIAS_SPLIT_GELU, operators.QUANTISED_MOE])
 def test_a_kernel_that_is_not_known_to_be_right_is_not_used(operator):
-    backend = backend_for(Options(**WEBGPU))
+    backend = Options(**WEBGPU).backend
     assert backend.device.provider.runs(operator)
     assert "not known to be right" in backend.objection(operator)
 

@@ -4,7 +4,6 @@ import onnxruntime as ort
 import pytest
 
 from onnx_sdpa_fuse import operators
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.check.equivalents import EQUIVALENTS
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -27,8 +26,8 @@ def test_every_record_is_of_a_real_operator():
 
 def test_an_operator_without_a_record_runs_nowhere():
     for options in (Options(), Options(device="cpu"), Options(runtime="standard")):
-        assert not backend_for(options).objection("Add")
-        assert backend_for(options).objection("nonsense")
+        assert not options.backend.objection("Add")
+        assert options.backend.objection("nonsense")
 
 
 def test_an_operator_without_a_record_cannot_be_emitted():
@@ -38,8 +37,8 @@ def test_an_operator_without_a_record_cannot_be_emitted():
 
 def test_only_cuda_has_the_operators_with_an_equivalent():
     assert set(EQUIVALENTS) <= {name for name in OPERATORS if not HOST.runs(name)}
-    assert not backend_for(Options()).objection(operators.PACKED_MULTI_HEAD)
-    assert backend_for(Options(device="cpu")).objection(operators.PACKED_MULTI_HEAD)
+    assert not Options().backend.objection(operators.PACKED_MULTI_HEAD)
+    assert Options(device="cpu").backend.objection(operators.PACKED_MULTI_HEAD)
 
 
 @pytest.mark.parametrize("name", sorted(operators.ATTENTIONS - {operators.PROJECTING_ATTENTION}))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_sdpa_fuse.backends.backend import backend_for
 from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.check.calibration.ranges import Ranges
 from onnx_sdpa_fuse.check.judging.verification import Verification
@@ -59,7 +58,7 @@ class Trials(contextlib.ExitStack):
     @functools.cached_property
     def _verifier(self) -> Verifier:
         options, scratch = self._options, self.enter_context(scratch_folder())
-        provider = provider_here(backend_for(options).checked_on)
+        provider = provider_here(options.backend.checked_on)
         path = self._file.path if self._file else as_file(self._original, scratch, "original")
         return Verifier(path, provider, options.dims, options.inputs, options.folder, scratch)
 
@@ -83,7 +82,7 @@ class Trials(contextlib.ExitStack):
     def judge(self, result: ir.Model) -> TrialResult:
         """Try a result. If it fails, `problems` grows."""
         logger.info("Trying the conversion")
-        provider, device = self._verifier.reference.provider, backend_for(self._options).device
+        provider, device = self._verifier.reference.provider, self._options.backend.device
         try:
             with scratch_folder() as scratch:
                 path = as_file(result, scratch, "converted")
