@@ -125,7 +125,8 @@ def _nodes_on_tokens(analyses: Analyses) -> set[ir.Node]:
 
 
 def respell_repeats(analyses: Analyses) -> Proposal:
-    if not any(kind(node) == "NonZero" for node in analyses.nodes):
+    gathers = (node for node in analyses.nodes if kind(node) == "GatherND")
+    if not any(map(repeats.may_repeat, gathers)):
         return Proposal()  # Most models are spared a search for blocks.
     if analyses.options.fuses_layers:
         return rule_pass([repeats.RULE])(analyses)

@@ -56,6 +56,7 @@ from onnx_sdpa_fuse.symbolic.views import base_value
 
 _TOO_LARGE, _TOO_SMALL = "for large values", "for tiny values"
 _UNREACHED, _NO_KERNEL = "as no input reached them", "for want of a float16 kernel"
+_DELICATE = "as their operator can lose too much in float16"
 _UNTYPED = "beside a value of unknown type"
 _UNSEEN = "as the values inside them were not measured"
 _CAUTION = "as only layers are safe to convert"
@@ -335,9 +336,10 @@ class TypeChooser:
     def _objection(self, node: ir.Node) -> KeptWide | None:
         if node in self._meanings:
             return self._kept(node, self._meanings[node])
-        is_missing = self._backend.objection(kind(node), HALF.dtype, self._facts.opset)
-        if is_missing or record_of(node).needs_float32:
+        if self._backend.objection(kind(node), HALF.dtype, self._facts.opset):
             return self._kept(node, _NO_KERNEL)
+        if record_of(node).needs_float32:
+            return self._kept(node, _DELICATE)
         if self._sums_narrowly and self._sums_too_much(node):
             return self._kept(node, _NARROW_SUMS)
         if any(self._facts.dtype(value) is None for value in queries.operands(node)):
