@@ -47,7 +47,7 @@ def machine(monkeypatch):
     for field, value in {"memory": HOST.memory, "used_mib": None, "telltale": None}.items():
         monkeypatch.setitem(vars(CUDA), field, value)
     # It profiles in a process of its own, which sees the real machine.
-    monkeypatch.setattr(sys.modules[benchmark.__module__], "slowest_operators", lambda *_: ())
+    monkeypatch.setattr(sys.modules[benchmark.__module__], "operator_times", lambda *_: ())
     provider_problem.cache_clear()
     yield having
     provider_problem.cache_clear()

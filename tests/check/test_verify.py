@@ -129,6 +129,10 @@ def test_benchmark_times_both_and_names_each_block(capfd):
     assert min(result.before.repeated, result.after.repeated, result.after.new_lengths) > 0
     assert [run.block for run in result.kernels] == [block.name for block in analyze(model).fused]
     assert capfd.readouterr().out == ""
+    kinds = {each.kind: each for each in result.time_by_kind}
+    assert sum(each.share for each in kinds.values()) == pytest.approx(1)
+    assert {run.operator for run in result.kernels} == set(kinds["attention"].operators)
+    assert f"after fusing:\n  {result.time_by_kind[0].kind} " in str(result)
 
 
 @pytest.mark.parametrize(("gain", "passes"), [(1.002, True), (1.05, False)])

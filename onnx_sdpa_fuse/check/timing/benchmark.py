@@ -4,7 +4,7 @@ import gc
 import logging
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +29,7 @@ from onnx_sdpa_fuse.check.samples.inputs import InputMaker, Padding, Sample
 from onnx_sdpa_fuse.check.samples.trials import Request
 from onnx_sdpa_fuse.check.timing.generation import Generation
 from onnx_sdpa_fuse.check.timing.kernels import KernelRun, observe
-from onnx_sdpa_fuse.check.timing.profiling import OperatorTime, slowest_operators
+from onnx_sdpa_fuse.check.timing.profiling import KindTime, OperatorTime, by_kind, operator_times
 from onnx_sdpa_fuse.errors import FuseError
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph import queries
@@ -42,6 +42,8 @@ logger = logging.getLogger(__name__)
 _NEW_LENGTHS = 5
 _FIRST_STEP_TOKENS = 4  # Such as Whisper's markers for the language and the task.
 _WARM_UP_RUNS = 3
+_MOST_OPERATORS = 5
+_SMALLEST_SHARE = 0.005  # Less would be printed as 0%.
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 50, 1.0
 
 
@@ -65,6 +67,7 @@ class Benchmark:
     # Nodes of the fused model whose tensor work runs on the CPU although a GPU is in use.
     on_cpu: tuple[str, ...]
     slowest_operators: tuple[OperatorTime, ...] = ()
+    time_by_kind: tuple[KindTime, ...] = ()
 
     def __str__(self) -> str:
         rows = [("", "before", "after", "speed-up")]
@@ -91,8 +94,7 @@ class Benchmark:
             f"Latency on {provider_named(self.provider).title} ({self.inputs}):"
         )
         lines += [f"  {line}" for line in wrapping.table(rows)]
-        shares = ", ".join(f"{each.operator} {each.share:.0%}" for each in self.slowest_operators)
-        lines += wrapping.paragraph(f"Most of the time now goes to {shares}.") if shares else []
+        lines += _where_the_time_goes(self.time_by_kind)
         for first, *alike in wrapping.grouped(self.kernels, lambda run: (run.operator, run.kernel)):
             blocks = f"'{first.block}'" + (f" and {len(alike)} more" if alike else "")
             lines += wrapping.paragraph(
@@ -103,6 +105,16 @@ class Benchmark:
                 f"Fell back to the CPU: {', '.join(self.on_cpu) or 'nothing'}."
             )
         return "\n".join(lines)
+
+
+def _where_the_time_goes(kinds: Sequence[KindTime]) -> list[str]:
+    rows = [
+        (each.kind, f"{each.share:4.0%}", ", ".join(each.operators[:_MOST_OPERATORS]))
+        for each in kinds
+        if each.share > _SMALLEST_SHARE
+    ]
+    lines = [f"  {line}" for line in wrapping.table(rows)]
+    return ["Where the time goes after fusing:", *lines] if lines else []
 
 
 def speed_up(found: Benchmark) -> float:
@@ -159,9 +171,18 @@ def benchmark(
         logger.info("Asking onnxruntime for its kernels")
         feed = cache.shared(sample.feed)
         kernels, on_cpu = observe(paths[1], feed, provider)
-        slowest = slowest_operators(paths[1], feed, provider)
+        times = operator_times(paths[1], feed, provider)
     label = sample.label + (", with float32 for bfloat16" if stand_in.is_widened else "")
-    return Benchmark(provider.name, label, before, after, tuple(kernels), tuple(on_cpu), slowest)
+    return Benchmark(
+        provider.name,
+        label,
+        before,
+        after,
+        tuple(kernels),
+        tuple(on_cpu),
+        slowest_operators=times[:_MOST_OPERATORS],
+        time_by_kind=by_kind(times),
+    )
 
 
 def _request(maker: InputMaker, model: ir.Model, cache: CacheLayout, provider: Provider) -> Request:
