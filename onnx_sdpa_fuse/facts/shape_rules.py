@@ -92,6 +92,9 @@ def _contract(node: ir.Node, facts: Facts) -> list[Partial]:
 
 def _reshape(node: ir.Node, facts: Facts) -> list[Partial]:
     source = facts.shape(operand(node)) if facts.has_shape(operand(node)) else None
+    if attribute(node, "allowzero", 0) and -1 in (wanted := facts.sizes(operand(node, 1))):
+        for size in wanted:  # Beside a -1, this mode takes neither a 0 nor a second -1.
+            facts.equalities.note_positive(size)
     shape: list[Size | None] = []
     for axis, size in enumerate(facts.sizes(operand(node, 1))):
         if size == 0 and not attribute(node, "allowzero", 0):

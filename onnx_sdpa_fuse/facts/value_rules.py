@@ -71,6 +71,28 @@ def _divide(dividend: Size, divisor: Size) -> Size:
     return sizes.derive("floor", dividend, divisor)
 
 
+def _modulo(node: ir.Node, facts: Facts) -> Array:
+    """Models pad an image to whole windows with it."""
+    numeric: Callable[..., Any] = np.fmod if attribute(node, "fmod") else np.mod
+
+    def rest(dividend: Size, divisor: Size) -> Size:
+        if isinstance(dividend, int) and isinstance(divisor, int) and divisor:
+            return int(numeric(dividend, divisor))
+        if attribute(node, "fmod") and not sizes.at_most(0, dividend):
+            raise UnprovenError("a remainder may be negative")
+        return _remainder(dividend, divisor)
+
+    return _on_sizes(rest, numeric)(node, facts)
+
+
+def _remainder(dividend: Size, divisor: Size) -> Size:
+    """Whole multiples go first, so that `n + (8 - n % 8) % 8` is `8 * ((n + 7) // 8)`."""
+    _, rest = sizes.divide_with_rest(dividend, divisor)
+    if sizes.at_most(rest, 0):
+        return rest + divisor * _divide(divisor - 1 - rest, divisor)
+    return rest - divisor * _divide(rest, divisor)
+
+
 def _equal(first: Size, second: Size) -> bool:
     if first == second or sizes.at_most(first + 1, second) or sizes.at_most(second + 1, first):
         return first == second
@@ -213,9 +235,7 @@ RULES: dict[str, Rule] = {
     "Less": _on_sizes(_less, np.less),
     "Max": _on_sizes(functools.partial(sizes.derive, "max"), np.maximum),
     "Min": _on_sizes(functools.partial(sizes.derive, "min"), np.minimum),
-    "Mod": lambda node, facts: _on_numbers(np.fmod if attribute(node, "fmod") else np.mod)(
-        node, facts
-    ),
+    "Mod": _modulo,
     "Mul": _on_sizes(operator.mul, np.multiply),
     "Neg": lambda node, facts: np.asarray(-1 * _unchanged(node, facts)),
     "Not": _on_numbers(np.logical_not),

@@ -17,6 +17,8 @@ class Equalities:
     def __init__(self, outer: Equalities | None = None) -> None:
         self._learned: dict[Atom, Size] = dict(outer._learned) if outer else {}
         self._not_negative: list[Size] = list(outer._not_negative) if outer else []
+        # For a broadcast, the sizes that it has taken in later without growing.
+        self._absorbed: dict[Atom, tuple[Size, ...]] = dict(outer._absorbed) if outer else {}
         # Those that nothing proves. A result that rests on them must check them as it runs.
         self.assumed: list[tuple[Symbol, Symbol]] = []
         self._resolved: dict[Atom, Size] = {}
@@ -92,11 +94,33 @@ class Equalities:
             self.assumed.append((first, second))
             self.equate(sizes.of(first), sizes.of(second))
 
+    def note_positive(self, size: Size) -> None:
+        """Record that a node fails unless `size` is at least 1.
+
+        A computed number of unknown sign gives way to a symbol for the same number with a bound.
+        """
+        atoms = sizes.atoms(size)
+        if len(atoms) != 1 or not isinstance(number := atoms[0], Symbol):
+            return
+        slope, rest = sizes.divide_with_rest(size, sizes.of(number))
+        if number.is_element and number.lowest is None and slope == 1 and isinstance(rest, int):
+            bounded = Symbol(
+                number.name,
+                lowest=1 - rest,
+                source=number.source,
+                position=number.position,
+                is_element=True,
+            )
+            self._learn(number, sizes.of(bounded))
+
     def note_broadcast(self, size: Size, result: Size) -> None:
         """Record that `size` broadcasts to `result`: they are equal unless it can be 1."""
         if size in (1, result):
             return
-        atom = sizes.as_atom(size)
+        atom, wide = sizes.as_atom(size), sizes.as_atom(result)
+        if isinstance(wide, Derived) and sizes.at_most(1, result):
+            known = self._absorbed.get(wide, ())
+            self._absorbed[wide] = known if size in known else (*known, size)
         if sizes.at_most(2, size):
             self.equate(size, result)
         elif isinstance(atom, Derived) and atom.operation == "min":
@@ -133,7 +157,7 @@ class Equalities:
         self.answers.clear()
         if isinstance(atom, Derived) and atom.operation == "broadcast":
             # A broadcast shrinks no part, so a part that is no smaller than it is equal to it.
-            for part in map(self.resolve, atom.arguments):
+            for part in map(self.resolve, (*atom.arguments, *self._absorbed.get(atom, ()))):
                 if sizes.at_most(size, part):
                     self.equate(part, size)
 

@@ -49,6 +49,34 @@ def test_a_broadcast_that_must_keep_a_size_kept_it_at_every_step():
     assert shape_of("first", text) == "(1, T)"
 
 
+@pytest.mark.parametrize(("before", "is_proven"), [("past_key", True), ("mask", False)])
+def test_a_size_that_a_mask_took_in_is_learned_with_the_mask(before, is_proven):
+    """Positions are cut from the mask, and the second product tells their length."""
+    text = f"""(float[1,S] new, float[1,P] past_key, float[1,T] mask) => (float[1,1] y)
+        <int64[1] far = {{9223372036854775807}}, int64[1] at1 = {{1}}> {{
+        past = Shape <start = 1> (past_key) places = Slice(mask, past, far, at1)
+        turned = Mul(new, places) keys = Concat <axis = 1> ({before}, turned)
+        row = Concat <axis = 1> (past_key, new) both = Add(row, mask) scores = Add(keys, both)
+        values = Transpose(row) y = MatMul(scores, values) }}"""
+    assert (shape_of("turned", text) == "(1, S)") == is_proven
+
+
+@pytest.mark.parametrize("fmod", [0, 1])
+@pytest.mark.parametrize("dividend", ["n", "minus", "lacking", "shifted"])
+def test_remainders_of_sizes_are_the_real_ones(dividend, fmod):
+    text = f"""<ir_version: 9, opset_import: ["": 18]> g (float[N] x) => (int64[1] y)
+        <int64[1] four = {{4}}, int64[1] six = {{6}}> {{
+        n = Shape(x) minus = Neg(n) rest = Mod(n, four) lacking = Sub(four, rest)
+        shifted = Sub(n, six) y = Mod <fmod = {fmod}> ({dividend}, four) }}"""
+    model = ir.from_proto(parse(text))
+    facts, (result,) = infer(model)[model.graph], model.graph.outputs
+    may_be_negative = dividend == "shifted" or (fmod and dividend == "minus")
+    assert facts.is_size(result) != may_be_negative
+    for n in range(1, 10) if facts.is_size(result) else ():
+        number = {"n": n, "minus": -n, "lacking": 4 - n % 4}[dividend]
+        assert evaluate(facts.size(result), lambda symbol, n=n: n) == number % 4
+
+
 def test_only_nodes_that_must_run_prove_equalities():
     product = "p = MatMul(a, b)"
     branch = f"""<then_branch = t () => (float[1,1] p) {{{product}}},

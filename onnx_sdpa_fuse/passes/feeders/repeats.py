@@ -11,7 +11,14 @@ from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.shape_rules import is_true_throughout
 from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import attribute, kind, operand, operands, permutation, produced_by
+from onnx_sdpa_fuse.graph.queries import (
+    attribute,
+    kind,
+    operand,
+    operands,
+    permutation,
+    produced_by,
+)
 from onnx_sdpa_fuse.graph.tensors import stored_array, stored_tensor
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic.sizes import Shape

@@ -62,7 +62,7 @@ def random_design(choose):
         return choose.choice(options)
 
     is_step, mask = one_of(False, False, False, True), one_of(None, None, "int64", *_MASK_TYPES)
-    design = Design(
+    return Design(
         layers=one_of(1, 2),
         kv_heads=one_of(1, 2, 3),
         group=one_of(1, 1, 2, 4),
@@ -79,9 +79,6 @@ def random_design(choose):
         has_gate=one_of(False, True),
         has_encoder=one_of(False, False, True),
     )
-    # Angles that come from the mask's running sum leave the number of queries unproven.
-    is_refused = design.positions == "running sum" and design.embedding.endswith("rotary")
-    return design._replace(embedding="learned") if is_refused else design
 
 
 def with_extras(design, choose):
