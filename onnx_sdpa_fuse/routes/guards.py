@@ -1,5 +1,6 @@
 """The run-time tests that choose a route. Layers with the same mask share them."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -61,18 +62,24 @@ def all_hold(builder: Builder, tests: Sequence[ir.Value], device: Device) -> ir.
 
 
 def count_of_real(builder: Builder, mask: TokenMask) -> ir.Value:
-    """Return [batch, width] in int64: 1 at the real tokens. A Cast would leave the host."""
-    tensor, one, zero = mask.tensor, *(builder.constant(each, INT64) for each in (1, 0))
-    if tensor.dtype == BOOL:
-        is_zero = builder.op("Not", builder.view(tensor.view))
-    else:
-        is_zero = builder.op("Equal", builder.view(tensor.view), builder.constant(0, tensor.dtype))
-    return builder.op("Where", is_zero, *((zero, one) if mask.visible else (one, zero)))
+    """Return the mask in int64, with 1 at the real tokens. A Cast would leave the host."""
+    flags, at_padding = _as_stored(builder, mask), not mask.visible
+    if mask.tensor.dtype != BOOL:
+        flags = builder.op("Equal", flags, builder.constant(0, mask.tensor.dtype))
+        at_padding = not at_padding
+    counts = _count_unless(builder, flags, at_padding)
+    return builder.view(dataclasses.replace(mask.tensor.view, base=counts))
+
+
+def _as_stored(builder: Builder, mask: TokenMask) -> ir.Value:
+    """A Reshape of booleans would take them to the device."""
+    view = mask.tensor.view
+    return builder.view(View.of(view.base, view.base_shape))
 
 
 def _is_unpadded_on_host(builder: Builder, token_mask: TokenMask) -> ir.Value:
     """The mask is there already, and a test on the device would have to be read back."""
-    flags, wanted = builder.view(token_mask.tensor.view), bool(token_mask.visible)
+    flags, wanted = _as_stored(builder, token_mask), bool(token_mask.visible)
     if token_mask.tensor.dtype != BOOL:
         flags, wanted = builder.op("Equal", flags, builder.constant(wanted, INT64)), True
     padded = builder.sum(_count_unless(builder, flags, wanted))
@@ -80,7 +87,7 @@ def _is_unpadded_on_host(builder: Builder, token_mask: TokenMask) -> ir.Value:
 
 
 def _has_no_empty_row(builder: Builder, token_mask: TokenMask) -> ir.Value:
-    by_row = builder.sum(count_of_real(builder, token_mask), 1)
+    by_row = builder.sum(count_of_real(builder, token_mask), -1)
     return builder.op("Greater", builder.op("ReduceMin", by_row, keepdims=0), builder.scalar(0))
 
 

@@ -156,6 +156,16 @@ def test_so_does_a_row_of_an_encoder_that_is_all_padding():
     assert_right(model, for_webgpu(model, float16=True), feeds, 1e-2)
 
 
+@pytest.mark.parametrize("style", ["right", "left"])
+def test_other_padded_batches_take_no_loop_and_never_wait_for_the_device(style, tmp_path):
+    model = example("encoder")
+    session = started(for_webgpu(model, fast=True), tmp_path / "profile")
+    mask = np.array([[1, 1, 1, 1], [1, 1, 0, 0]])[:, :: 1 if style == "right" else -1]
+    session.run({each.name: mask.copy() for each in model.graph.input})
+    ran = {details["op_name"] for _, _, details in session.profile()}
+    assert "MultiHeadAttention" in ran and ran.isdisjoint({"Loop", "MemcpyToHost"})
+
+
 def test_a_softmax_over_several_axes_runs():
     model = model_of("float[B,S,6] x", "y = Softmax(x)", opset=11)
     assert_right(model, for_webgpu(model), [feed_for(model, {"B": 2, "S": 3})])
