@@ -1,5 +1,6 @@
 """Running models, making their inputs, and comparing results."""
 
+import copy
 import functools
 from pathlib import Path
 
@@ -67,6 +68,7 @@ def with_weights(model):
 
 
 def with_static_sizes(model, sizes):
+    model = copy.deepcopy(model)
     for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim):
         if dim.dim_param in sizes:
             dim.dim_value = sizes[dim.dim_param]

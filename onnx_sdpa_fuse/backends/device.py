@@ -130,3 +130,7 @@ class Device:
     largest_binding: int | None = None
     # The precisions in which products and Softmax keep their running sums, in place of float32.
     sums_narrowly: frozenset[Precision] = frozenset()
+    # In those, the most keys over which flash attention stays within the limit of `verify`.
+    most_narrow_keys: int | None = None
+    # Whether LayerNormalization takes the variance as `mean(x * x) - mean(x) ** 2`.
+    variance_cancels: bool = False

@@ -13,7 +13,10 @@ from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 
 _SEVERAL_TOKENS = "With transformers' exporter, pass multi_token_decode=True"
 # The tools that feed a growing cache, by how they start the name of a past.
-_RUNNERS = {"past_key_values.": "optimum's ORTModel", "input.": "transformers' ExportedModel"}
+_RUNNERS = {
+    "past_key_values.": "optimum's ORTModel or transformers.js",
+    "input.": "transformers' ExportedModel",
+}
 
 
 class Sharing:

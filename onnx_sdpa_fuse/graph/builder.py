@@ -89,10 +89,10 @@ class Builder:
             return self.op("ReduceSum", value, keepdims=0)
         return self.reduce("ReduceSum", value, axis)
 
-    def reduce(self, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+    def reduce(self, op_type: str, value: ir.Value, *axes: int) -> ir.Value:
         if opsets.takes_axes_as_input(op_type, self.opset):
-            return self.op(op_type, value, self.shape((axis,)))
-        return self.op(op_type, value, axes=(axis,))
+            return self.op(op_type, value, self.shape(axes))
+        return self.op(op_type, value, axes=axes)
 
     def slice(self, value: ir.Value, axis: int, start: Size, stop: Size) -> ir.Value:
         return self.op("Slice", value, *(self.shape((each,)) for each in (start, stop, axis)))

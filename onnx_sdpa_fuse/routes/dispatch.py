@@ -10,7 +10,11 @@ from onnx_sdpa_fuse.options import TargetName
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes import chunks, mask_forms, parts
 from onnx_sdpa_fuse.routes.context import check_can_be_fused, context_of
-from onnx_sdpa_fuse.routes.flash_limits import check_flash_gains, with_one_row_written_out
+from onnx_sdpa_fuse.routes.flash_limits import (
+    check_flash_gains,
+    has_too_many_keys,
+    with_one_row_written_out,
+)
 from onnx_sdpa_fuse.routes.plan import Context, MaskForm, Plan, Route
 from onnx_sdpa_fuse.routes.redispatch import check_improves
 from onnx_sdpa_fuse.routes.targets.base import Target
@@ -40,7 +44,7 @@ def dispatch(
         block, context, tuple(routes), _passed_over(block, context, routes[0], options.target)
     )
     fits = parts.operands_fit(block, routes[0], backend.device)
-    if fits is not None and sizes.at_most(fits.large + 1, fits.small):
+    if fits is not None and fits.never_holds:
         raise Refusal(block.node, f"It would be right only if {fits.meaning}.")
     if kind(block.node) != "Softmax":
         check_improves(plan)
@@ -113,6 +117,9 @@ def _objections(target: Target, block: Block, form: MaskForm, context: Context) 
     opset = max(context.opset, target.opset(form))
     general = context.backend.objection(target.operator, block.dtype, opset)
     found = [*filter(None, [general]), *target.objections(block, form, context)]
+    is_long = has_too_many_keys(block, block.precision, context.device)
+    if is_long and not found and not target.changes(block, form, context).widens:
+        return ["it would sum so many keys in 16 bits"]
     if context.needs_gain:
         found = found or _drawbacks(target, block, form, context)
     if not found and not context.guards and (form.conditions or target.conditions(block, form)):

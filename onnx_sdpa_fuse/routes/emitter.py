@@ -50,7 +50,7 @@ class RouteEmitter:
             bias, has_key = self._bias(extra_keys, extra_tokens)
             fits = parts.bias_fits(block, context.device)
             if fits is not None and fits not in route.form.conditions:
-                bias = parts.checked(self._builder, bias, fits)
+                bias = parts.checked(self._builder, bias, {fits: parts.TOO_LARGE})
         if changes.stacks_groups:
             query = self._stacked(query)
         is_default = block.has_default_scale and query.shape[3] == block.head_size

@@ -40,7 +40,7 @@ def of_plan(plan: Plan, options: Options) -> Iterator[Finding]:
     fits, last = parts.bias_fits(plan.block, plan.context.device), plan.routes[-1].form
     if fits is not None and last.bias and not last.in_parts:
         yield f"Without guards, a run fails unless {fits.meaning}."
-    if fits := parts.operands_fit(plan.block, plan.routes[-1], plan.context.device):
+    for fits in parts.limits(plan.block, plan.routes[-1], plan.context.device):
         yield Detail(f"A run fails unless {fits.meaning} in each layer.")
 
 

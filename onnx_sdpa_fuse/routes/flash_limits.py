@@ -1,4 +1,4 @@
-"""The blocks that stay written out on a device whose attention has just one flash kernel."""
+"""The blocks for which a device's one flash kernel is too slow, or too inexact."""
 
 import dataclasses
 
@@ -7,6 +7,7 @@ from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.backends.kernels import LARGEST_FLASH_HEAD
 from onnx_sdpa_fuse.facts.bias import Band
 from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.precisions import Precision
 from onnx_sdpa_fuse.routes.plan import AtMost, Context, MaskForm, Route
 from onnx_sdpa_fuse.routes.targets.written_out import WrittenOut
 from onnx_sdpa_fuse.symbolic import sizes
@@ -16,6 +17,29 @@ from onnx_sdpa_fuse.symbolic.sizes import Size
 # products are faster, if they can load the keys in fours. Measured on an H100.
 _MANY_KEYS, _FEW_QUERIES, _VECTOR = 1024, 12288, 4
 _SCORE_BYTES = 4  # In any precision, so that a conversion to float16 does not change the answer.
+
+TOO_MANY_KEYS = "attention has more keys than the device sums well in 16 bits"
+
+
+def keys_fit(block: Block, precision: Precision, device: Device) -> AtMost | None:
+    """Return the condition under which a running sum in `precision` holds; None if it always does.
+
+    The kernel for fewer queries sums short runs of keys, and so takes any number.
+    """
+    limit, many = device.most_narrow_keys, device.provider.fragile_queries
+    if limit is None or many is None or precision not in device.sums_narrowly:
+        return None
+    if sizes.at_most(block.keys, limit) or sizes.at_most(block.queries, many - 1):
+        return None
+    has_many = sizes.derive("min", sizes.derive("floor", block.queries, many), 1)
+    meaning = f"{many} queries or more attend to at most {limit:,} keys"
+    return AtMost(block.keys * has_many, limit, meaning)
+
+
+def has_too_many_keys(block: Block, precision: Precision, device: Device) -> bool:
+    """Whether that is so in every run."""
+    fits = keys_fit(block, precision, device)
+    return fits is not None and fits.never_holds
 
 
 def check_flash_gains(block: Block, device: Device) -> None:

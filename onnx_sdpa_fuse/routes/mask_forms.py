@@ -70,7 +70,7 @@ def general(block: Block, context: Context) -> list[MaskForm]:
     if decodes and block.extra_keys == 0 and context.guards and context.device.chooses_kernels:
         return [MaskForm((_one_query(block),), bias=True, one_query=True), MaskForm(bias=True)]
     fits, in_parts = parts.bias_fits(block, context.device), MaskForm(bias=True, in_parts=True)
-    if fits is not None and sizes.at_most(fits.large + 1, fits.small):
+    if fits is not None and fits.never_holds:
         return [in_parts]
     if fits is not None and context.guards:
         return [MaskForm((fits, *_without_empty_rows(block, context)), bias=True), in_parts]

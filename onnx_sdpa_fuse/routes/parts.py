@@ -1,19 +1,23 @@
 """Attention on tensors that may be larger than a device is sure to bind.
 
-A large bias is served a few queries at a time. Any other tensor that is too large fails the run.
+A large bias is served a few queries at a time. Any other tensor that is too large fails the run, as
+do more keys than its kernel can sum.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.facts.bias import Add, Scale, Select, Tensor
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.tensors import BOOL, FLOAT, INT64
 from onnx_sdpa_fuse.routes.chunks import as_chunks
+from onnx_sdpa_fuse.routes.flash_limits import TOO_MANY_KEYS, keys_fit
 from onnx_sdpa_fuse.routes.plan import AtMost, Route
+from onnx_sdpa_fuse.routes.targets.written_out import WrittenOut
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View
@@ -44,6 +48,23 @@ def operands_fit(block: Block, route: Route, device: Device) -> AtMost | None:
     return _unless_proven(size, device.largest_binding, "each of queries, keys and values")
 
 
+def value_fits(value: ir.Value, facts: Facts, device: Device) -> AtMost | None:
+    """Return the same for any one tensor whose shape is known."""
+    dtype = facts.dtype(value)
+    if device.largest_binding is None or dtype is None or not facts.has_shape(value):
+        return None
+    size = sizes.product(facts.shape(value)) * (dtype.bitwidth // 8)
+    return _unless_proven(size, device.largest_binding, "its input")
+
+
+def limits(block: Block, route: Route, device: Device) -> dict[AtMost, str]:
+    """Return the conditions that no other route lifts, each with the error of a run without it."""
+    found = {operands_fit(block, route, device): TOO_LARGE}
+    if not route.changes.widens and route.operator != WrittenOut.operator:
+        found[keys_fit(as_chunks(block, route.form), block.precision, device)] = TOO_MANY_KEYS
+    return {fits: problem for fits, problem in found.items() if fits}
+
+
 def _unless_proven(size: Size, limit: int, what: str) -> AtMost | None:
     meaning = f"{what} takes at most {limit // 2**20} MiB"
     return None if sizes.at_most(size, limit) else AtMost(size, limit, meaning)
@@ -61,16 +82,23 @@ def _bytes_for_each_query(block: Block) -> Size:
     return sizes.product(rows) * (block.keys + block.extra_keys) * (dtype.bitwidth // 8)
 
 
-def checked(builder: Builder, value: ir.Value, fits: AtMost) -> ir.Value:
-    """Return `value`, through a node that fails on the host unless `fits` holds."""
-    excess = builder.shape((sizes.derive("floor", fits.small - 1, fits.large),))
-    return failing_on_excess(builder, value, excess)
+def checked(builder: Builder, value: ir.Value, problems: Mapping[AtMost, str]) -> ir.Value:
+    """Return `value`, through nodes that fail on the host unless each condition holds."""
+    excesses = {
+        problem: builder.shape((sizes.derive("floor", fits.small - 1, fits.large),))
+        for fits, problem in problems.items()
+    }
+    return failing_on_excess(builder, value, excesses)
 
 
-def failing_on_excess(builder: Builder, value: ir.Value, excess: ir.Value) -> ir.Value:
-    """Return `value`, through a node that fails on the host unless the size `excess` is 0."""
-    zero = builder.zero_or_failure(excess, TOO_LARGE)
-    return builder.op("Reshape", value, builder.op("Add", builder.op("Shape", value), zero))
+def failing_on_excess(
+    builder: Builder, value: ir.Value, excesses: Mapping[str, ir.Value]
+) -> ir.Value:
+    """Return `value`, through nodes that fail on the host unless each problem's size is 0."""
+    shape = builder.op("Shape", value)
+    for problem, excess in excesses.items():
+        shape = builder.op("Add", shape, builder.zero_or_failure(excess, problem))
+    return builder.op("Reshape", value, shape)
 
 
 def in_parts(

@@ -8,7 +8,7 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.backends.backend import Backend
 from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.facts.bias import TokenMask
-from onnx_sdpa_fuse.symbolic.sizes import Size
+from onnx_sdpa_fuse.symbolic.sizes import Size, at_most
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,10 @@ class AtMost:
     small: Size
     large: Size
     meaning: str
+
+    @property
+    def never_holds(self) -> bool:
+        return at_most(self.large + 1, self.small)
 
 
 # What a guard can test at run time.

@@ -15,7 +15,7 @@ from onnx_sdpa_fuse.check.running.fallbacks import heavy_on_the_host
 from onnx_sdpa_fuse.check.running.sessions import Session
 from onnx_sdpa_fuse.routes import parts
 from tests import support
-from tests.backends.webgpu import bound_to, layers, model_of
+from tests.backends.webgpu import bound_to, layers, model_of, normed
 from tests.rule_book import FORMS, FUSED, REWRITTEN
 from tests.support import MODELS, assert_close, count, example, feed_for, needs_webgpu, rule
 from tests.test_quantised import dense_weights, quantised
@@ -164,6 +164,13 @@ def test_other_padded_batches_take_no_loop_and_never_wait_for_the_device(style, 
     session.run({each.name: mask.copy() for each in model.graph.input})
     ran = {details["op_name"] for _, _, details in session.profile()}
     assert "MultiHeadAttention" in ran and ran.isdisjoint({"Loop", "MemcpyToHost"})
+
+
+@pytest.mark.parametrize("source", ["Identity(x)", "Add(x, layer)"])
+def test_a_layer_norm_of_a_row_far_from_zero(source):
+    model = normed(f"layer = MatMul(x, small) h = {source}")
+    rows = np.random.default_rng(0).standard_normal((1, 4, 64), np.float32) + 1000
+    assert_right(model, for_webgpu(model, layers=True), [{"x": rows}], 1e-3)
 
 
 def test_a_softmax_over_several_axes_runs():

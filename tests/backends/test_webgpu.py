@@ -2,16 +2,18 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
-from onnx_sdpa_fuse import analyze, fuse_sdpa, operators
+from onnx_sdpa_fuse import FuseError, analyze, fuse_sdpa, operators
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.check.calibration import trial
 from onnx_sdpa_fuse.check.judging import narrow_sums
 from onnx_sdpa_fuse.options import Options
+from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from onnx_sdpa_fuse.routes import parts
 from tests import support
-from tests.backends.webgpu import bound_to, layers, model_of
+from tests.backends.webgpu import bound_to, change_device, layer_norm, layers, model_of, normed
 from tests.rule_book import FORMS, feeds_for
 from tests.support import (
     assert_close,
@@ -140,6 +142,75 @@ def test_operands_that_do_not_fit_fail_the_run(longer, monkeypatch):
         support.session(fused).run(None, larger)
     (unfused,) = analyze(support.with_static_sizes(model, sizes | {longer: 10}), **WEBGPU).unfused
     assert "would be right only if" in unfused.reason
+
+
+def test_too_many_keys_for_a_sum_in_16_bits_fail_the_run(monkeypatch):
+    change_device(monkeypatch, most_narrow_keys=40)
+    model, longer = rule("textbook"), {"B": 1, "S": 32, "T": 41}
+    assert_same_outputs(model, fuse_sdpa(model, **WEBGPU), [support.feed_for(model, longer)])
+    half = support.to_float16(model)
+    fused = support.session(fuse_sdpa(half, **WEBGPU))
+    for sizes in longer | {"T": 40}, longer | {"S": 31}:
+        fused.run(None, support.feed_for(half, sizes))
+    with pytest.raises(Exception, match="more keys than the device sums well"):
+        fused.run(None, support.feed_for(half, longer))
+
+
+@pytest.mark.parametrize("body", ["h = Relu(x)", "h = MatMul(x, small)"])
+def test_a_norm_that_does_not_fit_fails_the_run_or_stays_written_out(body, monkeypatch):
+    bound_to(3 * 64 * 4, monkeypatch)
+    model = normed(body)
+    fitting, larger = (support.feed_for(model, {"B": 1, "S": each}) for each in (3, 4))
+    fused = fuse_sdpa(model, layers=True, **WEBGPU)
+    assert_same_outputs(model, fused, [fitting])
+    with pytest.raises(Exception, match="norm is larger than the device is sure to bind"):
+        support.session(fused).run(None, larger)
+    fixed = support.with_static_sizes(model, {"B": 1, "S": 4})
+    assert count(fuse_sdpa(fixed, layers=True, **WEBGPU), "Sqrt") == 1
+
+
+def types_of_attention(proto):
+    model = ir.from_proto(proto)
+    queries = (each.inputs[0] for each in model.graph if each.op_type.endswith("Attention"))
+    return {analyses_of(model).main_facts.dtype(each).name for each in queries}
+
+
+@pytest.mark.parametrize(("name", "types"), [("textbook", {"FLOAT"}), ("mask_padding", set())])
+def test_so_many_fixed_keys_in_16_bits_are_widened_or_left(name, types, monkeypatch):
+    change_device(monkeypatch, most_narrow_keys=40)
+    model = support.with_static_sizes(rule(name), {"B": 1, "S": 41, "T": 41})
+    assert types_of_attention(fuse_sdpa(support.to_float16(model), **WEBGPU)) == types
+
+
+@pytest.mark.parametrize(("keys", "dtype"), [(40, "FLOAT16"), (41, "FLOAT")])
+def test_a_conversion_leaves_so_many_fixed_keys_in_float32(keys, dtype, monkeypatch):
+    change_device(monkeypatch, most_narrow_keys=40)
+    model = support.with_static_sizes(example("encoder"), {"batch": 1, "length": keys})
+    assert types_of_attention(fuse_sdpa(model, fast=True, **WEBGPU)) == {dtype}
+
+
+def test_so_large_a_cache_is_refused_in_16_bits():
+    model = example("decoder")
+    assert analyze(model, layers=True, shared_cache=16385, **WEBGPU).all_fused
+    with pytest.raises(FuseError, match="at most 16,384 tokens"):
+        fuse_sdpa(model, fast=True, shared_cache=16385, **WEBGPU)
+
+
+@pytest.mark.parametrize(
+    ("body", "means"),
+    [
+        ("h = Relu(x)", 1),
+        ("h = MatMul(x, small)", 0),
+        ("p = MatMul(x, small) h = Add(p, level)", 1),
+        (f"p = MatMul(x, small) {layer_norm('p', 'n')} q = MatMul(n, small) h = Add(n, q)", 0),
+    ],
+    ids=["an input", "a layer", "a layer with a level", "an earlier norm and a layer"],
+)
+def test_a_layer_norm_first_subtracts_the_mean_of_a_row_that_may_be_flat(body, means):
+    model = normed(body)
+    fused = fuse_sdpa(model, layers=True, **WEBGPU)
+    assert (count(fused, "Sqrt"), count(fused, "ReduceMean")) == (0, means)
+    assert count(fuse_sdpa(model, layers=True), "ReduceMean") == 0
 
 
 def weight_types(model):

@@ -31,7 +31,33 @@ def layers(width, sign=lambda weights: weights):
     )
 
 
+def layer_norm(source, result):
+    """The nodes of one that is written out, as before opset 17."""
+    nodes = """@m = ReduceMean<axes=[-1]>(SOURCE) @c = Sub(SOURCE, @m) @s = Mul(@c, @c)
+        @v = ReduceMean<axes=[-1]>(@s) @e = Add(@v, epsilon) @d = Sqrt(@e) @n = Div(@c, @d)
+        @g = Mul(@n, gain) @ = Add(@g, shift)"""
+    return nodes.replace("SOURCE", source).replace("@", result)
+
+
+def normed(body):
+    """`body` makes `h`, which a LayerNorm then reads."""
+    random = np.random.default_rng(0)
+    return model_of(
+        "float[B,S,64] x",
+        f"{body} {layer_norm('h', 'y')}",
+        opset=14,
+        small=random.standard_normal((64, 64)) / 1e4,
+        level=np.full(64, 1000.0),
+        gain=random.standard_normal(64),
+        shift=random.standard_normal(64),
+        epsilon=1e-12,
+    )
+
+
+def change_device(monkeypatch, **fields):
+    monkeypatch.setitem(DEVICES, "webgpu", dataclasses.replace(DEVICES["webgpu"], **fields))
+
+
 def bound_to(size, monkeypatch):
     """Let small inputs exceed what the device is sure to bind."""
-    device = dataclasses.replace(DEVICES["webgpu"], largest_binding=size)
-    monkeypatch.setitem(DEVICES, "webgpu", device)
+    change_device(monkeypatch, largest_binding=size)

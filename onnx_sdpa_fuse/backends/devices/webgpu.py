@@ -51,4 +51,6 @@ ANY_WEBGPU = Device(
     adds_bias_widely=True,
     largest_binding=128 * 2**20,
     sums_narrowly=frozenset({HALF}),
+    most_narrow_keys=16384,  # With even weights, it is then off by 3.4%, and at 32,768 by 5.4%.
+    variance_cancels=True,
 )

@@ -94,12 +94,12 @@ def _with_size_check(
     builder: Builder, plan: Plan, route: Route, emitted: Emitted, checked: set[object]
 ) -> Emitted:
     """Of the layers that take the same route on the same sizes, only the first needs the check."""
-    fits = parts.operands_fit(plan.block, route, plan.context.device)
-    key = builder, fits, plan.routes, route
-    if fits is None or key in checked:
+    limits = parts.limits(plan.block, route, plan.context.device)
+    key = builder, tuple(limits), plan.routes, route
+    if not limits or key in checked:
         return emitted
     checked.add(key)
-    rows = parts.checked(builder, builder.rows(emitted.output), fits)
+    rows = parts.checked(builder, builder.rows(emitted.output), limits)
     return emitted._replace(output=View.by_head(rows, emitted.output.shape))
 
 

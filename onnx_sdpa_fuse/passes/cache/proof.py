@@ -43,7 +43,9 @@ from onnx_sdpa_fuse.passes.cache.states import state_after_padding, takes_one_to
 from onnx_sdpa_fuse.report.data import Assumption
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes.dispatch import dispatch_to
+from onnx_sdpa_fuse.routes.flash_limits import keys_fit
 from onnx_sdpa_fuse.routes.plan import MaskForm, Plan
+from onnx_sdpa_fuse.symbolic.sizes import at_most
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 from onnx_sdpa_fuse.tokens.heads import Head, find_heads
 from onnx_sdpa_fuse.tokens.layout import Tokens
@@ -189,6 +191,11 @@ def _form(block: Block, first: Block) -> MaskForm:
 def _plan(block: Block, form: MaskForm, analyses: Analyses) -> Plan:
     if any(isinstance(each.factor, Tensor) for each in block.query_scales):
         raise Refusal(block.node, "A factor on its query differs by token.")
+    device, capacity = analyses.backend.device, analyses.options.shared_cache or 0
+    # Only the device knows how full the buffers are, so a run could not be made to fail.
+    if (fits := keys_fit(block, block.precision, device)) and not at_most(capacity, fits.large):
+        limit = f"On {device.title}, a cache in 16 bits is right for at most {fits.large:,} tokens"
+        raise Refusal(block.node, f"{limit}. Ask for fewer, or stay in float32 with --layers.")
     if block.sink and can_demand_flash(analyses, block.dtype):
         form = dataclasses.replace(form, has_flash=True)
     is_steady = _takes_cudnn(block, analyses.options)

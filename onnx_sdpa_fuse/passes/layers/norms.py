@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
+from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import produced_by
+from onnx_sdpa_fuse.graph.queries import kind, operand, produced_by
 from onnx_sdpa_fuse.graph.tensors import FLOAT
+from onnx_sdpa_fuse.passes.layers.flatness import Flatness
 from onnx_sdpa_fuse.passes.layers.formulas import (
     Expansion,
     Formula,
@@ -22,10 +24,12 @@ from onnx_sdpa_fuse.passes.layers.formulas import (
     upstream,
 )
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
+from onnx_sdpa_fuse.routes.parts import value_fits
 from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View
 
 _LAYER_NORM_OPSET, _RMS_NORM_OPSET = 17, 23
+_ENDS = ("Mul", "Div", "Add", "Sub", "Cast")
 
 
 @dataclass(frozen=True)
@@ -60,16 +64,46 @@ def read_norm(found: Expansion, facts: Facts) -> _Norm | None:
     return None
 
 
-def _written_out(site: Site) -> Match | None:
-    """A LayerNorm is also an RMS norm of its centred input, and wins over that."""
-    readings = [
+def _readings(result: ir.Value, facts: Facts) -> list[tuple[Expansion, _Norm]]:
+    return [
         (found, norm)
-        for found in expansions(site.result, ("ReduceMean", "ReduceSum"), site.facts)
-        if (norm := read_norm(found, site.facts))
+        for found in expansions(result, ("ReduceMean", "ReduceSum"), facts)
+        if (norm := read_norm(found, facts))
         and norm.gain.items
         and (norm.is_centred or not norm.shift.items)
     ]
-    return _as_node(site, *max(readings, key=lambda each: each[1].is_centred)) if readings else None
+
+
+def _written_out(flatness: Flatness, site: Site) -> Match | None:
+    """A LayerNorm is also an RMS norm of its centred input, and wins over that."""
+    if not (readings := _readings(site.result, site.facts)):
+        return None
+    found, norm = max(readings, key=lambda each: each[1].is_centred)
+    fits = value_fits(found.source, site.facts, site.analyses.backend.device)
+    if fits is not None and fits.never_holds:
+        raise UnprovenError(f"its kernel would be right only if {fits.meaning}")
+    return _as_node(site, found, norm, centres_first=_would_cancel(flatness, site, found, norm))
+
+
+def _would_cancel(flatness: Flatness, site: Site, found: Expansion, norm: _Norm) -> bool:
+    if not (norm.is_centred and site.analyses.backend.device.variance_cancels):
+        return False
+    *others, channels = site.facts.shape(found.source)
+    if norm.axes != (len(others),) or not isinstance(channels, int):
+        return True
+    return flatness.may_be_flat(found.source, channels, norm.epsilon, site.facts)
+
+
+def _is_learnt_or_normed(value: ir.Value, facts: Facts) -> bool:
+    """A row of an embedding, a quantised layer or an earlier LayerNorm has no common level."""
+    node = value.producer()
+    if node is None or value in facts.constants:
+        return False
+    if kind(node) in ("Gather", operators.QUANTISED_GATHER):
+        return operand(node) in facts.constants
+    if kind(node) in (operators.QUANTISED_MATMUL, "LayerNormalization"):
+        return True
+    return kind(node) in _ENDS and any(norm.is_centred for _, norm in _readings(value, facts))
 
 
 def norm_operator(site: Site, *, is_centred: bool) -> tuple[str, int] | None:
@@ -85,7 +119,7 @@ def norm_operator(site: Site, *, is_centred: bool) -> tuple[str, int] | None:
     return (own, 1) if site.analyses.backend.is_onnxruntime else None
 
 
-def _as_node(site: Site, found: Expansion, norm: _Norm) -> Match | None:
+def _as_node(site: Site, found: Expansion, norm: _Norm, *, centres_first: bool) -> Match | None:
     facts, shape = site.facts, site.facts.shape(found.source)
     choice = norm_operator(site, is_centred=norm.is_centred)
     order = [*(axis for axis in range(len(shape)) if axis not in norm.axes), *norm.axes]
@@ -102,7 +136,8 @@ def _as_node(site: Site, found: Expansion, norm: _Norm) -> Match | None:
     channels = {atom: view.with_axes(view.axes[rows:]) for atom, view in stored.items()}
 
     def compute(builder: Builder, x: ir.Value, dtype: ir.DataType) -> ir.Value:
-        moved = View.of(x, shape).transpose(order)
+        moved = View.of(_centred(builder, x, dtype, norm.axes) if centres_first else x, shape)
+        moved = moved.transpose(order)
         weights = (
             _evaluated(builder, each, channels, moved.shape[rows:], dtype, facts)
             for each in (norm.gain, norm.shift)
@@ -116,6 +151,13 @@ def _as_node(site: Site, found: Expansion, norm: _Norm) -> Match | None:
 
     title = "LayerNorm" if norm.is_centred else "RMS norm"
     return dataclasses.replace(found.replaced(title, choice[0], compute), opset=choice[1])
+
+
+def _centred(builder: Builder, x: ir.Value, dtype: ir.DataType, axes: tuple[int, ...]) -> ir.Value:
+    """In float32, as a mean in 16 bits may overflow."""
+    wide = x if dtype == FLOAT else builder.cast(x, FLOAT)
+    centred = builder.op("Sub", wide, builder.reduce("ReduceMean", wide, *axes))
+    return centred if dtype == FLOAT else builder.cast(centred, dtype)
 
 
 def _evaluated(
@@ -155,14 +197,21 @@ def _left_over_root(site: Site) -> Match | None:
     return left_over("a LayerNorm or an RMS norm")(site) if is_of_mean else None
 
 
-def _written_out_layer_norm(site: Site) -> Match | None:
-    match = _written_out(site)
+def _written_out_layer_norm(flatness: Flatness, site: Site) -> Match | None:
+    match = _written_out(flatness, site)
     return match if match and match.operator == "LayerNormalization" else None
 
 
-_ENDS = ("Mul", "Div", "Add", "Sub", "Cast")
-RULES = [
-    Rule("norm", _ENDS, _written_out, operators.NORMS),
-    Rule("norm", ("Sqrt",), _left_over_root),
-]
-LAYER_NORM_RULE = Rule("", _ENDS, _written_out_layer_norm, operators.NORMS)
+def rules() -> list[Rule]:
+    """Return the rules for one pass over one model."""
+    written_out = functools.partial(_written_out, Flatness(_is_learnt_or_normed))
+    return [
+        Rule("norm", _ENDS, written_out, operators.NORMS),
+        Rule("norm", ("Sqrt",), _left_over_root),
+    ]
+
+
+def layer_norm_rule() -> Rule:
+    """Return the rule for LayerNorm alone, likewise."""
+    written_out = functools.partial(_written_out_layer_norm, Flatness(_is_learnt_or_normed))
+    return Rule("", _ENDS, written_out, operators.NORMS)

@@ -17,27 +17,37 @@ from onnx_sdpa_fuse.passes.layers import (
 )
 from onnx_sdpa_fuse.passes.layers.experts import routers
 from onnx_sdpa_fuse.passes.layers.experts import rule as experts
+from onnx_sdpa_fuse.rewriting.analyses import Analyses
+from onnx_sdpa_fuse.rewriting.proposal import Proposal
 from onnx_sdpa_fuse.rewriting.rules import rule_pass
 
-# First, so that no later rule has to see through such nodes.
-drop_idle_nodes = rule_pass([rule.sparing_fences().tidying() for rule in idle.RULES])
-# Rules that turn several plain nodes into one. They run before a conversion to float16.
-fuse_idioms = rule_pass(
-    [
-        *norms.RULES,
+
+def fuse_idioms(analyses: Analyses) -> Proposal:
+    """Turn several plain nodes into one. This runs before a conversion to float16."""
+    rules = [
+        *norms.rules(),
         *activations.WRITTEN_OUT,
         *(rule.sparing_fences() for rule in products.RULES),
         *reductions.RULES,
         *scales.RULES,
     ]
-)
-# This sees the norms and linear layers that the last pass has made.
+    return rule_pass(rules)(analyses)
+
+
+def before_float16(analyses: Analyses) -> Proposal:
+    """Remove what must go before any conversion, with or without `--layers`.
+
+    That is idle Casts, Transposes between layers, and a written-out LayerNorm, which onnxruntime
+    would fuse to a node of mixed types.
+    """
+    rules = [norms.layer_norm_rule(), idle.CAST_RULE, products.TRANSPOSED_RULE]
+    return rule_pass(rules, only_prepares=True)(analyses)
+
+
+# First, so that no later rule has to see through such nodes.
+drop_idle_nodes = rule_pass([rule.sparing_fences().tidying() for rule in idle.RULES])
+# This sees the norms and linear layers that `fuse_idioms` has made.
 rearrange_weights = rule_pass([*norm_biases.RULES, *concatenations.RULES])
-# What must go before any conversion, with or without `--layers`: idle Casts, Transposes between
-# layers, and a written-out LayerNorm, which onnxruntime would fuse to a node of mixed types.
-before_float16 = rule_pass(
-    [norms.LAYER_NORM_RULE, idle.CAST_RULE, products.TRANSPOSED_RULE], only_prepares=True
-)
 # A conversion would otherwise measure experts as exported, with a copy of weights for each token.
 fuse_experts_early = rule_pass(experts.BEFORE_CONVERSION)
 # These two see the final types.

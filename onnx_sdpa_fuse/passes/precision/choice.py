@@ -52,6 +52,7 @@ from onnx_sdpa_fuse.precisions import HALF
 from onnx_sdpa_fuse.report.data import KeptWide
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.routes.dispatch import dispatch
+from onnx_sdpa_fuse.routes.flash_limits import has_too_many_keys
 from onnx_sdpa_fuse.symbolic.views import base_value
 
 _TOO_LARGE, _TOO_SMALL = "for large values", "for tiny values"
@@ -376,11 +377,12 @@ class TypeChooser:
 
 
 def _fuses(block: Block, analyses: Analyses) -> bool:
+    """Whether it would, once it is in float16."""
     try:
         dispatch(block, analyses, mask_readers=1)
     except (Refusal, UnprovenError):
         return False
-    return True
+    return not has_too_many_keys(block, HALF, analyses.backend.device)
 
 
 def _only_shifts(node: ir.Node, value: ir.Value) -> bool:

@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.graph.queries import kind
 from onnx_sdpa_fuse.operators import STANDARD_ATTENTION
 from onnx_sdpa_fuse.operators.records import Release
 from onnx_sdpa_fuse.passes.runtime.large_masks import make_safe, misreading_nodes
+from onnx_sdpa_fuse.passes.runtime.large_norms import check_size, norms_to_check
 from onnx_sdpa_fuse.passes.runtime.workarounds import tiny_epsilons, workarounds
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.rewriting.proposal import Proposal
@@ -32,8 +33,8 @@ def check_opset(analyses: Analyses) -> Proposal:
 def fit_runtime(analyses: Analyses) -> Proposal:
     model, backend = analyses.model, analyses.backend
     faulty, epsilons = workarounds(analyses), tiny_epsilons(analyses)
-    misreading = misreading_nodes(analyses)
-    has_work = faulty or epsilons or misreading
+    misreading, norms = misreading_nodes(analyses), norms_to_check(analyses)
+    has_work = faulty or epsilons or misreading or norms
     if backend.is_onnxruntime and backend.release is None and not has_work:
         return Proposal()
     domains = {node.domain for node in analyses.nodes} | {"", "ai.onnx"}
@@ -48,6 +49,8 @@ def fit_runtime(analyses: Analyses) -> Proposal:
             edit.replace(node.outputs[0], respell(edit.builder(queries.graph_of(node)), node))
         for node in misreading:
             make_safe(node, analyses, edit)
+        for node, fits in norms.items():
+            check_size(node, fits, edit)
         edit.afterwards(relabel)
 
     def relabel(edited: ir.Model) -> None:

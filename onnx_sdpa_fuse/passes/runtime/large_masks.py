@@ -84,7 +84,8 @@ def make_safe(node: ir.Node, analyses: Analyses, edit: Edit) -> None:
     readers = result.consumers()
     count = builder.op("ReduceProd", builder.op("Shape", result))
     most = builder.constant(limit * 8 // dtype.bitwidth + 1, INT64)
-    checked = parts.failing_on_excess(builder, result, builder.op("Div", count, most))
+    excess = builder.op("Div", count, most)
+    checked = parts.failing_on_excess(builder, result, {parts.TOO_LARGE: excess})
     edit.insert_after(result, checked, readers)
 
 

@@ -26,6 +26,7 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import MICROSOFT
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.routes import parts
+from onnx_sdpa_fuse.routes.flash_limits import has_too_many_keys
 from onnx_sdpa_fuse.routes.plan import Context, MaskForm, OperandChanges
 from onnx_sdpa_fuse.routes.targets import base
 from onnx_sdpa_fuse.routes.targets.base import Emitted, Operands, Target
@@ -93,6 +94,7 @@ class MultiHeadAttention(Target):
         folds = folds and not form.in_parts
         is_full = context.backend.has_feature(FULL_MULTI_HEAD)
         has_odd_heads = context.device.chooses_kernels and base.has_odd_heads(block)
+        is_long = has_too_many_keys(block, block.precision, context.device) and not block.cache
         return OperandChanges(
             folds_cache=folds and is_full,
             expands_bias=not is_full,
@@ -101,7 +103,7 @@ class MultiHeadAttention(Target):
             pads_heads=has_odd_heads and not (folds and is_full),
             padded_head=base.flash_head(block, context),
             zeroes_blind_queries=base.has_blind_queries(block, form, context),
-            widens=block.has_wide_scores and form.bias,
+            widens=block.has_wide_scores if form.bias else is_long,
         )
 
     def kernel(

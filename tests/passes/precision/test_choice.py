@@ -35,7 +35,8 @@ NORM = "s = Mul(h, h) m = {} d = Add(m, k) r = Sqrt(d) z = Div(h, r)"
         ("a = Mul(h, k) z = Tanh(a)", 3.0, "", ""),
         ("z = Add(h, k)", 1e-6, "", ""),  # A tiny bias only loses its own digits.
         (INDEXED, 0.01, "sizes", "a"),
-        ("a = Mul(h, k) z = Softsign(a)", 3.0, "float16 kernel", "z"),
+        ("a = Mul(h, k) z = Mish(a)", 3.0, "float16 kernel", "z"),
+        ("a = Mul(h, k) z = Sign(a)", 3.0, "can lose too much", "z"),
         ("u = Add(h, k) z = Sub(u, k)", 4000.0, "only layers", "u"),  # The sum drowns `h`.
         ("u = Add(h, k) z = Sub(u, k)", 1.0, "", ""),
     ],

@@ -25,7 +25,7 @@ from onnx_sdpa_fuse.graph.queries import (
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.passes.layers.biases import bias_before
-from onnx_sdpa_fuse.passes.layers.images.flatness import Flatness
+from onnx_sdpa_fuse.passes.layers.flatness import Flatness
 from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes

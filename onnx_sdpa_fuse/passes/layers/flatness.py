@@ -1,11 +1,12 @@
 """Whether the groups of a norm may be flat: far from 0, for how little they vary.
 
-CUDA's kernel takes the variance as `mean(x * x) - mean(x) ** 2`, which cancels on such a group. A
+Some kernels take the variance as `mean(x * x) - mean(x) ** 2`, which cancels on such a group. A
 flat image gives one, unless layers with different filters have made the group's channels.
 """
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -27,9 +28,10 @@ _KEEPING = operators.COPYING | operators.CASTS | {"Resize", "AveragePool", "MaxP
 
 
 class Flatness:
-    """Norms on one residual stream share the work."""
+    """Norms on one residual stream share the work. `is_uneven` names further harmless summands."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_uneven: Callable[[ir.Value, Facts], bool] = lambda *_: False) -> None:
+        self._is_uneven = functools.cache(is_uneven)
         self._is_flat: dict[tuple[ir.Value, int, float], bool] = {}
         self._responses = functools.cache(_responses)
 
@@ -39,7 +41,8 @@ class Flatness:
             return True
 
         def step(value: ir.Value) -> list[ir.Value]:
-            return [] if (value, size, epsilon) in self._is_flat else _summands(value, facts)
+            is_settled = (value, size, epsilon) in self._is_flat or self._is_uneven(value, facts)
+            return [] if is_settled else _summands(value, facts)
 
         passed = []
         for value in walk([image], step):
@@ -54,6 +57,8 @@ class Flatness:
     def _adds_a_level(self, value: ir.Value, size: int, epsilon: float, facts: Facts) -> bool:
         """Whether `value` itself, apart from its summands, may add the same to a whole group."""
         node = value.producer()
+        if self._is_uneven(value, facts):
+            return False
         if node is not None and kind(node) in _LAYERS:
             responses = self._responses(node)
             return not responses or any(_are_alike(each, size, 0) for each in responses)
