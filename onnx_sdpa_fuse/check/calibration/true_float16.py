@@ -38,6 +38,12 @@ class TrueFloat16:
             if kind(value.producer()) not in _LAYOUT
         }
         self._inputs = {node: operands(node) for node in producers(rounded)}
+        # A product with a stored infinity is meant to be one, as where it stands for a Where.
+        self._stored_infinities = {
+            each
+            for each in values
+            if facts.dtype(each) == HALF.dtype and facts.number(each) == math.inf
+        }
         self._recorder = RangeRecorder(model, Watched(rounded, rounded), provider, scratch)
 
     @staticmethod
@@ -53,6 +59,7 @@ class TrueFloat16:
         """The first node that did in the last run."""
         extremes = self._recorder.extremes
         infinite = {value for value, each in extremes.items() if each.magnitude == math.inf}
+        infinite |= self._stored_infinities
         for value, (above, _) in extremes.items():
             node = value.producer()
             if node is None or value not in infinite or kind(node) in _MAY_BE_INFINITE:
