@@ -202,9 +202,11 @@ def test_so_large_a_cache_is_refused_in_16_bits():
         ("h = Relu(x)", 1),
         ("h = MatMul(x, small)", 0),
         ("p = MatMul(x, small) h = Add(p, level)", 1),
+        ("p = MatMul(x, small) s = Sigmoid(p) g = Mul(s, p) h = Mul(g, gain)", 0),
+        ("p = MatMul(x, small) s = Sigmoid(p) h = Mul(s, x)", 1),
         (f"p = MatMul(x, small) {layer_norm('p', 'n')} q = MatMul(n, small) h = Add(n, q)", 0),
     ],
-    ids=["an input", "a layer", "a layer with a level", "an earlier norm and a layer"],
+    ids=["input", "layer", "level", "gated layer", "gated input", "earlier norm"],
 )
 def test_a_layer_norm_first_subtracts_the_mean_of_a_row_that_may_be_flat(body, means):
     model = normed(body)

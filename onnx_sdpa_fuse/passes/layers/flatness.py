@@ -24,14 +24,16 @@ _NEAREST = 16  # Values, among which such a convolution is looked for.
 _FLATTEST = 32
 _COLOURS = 16  # Images, each of which lights one input channel.
 _LAYERS = ("Conv", "MatMul", "Gemm")
+_LOOKUPS = ("Gather", operators.QUANTISED_GATHER)
+# These multiply a value by a gate or a gain. The product is uneven if one of its factors is.
+_GATING = {"Mul", "Relu", *operators.GELUS}
 _KEEPING = operators.COPYING | operators.CASTS | {"Resize", "AveragePool", "MaxPool"}
 
 
 class Flatness:
-    """Norms on one residual stream share the work. `is_uneven` names further harmless summands."""
+    """Norms on one residual stream share the work."""
 
-    def __init__(self, is_uneven: Callable[[ir.Value, Facts], bool] = lambda *_: False) -> None:
-        self._is_uneven = functools.cache(is_uneven)
+    def __init__(self) -> None:
         self._is_flat: dict[tuple[ir.Value, int, float], bool] = {}
         self._responses = functools.cache(_responses)
 
@@ -41,8 +43,7 @@ class Flatness:
             return True
 
         def step(value: ir.Value) -> list[ir.Value]:
-            is_settled = (value, size, epsilon) in self._is_flat or self._is_uneven(value, facts)
-            return [] if is_settled else _summands(value, facts)
+            return [] if (value, size, epsilon) in self._is_flat else self._summands(value, facts)
 
         passed = []
         for value in walk([image], step):
@@ -57,8 +58,6 @@ class Flatness:
     def _adds_a_level(self, value: ir.Value, size: int, epsilon: float, facts: Facts) -> bool:
         """Whether `value` itself, apart from its summands, may add the same to a whole group."""
         node = value.producer()
-        if self._is_uneven(value, facts):
-            return False
         if node is not None and kind(node) in _LAYERS:
             responses = self._responses(node)
             return not responses or any(_are_alike(each, size, 0) for each in responses)
@@ -66,6 +65,34 @@ class Flatness:
             channels = np.resize(bias, max(bias.size, size))
             return _are_alike(channels[:, None], size, epsilon)
         return not _summands(value, facts)
+
+    def _summands(self, value: ir.Value, facts: Facts) -> list[ir.Value]:
+        return _summands(value, facts)
+
+
+class RowFlatness(Flatness):
+    """For LayerNorm, whose one group is a row of a transformer's residual stream."""
+
+    def __init__(self, is_layer_norm: Callable[[ir.Value, Facts], bool]) -> None:
+        super().__init__()
+        self._is_layer_norm = functools.cache(is_layer_norm)
+
+    def _summands(self, value: ir.Value, facts: Facts) -> list[ir.Value]:
+        return [] if self._is_layer_norm(value, facts) else _summands(value, facts)
+
+    def _adds_a_level(self, value: ir.Value, size: int, epsilon: float, facts: Facts) -> bool:
+        node = value.producer()
+        if self._is_layer_norm(value, facts) or kind(node) == operators.QUANTISED_MATMUL:
+            return False
+        if node is not None and value not in facts.constants:
+            if kind(node) in _LOOKUPS:
+                return operand(node) not in facts.constants
+            if kind(node) in _LAYERS and any(len(e) != size for e in self._responses(node)):
+                return True  # The row may run over places, not over the layer's channels.
+            if kind(node) in _GATING and not _summands(value, facts):
+                factors = (each for each in operands(node) if each not in facts.constants)
+                return all(self.may_be_flat(each, size, epsilon, facts) for each in factors)
+        return super()._adds_a_level(value, size, epsilon, facts)
 
 
 def _has_a_border(image: ir.Value, facts: Facts) -> bool:

@@ -11,9 +11,9 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
-from onnx_sdpa_fuse.graph.queries import kind, operand, produced_by
+from onnx_sdpa_fuse.graph.queries import kind, produced_by
 from onnx_sdpa_fuse.graph.tensors import FLOAT
-from onnx_sdpa_fuse.passes.layers.flatness import Flatness
+from onnx_sdpa_fuse.passes.layers.flatness import RowFlatness
 from onnx_sdpa_fuse.passes.layers.formulas import (
     Expansion,
     Formula,
@@ -74,7 +74,7 @@ def _readings(result: ir.Value, facts: Facts) -> list[tuple[Expansion, _Norm]]:
     ]
 
 
-def _written_out(flatness: Flatness, site: Site) -> Match | None:
+def _written_out(flatness: RowFlatness, site: Site) -> Match | None:
     """A LayerNorm is also an RMS norm of its centred input, and wins over that."""
     if not (readings := _readings(site.result, site.facts)):
         return None
@@ -85,7 +85,7 @@ def _written_out(flatness: Flatness, site: Site) -> Match | None:
     return _as_node(site, found, norm, centres_first=_would_cancel(flatness, site, found, norm))
 
 
-def _would_cancel(flatness: Flatness, site: Site, found: Expansion, norm: _Norm) -> bool:
+def _would_cancel(flatness: RowFlatness, site: Site, found: Expansion, norm: _Norm) -> bool:
     if not (norm.is_centred and site.analyses.backend.device.variance_cancels):
         return False
     *others, channels = site.facts.shape(found.source)
@@ -94,16 +94,10 @@ def _would_cancel(flatness: Flatness, site: Site, found: Expansion, norm: _Norm)
     return flatness.may_be_flat(found.source, channels, norm.epsilon, site.facts)
 
 
-def _is_learnt_or_normed(value: ir.Value, facts: Facts) -> bool:
-    """A row of an embedding, a quantised layer or an earlier LayerNorm has no common level."""
-    node = value.producer()
-    if node is None or value in facts.constants:
-        return False
-    if kind(node) in ("Gather", operators.QUANTISED_GATHER):
-        return operand(node) in facts.constants
-    if kind(node) in (operators.QUANTISED_MATMUL, "LayerNormalization"):
-        return True
-    return kind(node) in _ENDS and any(norm.is_centred for _, norm in _readings(value, facts))
+def _is_layer_norm(value: ir.Value, facts: Facts) -> bool:
+    if kind(value.producer()) in _ENDS and value not in facts.constants:
+        return any(norm.is_centred for _, norm in _readings(value, facts))
+    return kind(value.producer()) == "LayerNormalization"
 
 
 def norm_operator(site: Site, *, is_centred: bool) -> tuple[str, int] | None:
@@ -197,14 +191,14 @@ def _left_over_root(site: Site) -> Match | None:
     return left_over("a LayerNorm or an RMS norm")(site) if is_of_mean else None
 
 
-def _written_out_layer_norm(flatness: Flatness, site: Site) -> Match | None:
+def _written_out_layer_norm(flatness: RowFlatness, site: Site) -> Match | None:
     match = _written_out(flatness, site)
     return match if match and match.operator == "LayerNormalization" else None
 
 
 def rules() -> list[Rule]:
     """Return the rules for one pass over one model."""
-    written_out = functools.partial(_written_out, Flatness(_is_learnt_or_normed))
+    written_out = functools.partial(_written_out, RowFlatness(_is_layer_norm))
     return [
         Rule("norm", _ENDS, written_out, operators.NORMS),
         Rule("norm", ("Sqrt",), _left_over_root),
@@ -213,5 +207,5 @@ def rules() -> list[Rule]:
 
 def layer_norm_rule() -> Rule:
     """Return the rule for LayerNorm alone, likewise."""
-    written_out = functools.partial(_written_out_layer_norm, Flatness(_is_learnt_or_normed))
+    written_out = functools.partial(_written_out_layer_norm, RowFlatness(_is_layer_norm))
     return Rule("", _ENDS, written_out, operators.NORMS)
