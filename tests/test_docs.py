@@ -7,6 +7,7 @@ import shutil
 import onnx_ir as ir
 import pytest
 
+from benchmarks import tables
 from onnx_sdpa_fuse.cli import main
 from onnx_sdpa_fuse.rewriting.analyses import analyses_of
 from onnx_sdpa_fuse.rewriting.proposal import commit
@@ -56,6 +57,11 @@ def test_the_worked_example_of_a_rule_makes_its_rewrite():
         analyses = analyses_of(model)
         commit(analyses, rule_pass(module["RULES"])(analyses))
         assert model.graph[-1].op_type == expected
+
+
+@pytest.mark.parametrize("table", tables.TABLES)
+def test_a_table_of_times_is_that_of_the_committed_results(table):
+    assert table() in read(ROOT / "docs/benchmarks.md")
 
 
 def test_every_flag_is_in_the_manual(capsys):
