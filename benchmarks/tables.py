@@ -1,16 +1,21 @@
-"""Print tables of docs/benchmarks.md from the committed results: `python -m benchmarks.tables`."""
+"""Print tables of the manual from the committed results: `python -m benchmarks.tables`."""
 
 import json
 from pathlib import Path
+
+from .census import summary
 
 _RESULTS = Path(__file__).with_name("results")
 _PEERS = {"ort_fusions": "`ort_fusions`", "ort.transformers": "ort.transformers"}
 _EXPORT = {"float16 export": "The export, in float16"}
 
 
+def _results(name):
+    return json.loads((_RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+
+
 def _times(name):
-    rows = json.loads((_RESULTS / f"{name}.json").read_text(encoding="utf-8"))["rows"]
-    return {(row["case"], row["variant"]): row["milliseconds"] for row in rows}
+    return {(row["case"], row["variant"]): row["milliseconds"] for row in _results(name)["rows"]}
 
 
 def _table(corner, rows, columns, time_of):
@@ -19,8 +24,12 @@ def _table(corner, rows, columns, time_of):
     for row, title in rows.items():
         times = (time_of(row, column) for column in columns)
         lines.append([title, *("" if each is None else f"{each:.1f}" for each in times)])
+    return _markdown(lines)
+
+
+def _markdown(lines):
     head, *body = (f"| {' | '.join(cells)} |" for cells in lines)
-    return "\n".join([head, "|" + "---|" * (1 + len(columns)), *body])
+    return "\n".join([head, "|" + "---|" * len(lines[0]), *body])
 
 
 def webgpu_decoder():
@@ -49,7 +58,29 @@ def webgpu_encoders():
     return _table("Model, batch × size", cases, variants, lambda *key: times.get(key))
 
 
-TABLES = [webgpu_decoder, webgpu_encoders]
+def census_coverage():
+    rows = _results("census").values()
+    counts = {
+        "Architectures": len(rows),
+        "Attention blocks": sum(row["found"] for row in rows),
+        "Of those, fused": sum(row["fused"] for row in rows),
+        "Results that verify": sum(row["verdict"] == "passed" for row in rows),
+        "Converted to float16 by `--fast`": sum(row["fast"] == "float16" for row in rows),
+        "Fused alike after onnxslim, and after onnxsim": sum(
+            row["forms"] == row["onnxslim"] == row["onnxsim"] for row in rows
+        ),
+    }
+    return _markdown([("", "Count"), *((title, str(count)) for title, count in counts.items())])
+
+
+def census_waste():
+    return _markdown(summary.ranking(_results("census")))
+
+
+TABLES = {
+    "benchmarks.md": [webgpu_decoder, webgpu_encoders],
+    "census.md": [census_coverage, census_waste],
+}
 
 if __name__ == "__main__":
-    print(*(table() for table in TABLES), sep="\n\n")
+    print(*(table() for tables in TABLES.values() for table in tables), sep="\n\n")

@@ -14,12 +14,16 @@ def build(model_type, *, head=transformers.AutoModel, dtype=torch.float32, **set
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = head.from_config(config, dtype=dtype).eval()
-    with torch.no_grad():
-        # Exporters drop biases of zero and merge equal tensors, which no trained model has.
-        for each in model.parameters():
-            if each.numel() and each.min() == each.max():
-                each += torch.randn_like(each) * 0.02
+    make_weights_distinct(model)
     return model
+
+
+@torch.no_grad()
+def make_weights_distinct(model):
+    """Exporters drop biases of zero and merge equal tensors, which no trained model has."""
+    for each in model.parameters():
+        if each.numel() and each.min() == each.max():
+            each += torch.randn_like(each) * 0.02
 
 
 class _Stateless(torch.nn.Module):

@@ -59,9 +59,10 @@ def test_the_worked_example_of_a_rule_makes_its_rewrite():
         assert model.graph[-1].op_type == expected
 
 
-@pytest.mark.parametrize("table", tables.TABLES)
-def test_a_table_of_times_is_that_of_the_committed_results(table):
-    assert table() in read(ROOT / "docs/benchmarks.md")
+@pytest.mark.parametrize("page", tables.TABLES)
+def test_tables_are_those_of_the_committed_results(page):
+    for table in tables.TABLES[page]:
+        assert table() in read(ROOT / "docs" / page)
 
 
 def test_every_flag_is_in_the_manual(capsys):
