@@ -50,6 +50,10 @@ def describe(model: ir.Model, facts: ModelFacts, blocks: Sequence[Block]) -> Int
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     masks = find_masks(graph, facts, blocks)
     slots = (block.keys for block in blocks if block.has_fixed_cache)
+    shared = find_shared_cache(model)
+    # A mask is appended to where a bias must span the capacity, but that is no cache.
+    filling = shared.fill_inputs if shared else []
+    pasts = [past for past in find_pasts(graph, nodes, known) if past.value not in filling]
     return Interface(
         inputs=inputs,
         table_rows={value: rows for value in inputs if (rows := _table_rows(value, known))},
@@ -58,11 +62,9 @@ def describe(model: ir.Model, facts: ModelFacts, blocks: Sequence[Block]) -> Int
         signals=list(filter(_is_convolved, inputs)),
         switches=[value for value in inputs if _is_switch(value, known)],
         # Unpadded attention appends to a vector of the batch's size, but that is no cache.
-        pasts=[
-            past for past in find_pasts(graph, nodes, known) if not _is_batch(past, inputs, known)
-        ],
+        pasts=[past for past in pasts if not _is_batch(past, inputs, known)],
         keys_and_values=keys_and_values(blocks, nodes),
-        shared_cache=find_shared_cache(model),
+        shared_cache=shared,
     )
 
 

@@ -144,6 +144,14 @@ def test_alibi_fits_float16_on_a_long_cache():
     assert verdict.passed and "P=2040" in " ".join(verdict.inputs)
 
 
+@pytest.mark.parametrize("bias", POSITION_BIASES)
+def test_a_shared_cache_with_a_position_bias_is_converted_later(bias):
+    model = decoder_of(LLAMA._replace(position_bias=bias))
+    converted = fuse_sdpa(fuse_sdpa(model, shared_cache=16), float16=True)
+    shared = Loop(runnable(converted), 2, 16, provider=PROVIDER)
+    assert_close(conversation(Loop(model, 2), TURNS), conversation(shared, TURNS), 2e-2)
+
+
 def test_a_table_that_is_shorter_than_the_cache_is_refused():
     with pytest.raises(FuseError, match="covers only 64 keys"):
         fuse_sdpa(decoder_of(LLAMA._replace(position_bias="end of a table")), shared_cache=65)
