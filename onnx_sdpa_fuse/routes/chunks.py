@@ -48,7 +48,7 @@ def conditions(block: Block) -> tuple[AtMost, ...] | None:
         AtMost(shortest, block.queries, f"at least {shortest:,} tokens"),
         AtMost(block.batch * chunks.per_row, LARGEST_GRID, ""),
     )
-    if any(sizes.at_most(each.large + 1, each.small) for each in found):
+    if any(each.never_holds for each in found):
         return None
     return tuple(each for each in found if not sizes.at_most(each.small, each.large))
 
