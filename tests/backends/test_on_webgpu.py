@@ -173,6 +173,18 @@ def test_a_layer_norm_of_a_row_far_from_zero(source):
     assert_right(model, for_webgpu(model, layers=True), [{"x": rows}], 1e-3)
 
 
+def test_masks_that_are_spread_in_different_ways_are_each_joined_rightly():
+    """The provider takes the shader of the first And for the others."""
+    model = model_of(
+        "float[B,S,1] rows, float[B,1,T] columns, float[B,S,T] pairs",
+        """r = Less(rows, zero) c = Less(columns, zero) p = Less(pairs, zero)
+        rc = And(r, c) cp = And(c, p) pr = And(p, r)
+        f = Cast<to=1>(rc) g = Cast<to=1>(cp) h = Cast<to=1>(pr) y = Concat<axis=1>(f, g, h)""",
+        zero=0.0,
+    )
+    assert_right(model, for_webgpu(model), [feed_for(model, {"B": 2, "S": 3, "T": 8})])
+
+
 def test_a_softmax_over_several_axes_runs():
     model = model_of("float[B,S,6] x", "y = Softmax(x)", opset=11)
     assert_right(model, for_webgpu(model), [feed_for(model, {"B": 2, "S": 3})])

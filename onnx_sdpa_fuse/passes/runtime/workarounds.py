@@ -8,12 +8,14 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.releases import (
+    BROADCAST_AND,
     FLATTENING_SOFTMAX,
     HALF_EXTREMES,
     INFINITE_ROOT,
     TINY_EPSILON,
     UNSHIFTED_NORM,
 )
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import queries
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
@@ -49,9 +51,27 @@ def workarounds(analyses: Analyses) -> dict[ir.Node, Respelling]:
             found |= dict.fromkeys(filter(is_faulty, queries.all_nodes(analyses.model)), respell)
     if not analyses.backend.has_feature(FLATTENING_SOFTMAX) and analyses.opset < _ONE_AXIS_OPSET:
         found |= {e: _flattened for e in analyses.nodes if _may_cover_several_axes(e, analyses)}
+    if not analyses.backend.has_feature(BROADCAST_AND):
+        for graph, facts in analyses.facts.items():
+            found |= {node: _compared for node in graph if _is_broadcast_and(node, facts)}
     if not analyses.backend.device.provider.has_int64:
         found |= {e: _counted_on_the_device for e in analyses.nodes if _numbers_tokens(e)}
     return found
+
+
+def _is_broadcast_and(node: ir.Node, facts: Facts) -> bool:
+    if kind(node) != "And":
+        return False
+    shapes = [facts.shape(each) for each in operands(node) if facts.has_shape(each)]
+    has_scalar = any(shape in ((), (1,)) for shape in shapes)
+    return not has_scalar and not (len(shapes) == 2 and shapes[0] == shapes[1])
+
+
+def _compared(builder: Builder, node: ir.Node) -> ir.Value:
+    """`a and b` is `a > not b`. Only the boolean result has the full size."""
+    first, second = operands(node)
+    numbers = (builder.cast(each, FLOAT) for each in (first, builder.op("Not", second)))
+    return builder.op("Greater", *numbers)
 
 
 def _numbers_tokens(node: ir.Node) -> bool:
