@@ -1,60 +1,9 @@
 """Model families at their published widths, with seeded random weights, and their inputs."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 import transformers as tf
 
-from . import measure
-
-
-class Scale(NamedTuple):
-    """On a CPU, the models have few layers and the inputs are small."""
-
-    is_small: bool
-
-    def layers(self, count):
-        return min(count, 2) if self.is_small else count
-
-    def batch(self, count):
-        return min(count, 2) if self.is_small else count
-
-    def size(self, full, small):
-        return small if self.is_small else full
-
-
-class Family(NamedTuple):
-    title: str
-    build: Callable  # From a `Scale` to a torch module.
-    feed: Callable  # From a `Scale` to its inputs by name.
-    is_traced: bool = False  # By the TorchScript exporter at opset 17; else by dynamo at 20.
-    is_padded: bool = False
-
-
-def _text(batch, length, padding="unpadded"):
-    def feed(scale):
-        arrays = measure.text_feed(
-            scale.batch(batch), scale.size(length, min(length, 256)), padding
-        )
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
-
-    return feed
-
-
-def _images(batch, side, small=224):
-    def feed(scale):
-        pixels = scale.size(side, small)
-        return {"pixel_values": torch.randn(scale.batch(batch), 3, pixels, pixels)}
-
-    return feed
-
-
-def _model(kind, layers, **settings):
-    def build(scale):
-        return kind(kind.config_class(num_hidden_layers=scale.layers(layers), **settings))
-
-    return build
+from .family import DECODER, Family, configured, image_inputs, text_inputs
 
 
 def _segformer(scale):
@@ -148,37 +97,39 @@ def _dit_feed(scale):
     }
 
 
-_DECODER = {"vocab_size": 8192, "use_cache": False}
-_PADDED = _text(32, 512, "right-padded")
+_PADDED = text_inputs(32, 512, "right-padded")
 FAMILIES = {
     "roberta": Family(
-        "RoBERTa", _model(tf.RobertaModel, 12, max_position_embeddings=514), _PADDED, is_padded=True
+        "RoBERTa",
+        configured(tf.RobertaModel, 12, max_position_embeddings=514),
+        _PADDED,
+        is_padded=True,
     ),
-    "modernbert": Family("ModernBERT", _model(tf.ModernBertModel, 22), _PADDED, is_padded=True),
+    "modernbert": Family("ModernBERT", configured(tf.ModernBertModel, 22), _PADDED, is_padded=True),
     "qwen3-embed": Family(
         "Qwen3-Embedding",
-        _model(
+        configured(
             tf.Qwen3Model,
             14,
             hidden_size=1024,
             intermediate_size=3072,
             num_attention_heads=16,
             num_key_value_heads=8,
-            **_DECODER,
+            **DECODER,
         ),
-        _text(32, 512, "left-padded"),
+        text_inputs(32, 512, "left-padded"),
         is_padded=True,
     ),
     "clip-text": Family(
         "CLIP text",
-        _model(
+        configured(
             tf.CLIPTextModel, 12, hidden_size=768, intermediate_size=3072, num_attention_heads=12
         ),
-        _text(256, 77),
+        text_inputs(256, 77),
     ),
     "gemma3": Family(
         "Gemma 3",
-        _model(
+        configured(
             tf.Gemma3TextModel,
             12,
             hidden_size=1152,
@@ -186,23 +137,27 @@ FAMILIES = {
             num_attention_heads=4,
             num_key_value_heads=1,
             sliding_window=512,
-            **_DECODER,
+            **DECODER,
         ),
-        _text(4, 2048),
+        text_inputs(4, 2048),
     ),
-    "phi3": Family("Phi-3", _model(tf.Phi3Model, 4, pad_token_id=0, **_DECODER), _text(2, 2048)),
-    "dinov2": Family("DINOv2", _model(tf.Dinov2Model, 12, image_size=518), _images(8, 518, 518)),
-    "siglip": Family("SigLIP", _model(tf.SiglipVisionModel, 12), _images(64, 224)),
-    "segformer": Family("SegFormer", _segformer, _images(8, 512), is_traced=True),
+    "phi3": Family(
+        "Phi-3", configured(tf.Phi3Model, 4, pad_token_id=0, **DECODER), text_inputs(2, 2048)
+    ),
+    "dinov2": Family(
+        "DINOv2", configured(tf.Dinov2Model, 12, image_size=518), image_inputs(8, 518, 518)
+    ),
+    "siglip": Family("SigLIP", configured(tf.SiglipVisionModel, 12), image_inputs(64, 224)),
+    "segformer": Family("SegFormer", _segformer, image_inputs(8, 512), is_traced=True),
     "depth": Family(
         "Depth Anything",
         _depth,
-        _images(8, 518),
+        image_inputs(8, 518),
         is_traced=True,
     ),
     "wav2vec2": Family(
         "wav2vec2",
-        _model(tf.Wav2Vec2Model, 12),
+        configured(tf.Wav2Vec2Model, 12),
         lambda scale: {"input_values": torch.randn(scale.batch(8), scale.size(160000, 32000))},
         is_traced=True,
     ),
@@ -217,21 +172,21 @@ FAMILIES = {
     # No rule was written or tuned for the last three.
     "olmo2": Family(
         "OLMo 2",
-        _model(
+        configured(
             tf.Olmo2Model,
             8,
             hidden_size=2048,
             intermediate_size=8192,
             num_attention_heads=16,
             eos_token_id=2,
-            **_DECODER,
+            **DECODER,
         ),
-        _text(4, 1024),
+        text_inputs(4, 1024),
     ),
     "mobilevit": Family(
         "MobileViT",
         lambda scale: tf.MobileViTModel(tf.MobileViTConfig()),
-        _images(64, 256, 256),
+        image_inputs(64, 256, 256),
         is_traced=True,
     ),
     "dit": Family("DiT", _dit, _dit_feed, is_traced=True),
