@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
-from onnx_sdpa_fuse.facts.shape_rules import slice_ranges, split_lengths
+from onnx_sdpa_fuse.facts.shape_rules import cut_start
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import (
     axis_in,
@@ -139,20 +139,15 @@ def _tiled(view: View, counts: Shape) -> View | None:
 
 
 def _cut(view: View, node: ir.Node, output: ir.Value, facts: Facts) -> View | None:
-    axis = facts.axis(node)
-    start: Size | None
-    if kind(node) == "Split":
-        lengths, position = split_lengths(node, facts), node.outputs.index(output)
-        start, length = sum(lengths[:position]), facts.shape(output)[axis]
-    elif kind(node) == "Gather":
-        picked = facts.size(operand(node, 1))
+    length: Size
+    if kind(node) == "Gather":
+        axis, picked = facts.axis(node), facts.size(operand(node, 1))
         start, length = picked + (view.shape[axis] if sizes.at_most(picked, -1) else 0), 1
+    elif found := cut_start(output, facts):
+        axis, start = found
+        length = facts.shape(output)[axis]
     else:
-        ranges = slice_ranges(node, facts)
-        if len(ranges) != 1:
-            return None
-        ((axis, (start, _, step)),) = ranges.items()
-        start, length = start if step == 1 else None, facts.shape(output)[axis]
+        return None
     if start == 0 and length == view.shape[axis]:
         return view.reshape(facts.shape(output))
     if not (isinstance(start, int) and isinstance(length, int)):

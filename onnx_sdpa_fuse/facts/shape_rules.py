@@ -19,6 +19,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
     axis_in,
+    kind,
     label,
     operand,
     operands,
@@ -226,6 +227,19 @@ def slice_ranges(node: ir.Node, facts: Facts) -> dict[int, Range]:
         axis: _range_of(start, stop, step, shape[axis])
         for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True)
     }
+
+
+def cut_start(part: ir.Value, facts: Facts) -> tuple[int, Size] | None:
+    """Return the axis that a Split or Slice cuts, and where `part` starts; None if it skips any."""
+    node = part.producer()
+    assert node is not None
+    if kind(node) == "Split":
+        return facts.axis(node), sum(split_lengths(node, facts)[: node.outputs.index(part)])
+    ranges = slice_ranges(node, facts)
+    if len(ranges) != 1:
+        return None
+    ((axis, (start, _, step)),) = ranges.items()
+    return (axis, start) if step == 1 and start is not None else None
 
 
 def _slice(node: ir.Node, facts: Facts) -> list[Partial]:

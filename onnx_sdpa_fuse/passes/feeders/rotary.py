@@ -19,8 +19,10 @@ from onnx_sdpa_fuse.graph.tensors import FLOAT, INT64
 from onnx_sdpa_fuse.options import Options
 from onnx_sdpa_fuse.passes.feeders.rotations import Rotation, Table, rotation_behind
 from onnx_sdpa_fuse.passes.feeders.three_axes import EqualAxes, ThreeAxes, picked_table
+from onnx_sdpa_fuse.passes.feeders.unturned_tokens import rotation_of_some_tokens
 from onnx_sdpa_fuse.rewriting.rules import Match, Site
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.sizes import Size
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 
 _TITLE = "rotary embedding"
@@ -38,7 +40,8 @@ def rotary_embeddings(block: Block, site: Site) -> Iterator[Match]:
     errors = []
     for view in (block.query.view, block.key.view):
         try:
-            found += filter(None, [rotation_behind(view, site)])
+            rotation = rotation_of_some_tokens(view, site) or rotation_behind(view, site)
+            found += [rotation] if rotation else []
         except UnprovenError as error:
             errors.append(error)
     if found and exceeds_the_grid(block.batch):
@@ -93,7 +96,7 @@ def _match(turn: _Turn, site: Site) -> Match:
     wanted = site.facts.dtype(result) or rotation.dtype
     dtype = wanted if wanted == rotation.dtype else FLOAT
     operator = _STANDARD if site.objection(operators.ROTARY) else operators.ROTARY
-    picking = _picking(rotation.tables, dtype, site)
+    picking = _picking(rotation.tables, dtype, site) if rotation.unturned == (0, 0) else None
     stands_alone = turn.joined_heads == 1 and not _needs_plain_tables(site.analyses.options)
 
     def rotated(builder: Builder, rows: ir.Value) -> ir.Value:
@@ -164,6 +167,11 @@ def _rotated(
     is_shared = not any(table.view.varies_along(0) for table in tables)
     angles = [_rows_of(builder, each, is_shared, turn.joined_heads, dtype) for each in tables]
     places = (1 if is_shared else batch, length)
+    if turn.rotation.unturned != (0, 0):
+        angles = [
+            _with_unturned(builder, each, at_zero, turn, places[0], dtype)
+            for each, at_zero in zip(angles, (1, 0), strict=True)
+        ]
     numbers = View.of(builder.range(sizes.product(places)), (sizes.product(places),))
     positions = builder.view(numbers.reshape(places).expand((batch, length)))
     inputs = (rows, *angles, positions) if operator == _STANDARD else (rows, positions, *angles)
@@ -179,3 +187,20 @@ def _rows_of(
     if picks != tuple(range(len(picks))) or len(picks) != table.view.shape[2]:
         value = builder.op("Gather", value, builder.constant(picks, INT64), axis=1)
     return value if table.dtype == dtype else builder.cast(value, dtype)
+
+
+def _with_unturned(
+    builder: Builder, table: ir.Value, fill: int, turn: _Turn, batch: Size, dtype: ir.DataType
+) -> ir.Value:
+    """Return `table` with a row of `fill` for each token that is not turned."""
+    before, after = turn.rotation.unturned
+    length = turn.rotation.view.shape[2]
+    turned = length - before - after
+    width = len(turn.rotation.tables[0].channels) * turn.joined_heads
+    parts = [builder.reshape(table, (batch * turned, width), (batch, turned, width))]
+    if before != 0:
+        parts.insert(0, builder.filled((batch, before, width), fill, dtype))
+    if after != 0:
+        parts.append(builder.filled((batch, after, width), fill, dtype))
+    whole = builder.op("Concat", *parts, axis=1)
+    return builder.reshape(whole, (batch, length, width), (batch * length, width))

@@ -53,6 +53,8 @@ class Rotation:
     is_interleaved: bool  # Whether the pairs are neighbours, rather than half the channels apart.
     tables: tuple[Table, ...]  # Cosine and sine.
     passed: tuple[ir.Value, ...] = field(compare=False)
+    # How many tokens stand before and after those that the tables turn.
+    unturned: tuple[Size, Size] = (0, 0)
 
 
 class _Term(NamedTuple):

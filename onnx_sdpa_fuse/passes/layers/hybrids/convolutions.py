@@ -16,6 +16,7 @@ from onnx_sdpa_fuse.errors import LeftLayerError
 from onnx_sdpa_fuse.facts.convolutions import TIME, short_taps
 from onnx_sdpa_fuse.facts.shape_rules import ENDLESS, slice_ranges
 from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.zero_padding import zero_padding
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import (
     ancestors,
@@ -38,7 +39,6 @@ from onnx_sdpa_fuse.passes.layers.hybrids.channels_last import (
     swaps_after,
     with_channels_last,
 )
-from onnx_sdpa_fuse.passes.layers.hybrids.zero_padding import zero_padding
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size

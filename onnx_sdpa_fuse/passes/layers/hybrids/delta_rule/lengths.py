@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.facts import namesakes
 from onnx_sdpa_fuse.facts.infer import infer_node
 from onnx_sdpa_fuse.facts.shape_rules import slice_ranges
 from onnx_sdpa_fuse.facts.store import Fact, Facts
+from onnx_sdpa_fuse.facts.zero_padding import zero_padding
 from onnx_sdpa_fuse.graph.queries import kind, label, operand, operands, produced_by, producers
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import (
@@ -22,7 +23,6 @@ from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.region import (
     pad_behind,
     varying_inputs,
 )
-from onnx_sdpa_fuse.passes.layers.hybrids.zero_padding import zero_padding
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.symbolic.sizes import Size, Symbol
 

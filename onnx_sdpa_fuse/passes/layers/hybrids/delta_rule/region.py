@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import Facts
+from onnx_sdpa_fuse.facts.zero_padding import zero_padding
 from onnx_sdpa_fuse.graph.queries import (
     data_results,
     data_sources,
@@ -22,7 +23,6 @@ from onnx_sdpa_fuse.graph.queries import (
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT, INDEX_TYPES, stored_array
 from onnx_sdpa_fuse.graph.walk import walk
-from onnx_sdpa_fuse.passes.layers.hybrids.zero_padding import zero_padding
 
 LARGEST_TENSOR = 2**22  # Elements of one head, or of a constant.
 _COPIES = operators.REARRANGING | operators.CASTS | {"Gather", "Slice"}
