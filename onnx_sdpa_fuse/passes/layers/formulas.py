@@ -33,7 +33,7 @@ from onnx_sdpa_fuse.rewriting.rules import Match, Site
 from onnx_sdpa_fuse.symbolic import sizes
 
 _MOST_NODES = 40
-_MOST_NODES_TO_MARK = 16
+_MOST_MARKS = 2  # A LayerNorm has a mean and a variance.
 _MOST_TERMS = 24
 _CANCELLING = 0.01  # A term that shrinks to this share of itself has cancelled.
 _FUNCTIONS = ("Erf", "Tanh", "Sigmoid", "Sqrt")
@@ -299,9 +299,11 @@ def _formula_inputs(value: ir.Value, facts: Facts) -> list[ir.Value]:
     return [each for each in inputs if each not in facts.constants and facts.raw(each).data is None]
 
 
-def upstream(value: ir.Value, facts: Facts, most: int = _MOST_NODES) -> list[ir.Value]:
+def upstream(value: ir.Value, facts: Facts) -> list[ir.Value]:
     """Return the run-time values that `value` is computed from by a formula, the nearest first."""
-    return list(itertools.islice(walk([value], lambda each: _formula_inputs(each, facts)), most))
+    return list(
+        itertools.islice(walk([value], lambda each: _formula_inputs(each, facts)), _MOST_NODES)
+    )
 
 
 def _depends_only_on(result: ir.Value, source: ir.Value, facts: Facts) -> bool:
@@ -324,8 +326,8 @@ def expansions(result: ir.Value, marks: Container[str], facts: Facts) -> Iterato
 
     Where that value is cast up from 16 bits, the formula is in the 16-bit value.
     """
-    nearest = producers(upstream(result, facts, _MOST_NODES_TO_MARK))
-    marked = (node for node in nearest if kind(node) in marks)
+    nearest = producers(upstream(result, facts))
+    marked = itertools.islice((node for node in nearest if kind(node) in marks), _MOST_MARKS)
     for source in dict.fromkeys(v for node in marked for v in upstream(operand(node), facts)):
         cast = produced_by(source, *operators.CASTS)
         is_widened = cast is not None and facts.dtype(operand(cast)) in NARROW_TYPES
