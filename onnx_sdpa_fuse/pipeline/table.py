@@ -8,11 +8,13 @@ from onnx_sdpa_fuse.check.calibration.trial import Trials
 from onnx_sdpa_fuse.passes import expose
 from onnx_sdpa_fuse.passes.attention.device_masks import build_masks_on_device
 from onnx_sdpa_fuse.passes.attention.fuse import fuse_attention
+from onnx_sdpa_fuse.passes.attention.key_padding import pad_the_parts_of_biases
 from onnx_sdpa_fuse.passes.cache.empty_rows import drop_zeroing_of_empty_rows
 from onnx_sdpa_fuse.passes.cache.position_biases import respell_position_biases
 from onnx_sdpa_fuse.passes.cache.position_input import add_position_input
 from onnx_sdpa_fuse.passes.cache.share import count_positions_from_the_past, share_cache
 from onnx_sdpa_fuse.passes.feeders import stages as feeders
+from onnx_sdpa_fuse.passes.feeders.unrolled_windows import join_windows
 from onnx_sdpa_fuse.passes.layers import stages as layers
 from onnx_sdpa_fuse.passes.layers.hybrids import stages as hybrids
 from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.fuse import (
@@ -21,6 +23,7 @@ from onnx_sdpa_fuse.passes.layers.hybrids.delta_rule.fuse import (
 )
 from onnx_sdpa_fuse.passes.layers.hybrids.state_sizes import declare_state_sizes
 from onnx_sdpa_fuse.passes.layers.images import stages as images
+from onnx_sdpa_fuse.passes.layers.images.signals import put_signals_last
 from onnx_sdpa_fuse.passes.layers.images.sinking import sink_transposes
 from onnx_sdpa_fuse.passes.padding.skip import skip_padding
 from onnx_sdpa_fuse.passes.plain.types import declare_types
@@ -93,8 +96,10 @@ STAGES = (
     Stage(
         "short convolutions", hybrids.fuse_short_convolutions, _layers_or_shares, ("state sizes",)
     ),
+    Stage("unrolled windows", join_windows, _layers, after=("respell Softmax",)),
     Stage("idle nodes", layers.drop_idle_nodes, _layers),
     Stage("idioms", layers.fuse_idioms, _layers, after=("idle nodes",)),
+    Stage("head norms", layers.move_head_norms, _layers, after=("idioms",)),
     Stage("biases in weights", layers.rearrange_weights, _moves_biases, after=("idioms",)),
     Stage(
         "early experts",
@@ -108,6 +113,7 @@ STAGES = (
     Stage("report delta rules", report_delta_rules, after=("delta rule", "convert")),
     Stage("experts", layers.fuse_experts, _layers, after=("idioms", "convert")),
     Stage("routers", layers.fuse_routers, _layers, after=("experts",)),
+    Stage("signals", put_signals_last, _puts_channels_last, after=("convert",)),
     Stage("channels last", images.convolutions_and_norms, _puts_channels_last, after=("convert",)),
     Stage("sink transposes", sink_transposes, _puts_channels_last, ("channels last",)),
     Stage("cancel transposes", images.cancel_transposes, _puts_channels_last, ("sink transposes",)),
@@ -125,6 +131,7 @@ STAGES = (
     Stage(
         "attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache", "advice")
     ),
+    Stage("key padding", pad_the_parts_of_biases, after=("attention",)),
     # The new positions of a shared cache have shapes that prove more.
     Stage(
         "join again",

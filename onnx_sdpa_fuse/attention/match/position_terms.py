@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.facts.bias import HIDING, counts_padding
 from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.store import READING_LIMIT, Facts
-from onnx_sdpa_fuse.graph.queries import kind, operand, operands, produced_by
+from onnx_sdpa_fuse.graph.queries import kind, operand, operands, optional_input, produced_by
 from onnx_sdpa_fuse.graph.tensors import stored_array, stored_tensor
 from onnx_sdpa_fuse.symbolic.views import View, base_value
 
@@ -20,8 +20,13 @@ _LARGEST_FACTOR = 100
 _PICKING = operators.COPYING | operators.CASTS
 
 
-def _position_biases(tokens: Container[ir.Value], facts: Facts) -> Callable[[ir.Value], bool]:
+def _position_biases(tokens: Collection[ir.Value], facts: Facts) -> Callable[[ir.Value], bool]:
     """Return a test for values made of small weights, and of products with one of `tokens`."""
+    unshifted = {_without_offset(each, facts) for each in tokens}
+
+    def is_token(factor: ir.Value) -> bool:
+        base = base_value(trace(factor, facts).view)
+        return base in tokens or _without_offset(base, facts) in unshifted
 
     @functools.cache
     def is_small(value: ir.Value, steps: int = 0) -> bool:
@@ -39,10 +44,13 @@ def _position_biases(tokens: Container[ir.Value], facts: Facts) -> Callable[[ir.
         ):
             is_byte = facts.dtype(operand(node)) in (ir.DataType.INT8, ir.DataType.UINT8)
             return is_byte and abs(scale) * 255 < -HIDING
+        if kind(node) == "Pad":
+            fill = optional_input(node, 2)
+            return (fill is None or facts.number(fill) == 0) and is_small(operand(node), steps + 1)
         inputs = operands(node)[: 1 if kind(node) in _PICKING - {"Concat"} else None]
         found = (is_small(each, steps + 1) for each in inputs)
         if kind(node) in operators.CONTRACTIONS:
-            return any(trace(each, facts).view.base in tokens for each in inputs) or all(found)
+            return any(map(is_token, inputs)) or all(found)
         if kind(node) in ("Mul", "Div"):
             factor = abs(facts.number(operand(node, 1)) or math.inf)
             return 1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR and next(found)
@@ -51,7 +59,17 @@ def _position_biases(tokens: Container[ir.Value], facts: Facts) -> Callable[[ir.
     return is_small
 
 
-def terms(view: View, tokens: Container[ir.Value], facts: Facts) -> list[tuple[View, bool]]:
+def _without_offset(value: ir.Value, facts: Facts) -> ir.Value:
+    """Conformers add one stored vector to the query for the keys, and another for the distances."""
+    addition = produced_by(value, "Add")
+    varying = (
+        [each for each in operands(addition) if each not in facts.constants] if addition else []
+    )
+    has_offset = len(varying) == 1 and facts.has_shape(varying[0])
+    return base_value(trace(varying[0], facts).view) if has_offset else value
+
+
+def terms(view: View, tokens: Collection[ir.Value], facts: Facts) -> list[tuple[View, bool]]:
     """What `view` is the sum of, and which of it is soft.
 
     Apart, a mask is prepared once for all layers, and each term stays as small as it is.

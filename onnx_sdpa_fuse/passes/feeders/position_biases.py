@@ -12,6 +12,7 @@ from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import is_private, operand, operands, produced_by
 from onnx_sdpa_fuse.graph.tensors import INT64
+from onnx_sdpa_fuse.passes.feeders.distance_tables import scaled_table
 from onnx_sdpa_fuse.precisions import NARROW_TYPES
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
 from onnx_sdpa_fuse.symbolic import sizes
@@ -75,13 +76,12 @@ def _flat_indices(builder: Builder, columns: ir.Value, rows: Size, width: Size) 
 def _scaled(value: ir.Value, factor: float, facts: Facts) -> Callable[[Builder], ir.Value]:
     if factor == 1:
         return lambda builder: value
-    product, dtype = produced_by(value, "MatMul"), facts.dtype(value)
-    if product is None or dtype is None or abs(factor) > 1 or not is_private(value):
+    product = produced_by(value, "MatMul")
+    if product is None or not is_private(value):
         raise UnprovenError("no product can take the scale")
     first, second = operands(product)
-    return lambda builder: builder.op(
-        "MatMul", first, builder.op("Mul", second, builder.constant(factor, dtype))
-    )
+    table = scaled_table(second, factor, facts)
+    return lambda builder: builder.op("MatMul", first, builder.view(table(builder)))
 
 
 def _outer_sum(site: Site) -> Match | None:

@@ -25,6 +25,7 @@ from onnx_sdpa_fuse.graph.queries import (
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.feeders import (
+    distance_tables,
     position_biases,
     projections,
     repeats,
@@ -146,6 +147,7 @@ def tidy_feeders(analyses: Analyses) -> Proposal:
     cuts -= _cuts_of_earlier_runs(analyses) | _cuts_before_states(analyses)
     rules = [
         *(rule.only_at(biases) for rule in position_biases.RULES),
+        distance_tables.RULE.only_at(biases),
         window_padding.RULE.only_at(windows),
         projections.SPLIT_RULE.only_at(cuts),
     ]

@@ -3,7 +3,9 @@
 from onnx_sdpa_fuse.passes.layers import (
     activations,
     concatenations,
+    equal_rows,
     gates,
+    head_norms,
     idle,
     modulation,
     norm_biases,
@@ -30,6 +32,7 @@ def fuse_idioms(analyses: Analyses) -> Proposal:
         *(rule.sparing_fences() for rule in products.RULES),
         *reductions.RULES,
         *scales.RULES,
+        equal_rows.RULE,
     ]
     return rule_pass(rules)(analyses)
 
@@ -46,6 +49,8 @@ def before_float16(analyses: Analyses) -> Proposal:
 
 # First, so that no later rule has to see through such nodes.
 drop_idle_nodes = rule_pass([rule.sparing_fences().tidying() for rule in idle.RULES])
+# This sees the norms that `fuse_idioms` has made.
+move_head_norms = rule_pass([head_norms.RULE], only_prepares=True)
 # This sees the norms and linear layers that `fuse_idioms` has made.
 rearrange_weights = rule_pass([*norm_biases.RULES, *concatenations.RULES])
 # A conversion would otherwise measure experts as exported, with a copy of weights for each token.

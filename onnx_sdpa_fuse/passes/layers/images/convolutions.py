@@ -1,68 +1,94 @@
 """A convolution between two Transposes, with its bias apart so that a later node can take it."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import images
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.computed import will_be_stored
 from onnx_sdpa_fuse.graph.queries import attribute, operand, optional_input
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
+from onnx_sdpa_fuse.symbolic.sizes import Shape
 
-_TITLE = "channels-last convolution"
+TITLE = "channels-last convolution"
 _DEFAULTS = {"group": 1, "strides": [1, 1], "dilations": [1, 1], "pads": [0, 0, 0, 0]}
 
 
-def _convolution(site: Site) -> Match | None:
-    """Only images gain. A convolution along one axis is as fast with its channels first."""
-    facts, conv = site.facts, site.node
-    source, weights, bias = operand(conv), operand(conv, 1), optional_input(conv, 2)
-    if facts.rank(weights) != 4 or not site.gains_from(operators.NHWC_CONV):
+def _of_an_image(site: Site) -> Match | None:
+    conv = site.node
+    convolve = with_channels_last(site) if site.facts.rank(operand(conv, 1)) == 4 else None
+    if convolve is None:
         return None
-    width, channels, *kernel = facts.shape(weights)
-    settings = _settings(conv)
-    is_linear = kernel == [1, 1] and settings == _DEFAULTS
-    _check_is_packed(weights, site, is_linear=is_linear)
 
     def emit(builder: Builder) -> list[ir.Value]:
-        image = images.to_last(builder, source)
+        return [images.to_first(builder, convolve(builder, images.to_last(builder, operand(conv))))]
+
+    return Match(TITLE, operator_for(conv, site.facts), [site.result], emit, needs_sizes=False)
+
+
+def with_channels_last(site: Site) -> Callable[[Builder, ir.Value], ir.Value] | None:
+    """Return the Conv of an image or a signal, for an input and a result with channels last."""
+    if not site.gains_from(operators.NHWC_CONV):
+        return None
+    facts, conv = site.facts, site.node
+    weights, bias = operand(conv, 1), optional_input(conv, 2)
+    width, channels, *kernel = shape = _weights_shape(conv, facts)
+    settings, is_linear = _settings(conv), operator_for(conv, facts) == "MatMul"
+    _check_is_packed(conv, site, is_linear=is_linear)
+
+    def convolved(builder: Builder, image: ir.Value) -> ir.Value:
+        filters = images.to_last(builder, builder.reshape(weights, facts.shape(weights), shape))
+        return builder.call(operators.NHWC_CONV, image, filters, kernel_shape=kernel, **settings)
+
+    def emit(builder: Builder, source: ir.Value) -> ir.Value:
         if is_linear:
             matrix = facts.view(weights).reshape((width, channels)).transpose((1, 0))
-            result = builder.op("MatMul", image, builder.view(matrix))
+            result = builder.op("MatMul", source, builder.view(matrix))
+        elif facts.rank(weights) == 4:
+            result = convolved(builder, source)
         else:
-            moved = images.to_last(builder, weights)
-            result = builder.call(
-                operators.NHWC_CONV, image, moved, kernel_shape=kernel, **settings
-            )
-        if bias is not None:
-            result = builder.op("Add", result, bias)
-        return [images.to_first(builder, result)]
+            inputs = channels * attribute(conv, "group", 1)
+            column = builder.op("Reshape", source, builder.shape((0, 0, 1, inputs)))
+            result = builder.op("Reshape", convolved(builder, column), builder.shape((0, 0, width)))
+        return result if bias is None else builder.op("Add", result, bias)
 
-    operator = "MatMul" if is_linear else operators.NHWC_CONV
-    return Match(_TITLE, operator, [site.result], emit, needs_sizes=False)
+    return emit
 
 
-def _check_is_packed(weights: ir.Value, site: Site, *, is_linear: bool) -> None:
+def operator_for(conv: ir.Node, facts: Facts) -> str:
+    is_linear = _weights_shape(conv, facts)[2:] == (1, 1) and _settings(conv) == _DEFAULTS
+    return "MatMul" if is_linear else operators.NHWC_CONV
+
+
+def _weights_shape(conv: ir.Node, facts: Facts) -> Shape:
+    """A signal counts as an image that is one pixel wide."""
+    return (*facts.shape(operand(conv, 1)), 1)[:4]
+
+
+def _check_is_packed(conv: ir.Node, site: Site, *, is_linear: bool) -> None:
     """NhwcConv reads weights with their channels last only if it has packed them at load."""
-    if not will_be_stored(weights, site.analyses.model):
+    if not will_be_stored(operand(conv, 1), site.analyses.model):
         raise UnprovenError("its weights are computed, or very few")
     # In a session that packs nothing, every other shape is an error and not a wrong result.
-    if not is_linear and len(set(site.facts.shape(weights)[1:])) == 1:
+    if not is_linear and len(set(_weights_shape(conv, site.facts)[1:])) == 1:
         raise UnprovenError("its weights have the same shape in both orders")
 
 
 def _settings(conv: ir.Node) -> dict[str, object]:
-    pads = list(attribute(conv, "pads", _DEFAULTS["pads"]))
-    is_explicit = attribute(conv, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
-    if not is_explicit or pads[:2] != pads[2:]:
+    pads = list(attribute(conv, "pads", ()))
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    if attribute(conv, "auto_pad", "NOTSET") not in ("NOTSET", "VALID") or before != after:
         raise UnprovenError("its padding may differ between opposite sides")
     return {
         "group": attribute(conv, "group", 1),
-        "strides": list(attribute(conv, "strides", (1, 1))),
-        "dilations": list(attribute(conv, "dilations", (1, 1))),
-        "pads": pads,
+        "strides": [*attribute(conv, "strides", ()), 1, 1][:2],
+        "dilations": [*attribute(conv, "dilations", ()), 1, 1][:2],
+        "pads": [*before, 0, 0][:2] * 2,
     }
 
 
-RULES = [Rule(_TITLE, ("Conv",), _convolution, emits=(operators.NHWC_CONV,))]
+RULES = [Rule(TITLE, ("Conv",), _of_an_image, emits=(operators.NHWC_CONV,))]

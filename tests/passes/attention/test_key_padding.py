@@ -1,0 +1,47 @@
+"""The keys that a kernel wants appended cost no pass over all the scores."""
+
+import onnx_ir as ir
+import pytest
+
+from onnx_sdpa_fuse import fuse_sdpa
+from onnx_sdpa_fuse.graph.queries import kind, operand
+from tests.support import assert_same_outputs, feed_for, parse, with_weights
+
+BY_DISTANCE = """r = Range(zero, length, one) i = Unsqueeze(r, last) signed = Sub(r, i)
+    distances = Clip(signed, low, high)"""
+BIASES = {
+    "stored": "picked = Gather(buckets, distances) bias = Transpose<perm=[2,0,1]>(picked)",
+    "from the query": """product = MatMul(q, table) indices = Expand(distances, shape)
+        bias = GatherElements<axis=-1>(product, indices)""",
+    "from query and key": """indices = Expand(distances, shape)
+        of_q = MatMul(q, table) first = GatherElements<axis=-1>(of_q, indices)
+        of_k = MatMul(k, table) second = GatherElements<axis=-1>(of_k, indices)
+        mirrored = Transpose<perm=[0,1,3,2]>(second) bias = Add(first, mirrored)""",
+}
+
+
+def biased(bias):
+    text = f"""<ir_version: 9, opset_import: ["": 18]>
+    g (float[B,4,S,16] q, float[B,4,S,16] k, float[B,4,S,16] v, float[B,1,1,S] mask)
+        => (float[B,4,S,16] y)
+    <float[4,16,6] table, float[6,4] buckets, int64 zero = {{0}}, int64 one = {{1}},
+     int64 two = {{2}}, int64[1] last = {{1}}, int64 low = {{-3}}, int64 high = {{2}}>
+    {{
+        kt = Transpose<perm=[0,1,3,2]>(k) scores = MatMul(q, kt)
+        shape = Shape(scores) length = Gather(shape, two) {BY_DISTANCE} {bias}
+        biased = Add(scores, bias) masked = Add(biased, mask)
+        weights = Softmax(masked) y = MatMul(weights, v)
+    }}"""
+    return with_weights(parse(text))
+
+
+@pytest.mark.parametrize("bias", BIASES.values(), ids=BIASES)
+def test_only_the_mask_is_padded(bias):
+    model = biased(bias)
+    fused = fuse_sdpa(model, target="attention")
+    nodes = list(ir.from_proto(fused).graph.all_nodes())
+    pads = [node for node in nodes if kind(node) == "Pad"]
+    assert pads and all(kind(operand(each).producer()) != "Add" for each in pads)
+    sizes = [{"B": 2, "S": length} for length in (1, 5, 8, 11)]
+    feeds = [feed_for(model, each, style) for each in sizes for style in ("open", "left", "holes")]
+    assert_same_outputs(model, fused, feeds)
