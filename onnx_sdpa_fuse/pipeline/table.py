@@ -96,6 +96,7 @@ STAGES = (
     Stage(
         "short convolutions", hybrids.fuse_short_convolutions, _layers_or_shares, ("state sizes",)
     ),
+    Stage("masked biases", feeders.part_masked_biases, after=("position biases",)),
     Stage("unrolled windows", join_windows, _layers, after=("respell Softmax",)),
     Stage("idle nodes", layers.drop_idle_nodes, _layers),
     Stage("idioms", layers.fuse_idioms, _layers, after=("idle nodes",)),
@@ -123,6 +124,7 @@ STAGES = (
     Stage("tidy feeders", feeders.tidy_feeders, after=("feeders",)),
     Stage("join projections", feeders.join_projections, _layers_or_shares, ("tidy feeders",)),
     Stage("join gates", hybrids.join_gates, _layers_or_shares, ("gated norms", "tidy feeders")),
+    Stage("join biases", layers.join_biases, _layers, after=("idioms", "cancel transposes")),
     Stage("join neighbours", layers.join_neighbours, _layers, after=("idioms", "convert")),
     Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
     Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),

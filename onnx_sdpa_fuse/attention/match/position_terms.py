@@ -20,7 +20,7 @@ _LARGEST_FACTOR = 100
 _PICKING = operators.COPYING | operators.CASTS
 
 
-def _position_biases(tokens: Collection[ir.Value], facts: Facts) -> Callable[[ir.Value], bool]:
+def position_biases(tokens: Collection[ir.Value], facts: Facts) -> Callable[[ir.Value], bool]:
     """Return a test for values made of small weights, and of products with one of `tokens`."""
     unshifted = {_without_offset(each, facts) for each in tokens}
 
@@ -74,7 +74,7 @@ def terms(view: View, tokens: Collection[ir.Value], facts: Facts) -> list[tuple[
 
     Apart, a mask is prepared once for all layers, and each term stays as small as it is.
     """
-    is_position_bias = _position_biases(tokens, facts)
+    is_position_bias = position_biases(tokens, facts)
 
     def split(whole: View, steps: int) -> list[tuple[View, bool]]:
         base = base_value(whole)

@@ -26,6 +26,7 @@ from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.passes.feeders import (
     distance_tables,
+    masked_biases,
     position_biases,
     projections,
     repeats,
@@ -154,6 +155,7 @@ def tidy_feeders(analyses: Analyses) -> Proposal:
     return rule_pass(rules, only_prepares=not is_whole)(analyses)
 
 
+part_masked_biases = _block_pass({"": masked_biases.biases_apart_from_masks})
 fuse_feeders = _block_pass(
     {"rotary embedding": rotary.rotary_embeddings, "cache write": cache_writes}, rotary.EMITS
 )

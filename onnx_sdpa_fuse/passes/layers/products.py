@@ -115,7 +115,7 @@ def _on_patches(conv: ir.Node, facts: Facts) -> Linear:
     pairs = [size for pair in zip(grid, kernel, strict=True) for size in pair]
     grid_axes = [2 + 2 * axis for axis in range(len(grid))]
     kernel_axes = [axis + 1 for axis in grid_axes]
-    patches = facts.view(image).reshape((batch, channels, *pairs))
+    patches = trace(image, facts).view.reshape((batch, channels, *pairs))
     patches = patches.transpose((0, *grid_axes, 1, *kernel_axes))
     inputs = channels * sizes.product(kernel)
     # With one patch for each image, a product on rank 3 would be a batch of vector products.

@@ -5,6 +5,7 @@ import dataclasses
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.errors import UnprovenError
+from onnx_sdpa_fuse.facts.layouts import trace
 from onnx_sdpa_fuse.facts.linear import is_linear_result, linear_behind
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
@@ -21,6 +22,7 @@ from onnx_sdpa_fuse.graph.queries import (
 )
 from onnx_sdpa_fuse.graph.tensors import FLOAT
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
+from onnx_sdpa_fuse.symbolic.sizes import Shape
 from onnx_sdpa_fuse.symbolic.views import View
 
 _TITLE = "scale in the weights"
@@ -69,56 +71,68 @@ def _batch_norm_after_convolution(site: Site) -> Match | None:
     _check_has_stored_weights(conv, facts)
 
     def emit(builder: Builder) -> list[ir.Value]:
-        return [_scaled_convolution(builder, conv, *scale_and_offset(builder, norm), facts)]
+        return [_scaled_layer(builder, conv, *scale_and_offset(builder, norm), facts)]
 
     return Match(_TITLE, "Conv", [site.result], emit, [operand(norm)])
 
 
-def _frozen_batch_norm(site: Site) -> Match | None:
-    """The same as a Mul and an Add, as in the backbones of DETR and other detectors."""
-    facts = site.facts
-    scaled, offset = sorted(operands(site.node), key=facts.constants.__contains__)
+def _scale_of_channels(site: Site) -> Match | None:
+    """A Mul and perhaps an Add, as the frozen batch norms of detectors and wav2vec2's norm have."""
+    facts, scaled, offset = site.facts, site.result, None
+    if kind(site.node) == "Add":
+        scaled, offset = sorted(operands(site.node), key=facts.constants.__contains__)
     product = produced_by(scaled, "Mul")
-    if product is None or not is_private(scaled) or facts.dtype(site.result) != FLOAT:
+    if product is None or facts.dtype(site.result) != FLOAT:
         return None
     result, factor = sorted(operands(product), key=facts.constants.__contains__)
-    conv = produced_by(result, "Conv")
-    if conv is None or not is_private(result) or not facts.constants.issuperset((factor, offset)):
+    stored = [factor, offset] if offset else [factor]
+    if result in facts.constants or not facts.constants.issuperset(stored):
         return None
-    _check_has_stored_weights(conv, facts)
-    vectors = [_by_filter(each, conv, facts) for each in (factor, offset)]
+    traced = trace(result, facts)
+    layer = produced_by(traced.passed[0], "Conv", "InstanceNormalization")
+    absorbed = [*traced.passed, scaled] if offset else list(traced.passed)
+    if layer is None or not traced.view.is_plain or not all(map(is_private, absorbed)):
+        return None
+    shape, own = facts.shape(result), facts.shape(layer.outputs[0])
+    if own[:2] != shape[:2]:  # Such as the groups of a group norm.
+        return None
+    _check_has_stored_weights(layer, facts)
+    vectors = [_by_channel(each, shape, facts) for each in stored]
 
     def emit(builder: Builder) -> list[ir.Value]:
-        factors, offsets = map(builder.view, vectors)
-        return [_scaled_convolution(builder, conv, factors, offsets, facts)]
+        factors, *offsets = map(builder.view, vectors)
+        new = _scaled_layer(builder, layer, factors, next(iter(offsets), None), facts)
+        return [builder.reshape(new, own, shape)]
 
-    return Match(_TITLE, "Conv", [site.result], emit, [result, scaled])
+    return Match(_TITLE, layer.op_type, [site.result], emit, absorbed)
 
 
 def _check_has_stored_weights(conv: ir.Node, facts: Facts) -> None:
     is_quantised = produced_by(operand(conv, 1), "DequantizeLinear") is not None
     if is_quantised or not facts.constants.issuperset(operands(conv)[1:]):
-        raise UnprovenError("the weights of its convolution are quantised, or not stored")
+        raise UnprovenError("the weights of its layer are quantised, or not stored")
 
 
-def _by_filter(value: ir.Value, conv: ir.Node, facts: Facts) -> View:
-    """Return a tensor that has one element for each channel of the result, as a vector."""
-    width, _, *kernel = facts.shape(operand(conv, 1))
-    along_channels = (width, *[1] * len(kernel))
+def _by_channel(value: ir.Value, shape: Shape, facts: Facts) -> View:
+    """Return a tensor that has one element for each channel of `shape`, as a vector."""
+    _, width, *sides = shape
+    along_channels = (width, *[1] * len(sides))
     if facts.shape(value) not in (along_channels, (1, *along_channels)):
         raise UnprovenError(f"'{value.name}' is not one number for each channel")
     return facts.view(value).reshape((width,))
 
 
-def _scaled_convolution(
-    builder: Builder, conv: ir.Node, factor: ir.Value, offset: ir.Value, facts: Facts
+def _scaled_layer(
+    builder: Builder, layer: ir.Node, factor: ir.Value, offset: ir.Value | None, facts: Facts
 ) -> ir.Value:
-    width, *others = facts.shape(operand(conv, 1))
+    """A convolution and an instance norm both have weights and a bias for each channel."""
+    width, *others = facts.shape(operand(layer, 1))
     by_filter = builder.reshape(factor, (width,), (width, *[1] * len(others)))
-    weights = builder.op("Mul", operand(conv, 1), by_filter)
-    if (bias := optional_input(conv, 2)) is not None:
-        offset = builder.op("Add", builder.op("Mul", bias, factor), offset)
-    return builder.op("Conv", operand(conv), weights, offset, **settings_of(conv))
+    weights = builder.op("Mul", operand(layer, 1), by_filter)
+    if (bias := optional_input(layer, 2)) is not None:
+        bias = builder.op("Mul", bias, factor)
+        offset = builder.op("Add", bias, offset) if offset else bias
+    return builder.op(layer.op_type, operand(layer), weights, offset, **settings_of(layer))
 
 
 def is_inference(norm: ir.Node, facts: Facts) -> bool:
@@ -138,5 +152,5 @@ def scale_and_offset(builder: Builder, norm: ir.Node) -> tuple[ir.Value, ir.Valu
 RULES = [
     Rule(_TITLE, ("Mul",), _scaled_branch),
     Rule(_TITLE, ("BatchNormalization",), _batch_norm_after_convolution),
-    Rule(_TITLE, ("Add",), _frozen_batch_norm),
+    Rule(_TITLE, ("Mul", "Add"), _scale_of_channels),
 ]

@@ -1,4 +1,4 @@
-"""The keys that a kernel wants appended cost no pass over all the scores."""
+"""A position bias and a mask meet in one sum, with no other pass over all the scores."""
 
 import onnx_ir as ir
 import pytest
@@ -20,7 +20,7 @@ BIASES = {
 }
 
 
-def biased(bias):
+def biased(bias, masking="biased = Add(scores, bias) masked = Add(biased, mask)"):
     text = f"""<ir_version: 9, opset_import: ["": 18]>
     g (float[B,4,S,16] q, float[B,4,S,16] k, float[B,4,S,16] v, float[B,1,1,S] mask)
         => (float[B,4,S,16] y)
@@ -29,8 +29,7 @@ def biased(bias):
     {{
         kt = Transpose<perm=[0,1,3,2]>(k) scores = MatMul(q, kt)
         shape = Shape(scores) length = Gather(shape, two) {BY_DISTANCE} {bias}
-        biased = Add(scores, bias) masked = Add(biased, mask)
-        weights = Softmax(masked) y = MatMul(weights, v)
+        {masking} weights = Softmax(masked) y = MatMul(weights, v)
     }}"""
     return with_weights(parse(text))
 
@@ -44,4 +43,26 @@ def test_only_the_mask_is_padded(bias):
     assert pads and all(kind(operand(each).producer()) != "Add" for each in pads)
     sizes = [{"B": 2, "S": length} for length in (1, 5, 8, 11)]
     feeds = [feed_for(model, each, style) for each in sizes for style in ("open", "left", "holes")]
+    assert_same_outputs(model, fused, feeds)
+
+
+@pytest.mark.parametrize(
+    ("where", "is_apart"),
+    [
+        ("Where(visible, bias, lowest)", True),
+        ("Where(hidden, lowest, bias)", True),
+        ("Where(visible, bias, mild)", False),
+    ],
+)
+def test_a_mask_that_is_written_into_a_position_bias_is_taken_out(where, is_apart):
+    """A row without a visible key tells a mild fill from one that wipes out the bias."""
+    masked = f"""{BIASES["stored"]} nought = Constant<value_float=0.0>()
+        lowest = Constant<value_float=-3.4028235e38>() mild = Constant<value_float=-20.0>()
+        hidden = Less(mask, nought) visible = Not(hidden) both = {where}"""
+    model = biased(masked, "masked = Add(scores, both)")
+    fused = fuse_sdpa(model, target="attention")
+    nodes = ir.from_proto(fused).graph.all_nodes()
+    chosen = {kind(e.producer()) for node in nodes if kind(node) == "Where" for e in node.inputs}
+    assert ("Transpose" not in chosen) == is_apart
+    feeds = [feed_for(model, {"B": 2, "S": 5}, style) for style in ("open", "left", "holes")]
     assert_same_outputs(model, fused, feeds)
