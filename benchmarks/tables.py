@@ -8,6 +8,46 @@ from .census import summary
 _RESULTS = Path(__file__).with_name("results")
 _PEERS = {"ort_fusions": "`ort_fusions`", "ort.transformers": "ort.transformers"}
 _EXPORT = {"float16 export": "The export, in float16"}
+_FAMILY_VARIANTS = {
+    "float32": "Unchanged",
+    "fast": "`--fast`",
+    "fast steady": "With `--lengths steady`",
+    "fast skip-padding": "With `--skip-padding`",
+}
+_PADDED = "32 × 512, 53% real tokens"
+_TUNED = {
+    "roberta": f"RoBERTa, {_PADDED}",
+    "modernbert": f"ModernBERT, {_PADDED}",
+    "qwen3-embed": f"Qwen3-Embedding, {_PADDED}",
+    "clip-text": "CLIP text, 256 × 77",
+    "gemma3": "Gemma 3, 4 × 2,048",
+    "phi3": "Phi-3, 2 × 2,048",
+    "dinov2": "DINOv2, 8 × 518²",
+    "siglip": "SigLIP, 64 × 224²",
+    "segformer": "SegFormer, 8 × 512²",
+    "depth": "Depth Anything, 8 × 518²",
+    "wav2vec2": "wav2vec2, 8 × 10 s",
+    "unet": "Stable Diffusion UNet, 8 × 64²",
+    "vae": "VAE decoder, 2 × 64²",
+    "flux": "Flux, 2 × 4,352",
+}
+_UNTUNED = {
+    "olmo2": "OLMo 2, 4 × 1,024",
+    "mobilevit": "MobileViT, 64 × 256²",
+    "dit": "DiT, 8 × 64²",
+}
+_FURTHER = {
+    "nomic": "NomicBERT",
+    "deberta": "DeBERTa-v3",
+    "embedding-gemma": "EmbeddingGemma",
+    "lfm2": "LFM2",
+    "dinov3": "DINOv3",
+    "rt-detr": "RT-DETR's encoder",
+    "hubert": "HuBERT-large",
+    "parakeet": "Parakeet",
+    "sd3": "SD3",
+    "sdxl": "SDXL's UNet",
+}
 
 
 def _results(name):
@@ -18,18 +58,122 @@ def _times(name):
     return {(row["case"], row["variant"]): row["milliseconds"] for row in _results(name)["rows"]}
 
 
-def _table(corner, rows, columns, time_of):
+def _table(corner, rows, columns, time_of, digits=1):
     """`rows` and `columns` map the names in the results to their titles."""
     lines = [[corner, *columns.values()]]
     for row, title in rows.items():
         times = (time_of(row, column) for column in columns)
-        lines.append([title, *("" if each is None else f"{each:.1f}" for each in times)])
+        lines.append([title, *("" if each is None else f"{each:,.{digits}f}" for each in times)])
     return _markdown(lines)
 
 
 def _markdown(lines):
     head, *body = (f"| {' | '.join(cells)} |" for cells in lines)
     return "\n".join([head, "|" + "---|" * len(lines[0]), *body])
+
+
+def _beside_torch_compile(families):
+    times = _times("h100") | _times("h200")
+    for name in families:
+        ours = times.get((name, "fast skip-padding")) or times[name, "fast"]
+        times[name, "ratio"] = ours / times[name, "torch.compile"]
+    rows = dict(sorted(families.items(), key=lambda pair: times[pair[0], "ratio"]))
+    columns = _FAMILY_VARIANTS | {"torch.compile": "torch.compile", "ratio": "Ratio"}
+    used = {key: title for key, title in columns.items() if any((e, key) in times for e in rows)}
+    return _table("Model, batch × size", rows, used, lambda *key: times.get(key), 2)
+
+
+def tuned_families():
+    return _beside_torch_compile(_TUNED)
+
+
+def untuned_families():
+    return _beside_torch_compile(_UNTUNED)
+
+
+def _generation(corner, phase, variants):
+    times = _times("h200")
+    cases = {
+        "llama-1b, batch 1, unpadded": "Llama, batch 1",
+        "llama-1b, batch 8, unpadded": "Llama, 8",
+        "smollm2, batch 1, unpadded": "SmolLM2, 1",
+        "smollm2, batch 8, unpadded": "SmolLM2, 8",
+        "smollm2, batch 8, left-padded": "SmolLM2, 8, left-padded",
+    }
+    return _table(corner, variants, cases, lambda row, e: times.get((f"{phase}, {e}", row)), 2)
+
+
+def steps():
+    variants = {
+        "unfused": "Unfused",
+        "by hand": "By hand, two buffers",
+        "fast shared-cache, CUDA graph": "`--fast --shared-cache`, in a CUDA graph",
+        "fast shared-cache, batch fixed, CUDA graph": "The same, batch fixed at 1",
+        "by hand, CUDA graph": "By hand, in a CUDA graph",
+        "reading alone": "Reading weights and cache once",
+    }
+    return _generation("A step", "step", variants)
+
+
+def prompts():
+    variants = {
+        "unfused": "Unfused",
+        "fast shared-cache, CUDA graph": "`--fast --shared-cache`",
+        "fast shared-cache, batch fixed, CUDA graph": "The same, batch fixed at 1",
+        "by hand, CUDA graph": "By hand",
+    }
+    return _generation("The prompt", "prefill", variants)
+
+
+def fixed_cache():
+    rows = {
+        f"{filled} of {capacity} filled": f"{filled:,} of {capacity:,} filled"
+        for capacity in (2048, 32768)
+        for filled in (256, capacity - 1)
+    }
+    times, columns = _times("h100"), {"unfused": "Unfused", "fused": "Fused"}
+    return _table("Positions", rows, columns, lambda *key: times[key], 2)
+
+
+def experts_and_hybrids():
+    times = _times("today")
+    stacks = {"qwen3_moe": "Qwen3-MoE", "lfm2": "LFM2", "qwen3_5": "Qwen3.5", "t5": "T5"}
+    runs = [f"{phase}, batch {batch}" for phase in ("prompt", "step") for batch in (1, 8)]
+
+    def cell(case):
+        return "; ".join(f"{times[case, each]:.2f}" for each in ("fast shared-cache", "by hand"))
+
+    rows = ([title, *(cell(f"{name}, {run}") for run in runs)] for name, title in stacks.items())
+    return _markdown([["Layers of", *map(str.capitalize, runs)], *rows])
+
+
+def _cpu_rows(case):
+    return [row for row in _results("cpu")["rows"] if row["case"] == case]
+
+
+def quantised_encoder():
+    rows = _cpu_rows("MiniLM 8x256, right-padded")
+    cells = ([e["variant"], f"{e['milliseconds']:.0f}", f"{e['error']:.3f}"] for e in rows)
+    return _markdown([["MiniLM", "Time", "Error"], *cells])
+
+
+def quantised_decoder():
+    rows = _cpu_rows("SmolLM2, a step")
+    cells = ([e["variant"], f"{e['milliseconds']:.1f}", e["note"].split(" at ")[1]] for e in rows)
+    return _markdown([["SmolLM2", "A step", "Same top token as the 4-bit original"], *cells])
+
+
+def families_on_the_cpu():
+    times, titles = _times("cpu"), _TUNED | _UNTUNED | _FURTHER
+    rows = {name: title.split(",")[0] for name, title in titles.items() if (name, "fast") in times}
+    columns = {key: title for key, title in _FAMILY_VARIANTS.items() if key != "fast steady"}
+    return _table("Family", rows, columns, lambda *key: times.get(key), 0)
+
+
+def the_tool_itself():
+    times, rows = _times("cpu"), {each: each for each in ("3 layers", "30 layers")}
+    columns = {"no flag": "No flag", "float16 layers": "`--float16 --layers`"}
+    return _table("Llama", rows, columns, lambda *key: times[key] / 1000)
 
 
 def webgpu_decoder():
@@ -78,7 +222,20 @@ def census_waste():
 
 
 TABLES = {
-    "benchmarks.md": [webgpu_decoder, webgpu_encoders],
+    "benchmarks.md": [
+        tuned_families,
+        untuned_families,
+        steps,
+        prompts,
+        fixed_cache,
+        experts_and_hybrids,
+        webgpu_decoder,
+        webgpu_encoders,
+        quantised_encoder,
+        quantised_decoder,
+        families_on_the_cpu,
+        the_tool_itself,
+    ],
     "census.md": [census_coverage, census_waste],
 }
 

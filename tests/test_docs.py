@@ -72,7 +72,7 @@ def test_every_flag_is_in_the_manual(capsys):
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)", read(ROOT / "docs/usage.md"), re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", read(page)):
         target = page.parent / file if file else page

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.match.position_terms import position_biases
 from onnx_sdpa_fuse.facts.bias import ABSORBING
+from onnx_sdpa_fuse.facts.elements import Elements
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.queries import kind, operands, produced_by
@@ -35,8 +36,9 @@ def biases_apart_from_masks(block: Block, site: Site) -> Iterator[Match]:
         scores, term = sorted(operands(addition), key=lambda e: e.producer() not in block.path)
         if term.producer() in block.path or is_position_bias(term):
             continue
-        readings = _readings(term, site.facts)
-        if parts := next((each for each in readings if is_position_bias(each.bias)), None):
+        readings = (each for each in _readings(term, site.facts) if is_position_bias(each.bias))
+        # A plain mask chooses 0 at visible keys, which is no bias.
+        if parts := next((each for each in readings if _varies(each.bias, site.facts)), None):
             yield Match("", "", addition.outputs, functools.partial(_summed, scores, parts), [term])
 
 
@@ -56,6 +58,10 @@ def _readings(term: ir.Value, facts: Facts) -> Iterator[_Parts]:
             yield _Parts(first, lambda b: b.op("Where", condition, zero(b), second))
         if _wipes_out(first, facts):
             yield _Parts(second, lambda b: b.op("Where", condition, first, zero(b)))
+
+
+def _varies(bias: ir.Value, facts: Facts) -> bool:
+    return Elements(facts).uniform(bias) is None
 
 
 def _wipes_out(fill: ir.Value, facts: Facts) -> bool:
