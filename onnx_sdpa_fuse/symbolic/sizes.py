@@ -369,6 +369,8 @@ def _settle(operation: Operation, first: Size, second: Size) -> Size | None:
         for one, other in ((first, second), (second, first)):
             if other == 1 or (isinstance(one, int) and one != 1) or at_most(2, one):
                 return one
+        if not (at_most(1, first) and at_most(1, second)):  # 0 against 1 gives 0.
+            return None
     for small, large in ((first, second), (second, first)):
         if at_most(small, large):
             return small if operation == "min" else large

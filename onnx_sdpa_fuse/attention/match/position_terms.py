@@ -20,8 +20,13 @@ _LARGEST_FACTOR = 100
 _PICKING = operators.COPYING | operators.CASTS
 
 
-def position_biases(tokens: Collection[ir.Value], facts: Facts) -> Callable[[ir.Value], bool]:
-    """Return a test for values made of small weights, and of products with one of `tokens`."""
+def position_biases(
+    tokens: Collection[ir.Value], facts: Facts, *, only_finite: bool = False
+) -> Callable[[ir.Value], bool]:
+    """Return a test for values made of small weights, and of products with one of `tokens`.
+
+    With `only_finite`, the other factors of such a product must be tokens or small too.
+    """
     unshifted = {_without_offset(each, facts) for each in tokens}
 
     def is_token(factor: ir.Value) -> bool:
@@ -49,6 +54,8 @@ def position_biases(tokens: Collection[ir.Value], facts: Facts) -> Callable[[ir.
             return (fill is None or facts.number(fill) == 0) and is_small(operand(node), steps + 1)
         inputs = operands(node)[: 1 if kind(node) in _PICKING - {"Concat"} else None]
         found = (is_small(each, steps + 1) for each in inputs)
+        if kind(node) in operators.CONTRACTIONS and only_finite:
+            return all(is_token(each) or is_small(each, steps + 1) for each in inputs)
         if kind(node) in operators.CONTRACTIONS:
             return any(map(is_token, inputs)) or all(found)
         if kind(node) in ("Mul", "Div"):

@@ -31,7 +31,8 @@ class _Parts(NamedTuple):
 
 def biases_apart_from_masks(block: Block, site: Site) -> Iterator[Match]:
     tokens = [base_value(each.view) for each in (block.query, block.key)]
-    is_position_bias = position_biases(tokens, site.facts)
+    # A Where drops a NaN at a hidden key, which a sum would keep.
+    is_position_bias = position_biases(tokens, site.facts, only_finite=True)
     for addition in (node for node in block.path if kind(node) == "Add"):
         scores, term = sorted(operands(addition), key=lambda e: e.producer() not in block.path)
         if term.producer() in block.path or is_position_bias(term):

@@ -155,7 +155,7 @@ def tidy_feeders(analyses: Analyses) -> Proposal:
     return rule_pass(rules, only_prepares=not is_whole)(analyses)
 
 
-part_masked_biases = _block_pass({"": masked_biases.biases_apart_from_masks})
+part_masked_biases = _block_pass({"position bias": masked_biases.biases_apart_from_masks})
 fuse_feeders = _block_pass(
     {"rotary embedding": rotary.rotary_embeddings, "cache write": cache_writes}, rotary.EMITS
 )

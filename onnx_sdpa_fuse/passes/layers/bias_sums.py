@@ -30,4 +30,4 @@ def _two_biases(site: Site) -> Match | None:
     return Match("two biases as one", "Add", [first.after, second.after], emit)
 
 
-RULE = Rule("", ("Add",), _two_biases)
+RULE = Rule("", ("Add",), _two_biases).tidying()

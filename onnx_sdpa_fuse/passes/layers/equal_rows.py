@@ -85,4 +85,4 @@ def _computed_for_one_row(value: ir.Value, facts: Facts, steps: int) -> _Emit | 
     return emit
 
 
-RULE = Rule("", ("MatMul", "Add"), _layer_on_equal_rows)
+RULE = Rule("", ("MatMul", "Add"), _layer_on_equal_rows).tidying()

@@ -66,3 +66,12 @@ def test_a_mask_that_is_written_into_a_position_bias_is_taken_out(where, is_apar
     assert ("Transpose" not in chosen) == is_apart
     feeds = [feed_for(model, {"B": 2, "S": 5}, style) for style in ("open", "left", "holes")]
     assert_same_outputs(model, fused, feeds)
+
+
+def test_a_nan_that_the_mask_takes_out_of_a_bias_stays_out():
+    masked = """flat = Transpose<perm=[0,1,3,2]>(v) root = Sqrt(mask) table_of_run = Add(flat, root)
+        bias = MatMul(q, table_of_run) nought = Constant<value_float=0.0>()
+        lowest = Constant<value_float=-3.4028235e38>() hidden = Less(mask, nought)
+        both = Where(hidden, lowest, bias)"""
+    model = biased(masked, "masked = Add(scores, both)")
+    assert_same_outputs(model, fuse_sdpa(model), [feed_for(model, {"B": 3, "S": 5}, "left")])
