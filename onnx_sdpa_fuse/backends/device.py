@@ -21,6 +21,11 @@ def reasons(sentence: str, operators: Iterable[str], *precisions: Precision) -> 
     return dict.fromkeys(pairs, sentence)
 
 
+def _declines_nothing(node: ir.Node) -> bool:
+    """Not a lambda, which could not be sent to another process."""
+    return False
+
+
 @dataclass(frozen=True, eq=False)
 class Provider:
     """An execution provider of onnxruntime: its kernels, and how the checks run on it."""
@@ -40,7 +45,7 @@ class Provider:
     # It computes these in float32, between casts of its own, wherever it has no kernel for them.
     widened: frozenset[ir.DataType] = frozenset()
     # Whether it leaves a node to the host for its settings, though the table has its kernel.
-    declines: Callable[[ir.Node], bool] = lambda node: False
+    declines: Callable[[ir.Node], bool] = _declines_nothing
     # Its options: to compute without shortcuts, to measure memory, and to replay captured runs.
     exact_options: Mapping[str, object] = field(default_factory=dict)
     timing_options: Mapping[str, object] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """The records of the devices, and the kernel tables behind them."""
 
 import dataclasses
+import pickle
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -32,6 +33,11 @@ def test_a_kernel_table_is_current(name):
     if not stored.partition("\n")[0].endswith(f" {release}."):
         pytest.skip(f"the table is of another release than {release}")
     assert stored == kernel_tables.GENERATORS[name](), f"run python -m tools.kernel_tables {name}"
+
+
+@pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+def test_a_provider_stays_the_same_in_another_process(device):
+    assert pickle.loads(pickle.dumps(device.provider)) == device.provider
 
 
 @pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
