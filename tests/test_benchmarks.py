@@ -38,3 +38,13 @@ def test_each_variant_on_webgpu_is_timed_and_right(tmp_path):
     rows = json.loads(results.read_text())["rows"]
     assert len(rows) == 5
     assert [row for row in rows if not (row["milliseconds"] and row["error"] < 0.03)] == []
+
+
+@pytest.mark.torch
+def test_a_family_is_timed_and_right(tmp_path):
+    results = tmp_path / "results.json"
+    command = ["benchmarks", "families", "--only", "^clip-text (float32|fast)$", "--out", results]
+    subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)
+    rows = json.loads(results.read_text())["rows"]
+    assert [row["variant"] for row in rows] == ["float32", "fast"]
+    assert all(row["milliseconds"] and row["error"] < 0.03 for row in rows)

@@ -103,6 +103,8 @@ class Device:
     bias_costs_a_pass: bool = False
     # Whether `bias + x` is slower than `x + bias`.
     minds_operand_order: bool = False
+    # Whether Gather makes a call for each slice, which is slow where those are single numbers.
+    gathers_by_slice: bool = False
     # Whether its models are often quantised to int8 later, which uneven weights would spoil.
     favours_int8: bool = False
 

@@ -33,6 +33,7 @@ CPU = Device(
     },
     lacks=frozenset({HEAD_NORMS}),
     always_gains=False,
+    gathers_by_slice=True,
     favours_int8=True,
     tiles_attention=True,
 )

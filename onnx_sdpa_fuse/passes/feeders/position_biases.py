@@ -28,6 +28,8 @@ def _relative_lookup(site: Site) -> Match | None:
 
     One Gather with the shared indices does it all, if the small factor takes the scale.
     """
+    if site.analyses.backend.device.gathers_by_slice:
+        return None
     facts = site.facts
     traced = trace(site.result, facts, scales=True)
     lookup = produced_by(traced.passed[0], "GatherElements")

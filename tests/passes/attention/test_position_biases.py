@@ -5,7 +5,7 @@ import pytest
 
 from onnx_sdpa_fuse import fuse_sdpa
 from onnx_sdpa_fuse.graph.queries import kind, operand
-from tests.support import assert_same_outputs, feed_for, parse, with_weights
+from tests.support import assert_same_outputs, count, feed_for, parse, with_weights
 
 BY_DISTANCE = """r = Range(zero, length, one) i = Unsqueeze(r, last) signed = Sub(r, i)
     distances = Clip(signed, low, high)"""
@@ -44,6 +44,12 @@ def test_only_the_mask_is_padded(bias):
     sizes = [{"B": 2, "S": length} for length in (1, 5, 8, 11)]
     feeds = [feed_for(model, each, style) for each in sizes for style in ("open", "left", "holes")]
     assert_same_outputs(model, fused, feeds)
+
+
+@pytest.mark.parametrize(("device", "left"), [("cuda", 0), ("cpu", 2)])
+def test_heads_share_their_indices_where_that_is_faster(device, left):
+    fused = fuse_sdpa(biased(BIASES["from query and key"]), device=device)
+    assert (count(fused, "Softmax"), count(fused, "GatherElements")) == (0, left)
 
 
 @pytest.mark.parametrize(
