@@ -209,7 +209,7 @@ class Block:
     def has_padded_tokens(self) -> bool:
         """Whether this is self-attention without a cache, whose mask hides each padded key."""
         is_self = self.queries == self.keys and not (self.cache or self.has_fixed_cache)
-        return is_self and self.bare_mask.padding is not None
+        return is_self and self.bare_mask.hidden_keys is not None
 
     @property
     def takes_chunks(self) -> bool:

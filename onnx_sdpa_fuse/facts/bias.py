@@ -158,10 +158,17 @@ class Mask:
     # that each pair of sizes is equal. Exporters often give the mask dimensions of its own.
     padding: TokenMask | None = None
     padding_sizes: tuple[tuple[Size, Size], ...] = ()
+    # Set in place of `padding` if a padded query sees something else, such as no key at all.
+    pair_padding: TokenMask | None = None
     # Every value that the bias can take, where those are known.
     levels: frozenset[float] | None = None
     # Not proven, but likely enough to be worth testing at run time.
     resembles: Literal["padding", "causal"] | None = None
+
+    @property
+    def hidden_keys(self) -> TokenMask | None:
+        """The token mask whose padding is hidden from real queries."""
+        return self.padding or self.pair_padding
 
     @property
     def may_be_infinite(self) -> bool:

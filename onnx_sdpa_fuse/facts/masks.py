@@ -33,7 +33,7 @@ from onnx_sdpa_fuse.precisions import SHORT_TYPES
 from onnx_sdpa_fuse.symbolic import cases, sizes
 from onnx_sdpa_fuse.symbolic.cases import OTHER, Case, Cases, Read, always
 from onnx_sdpa_fuse.symbolic.indices import any_index, mentions
-from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape
+from onnx_sdpa_fuse.symbolic.sizes import Polynomial, Shape, Size
 
 _MOST_TOKEN_MASKS = 3
 
@@ -131,15 +131,27 @@ class Masks:
         differing = {a: b for a, b in zip(own, (batch, keys), strict=False) if a != b}
         if len(own) != 2 or any(isinstance(size, int) for size in differing):
             return mask
-        row, _, _, key = self.index(shape)
-        wanted = [at for at, size in zip((row, key), own, strict=True) if size != 1]
-        reads = (each.index for each in reads_of(found) if each.value is value)
-        if any([sizes.assuming(at[axis], differing) for axis in axes] != wanted for at in reads):
-            return mask
-        if not all(hides(case.leaf) for case in given(found, {value: 1 - outcome})):
+        row, _, query, key = self.index(shape)
+        places = {
+            read: [sizes.assuming(read.index[axis], differing) for axis in axes]
+            for read in reads_of(found)
+            if read.value is value
+        }
+
+        def reads_at(token: Size) -> set[Read]:
+            wanted = [at for at, size in zip((row, token), own, strict=True) if size != 1]
+            return {read for read, place in places.items() if place == wanted}
+
+        of_key, reads = reads_at(key), set(places)
+        # The cases in which the key is real, or the mask holds other numbers, need not hide.
+        exempt = {(read, outcome) for read in of_key} | {(read, OTHER) for read in reads}
+        is_hidden = all(hides(e.leaf) for e in found if exempt.isdisjoint(e.answers.items()))
+        if not is_hidden or reads != of_key | reads_at(query):
             return mask
         view = token_mask.tensor.view.reshape((own[0], 1, 1, own[1]))
         padding = TokenMask(Tensor(view, token_mask.tensor.dtype), outcome)
+        if reads != of_key:
+            return dataclasses.replace(mask, pair_padding=padding)
         return dataclasses.replace(mask, padding=padding, padding_sizes=tuple(differing.items()))
 
     def _resemblance(

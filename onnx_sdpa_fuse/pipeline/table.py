@@ -129,6 +129,7 @@ STAGES = (
     Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
     Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),
     Stage("advice", _advise, after=("join projections", "join neighbours")),
+    Stage("share lookups", feeders.share_lookups, after=("tidy feeders", "skip padding", "advice")),
     Stage("masks on the device", build_masks_on_device, after=("skip padding", "share cache")),
     Stage(
         "attention", fuse_attention, after=("tidy feeders", "skip padding", "share cache", "advice")

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -78,19 +78,21 @@ def find_region(
     *,
     experts: bool = False,
     outside: Iterable[ir.Value] = (),
+    pair_biases: Set[ir.Node] = frozenset(),
 ) -> TokenRegion:
     """Return the region around `blocks`, or raise a `Refusal` that names a node in the way.
 
     The blocks in `cross` may stand within it too: only their queries are among its tokens. With
     `experts`, so may those that pick their tokens at run time, whose sizes must then stay the same.
-    The values in `outside` are computed before the tokens move.
+    The values in `outside` are computed before the tokens move. The nodes in `pair_biases` count
+    as part of their blocks, which must then see the tokens where they were.
     """
-    return _Finder(blocks, facts, cross, outside).find(experts=experts)
+    return _Finder(blocks, facts, cross, outside, pair_biases).find(experts=experts)
 
 
 def region_of_blocks_alone(blocks: Sequence[Block], facts: Facts) -> TokenRegion:
     """Return a region without layers, for tokens that move only on their way through a block."""
-    return _Finder(blocks, facts, (), ()).blocks_alone()
+    return _Finder(blocks, facts, (), (), frozenset()).blocks_alone()
 
 
 class _Finder:
@@ -100,14 +102,15 @@ class _Finder:
         facts: Facts,
         cross: Sequence[Block],
         outside: Iterable[ir.Value],
+        pair_biases: Set[ir.Node],
     ) -> None:
-        self._cross = cross
+        self._cross, self._pair_biases = cross, pair_biases
         self._facts, self._graph = facts, graph_of(blocks[0].node)
         self._tokens = Tokens(blocks[0].batch, blocks[0].queries)
         self._region = TokenRegion(blocks, facts, self._tokens)
         self._made_by = {each.value: block for block in (*blocks, *cross) for each in block.results}
         self._made_by |= {v: block for block in blocks if block.cache for v in block.cache.present}
-        self._terms = [value for block in (*blocks, *cross) for value in term_values(block)]
+        self._terms = [v for block in (*blocks, *cross) for v in _terms_of(block, pair_biases)]
         self._live = self._needed_for(
             (*self._graph.outputs, *self._terms, *_with_unproven_shapes(self._graph, facts))
         )
@@ -172,6 +175,9 @@ class _Finder:
         for value in filter(region.strides_of.__contains__, walk(self._terms, element_sources)):
             reason = f"A bias or a factor of its scores is computed from '{value.name}'."
             raise Refusal(region.blocks[0].node, reason)
+        for node in filter(self._pair_biases.__contains__, self._graph):
+            if node in self._live:
+                raise Refusal(node, f"{label(node)} serves more than the bias of its block.")
 
     def _needed_for(self, values: Iterable[ir.Value]) -> set[ir.Node]:
         """Return the nodes whose elements `values` depend on, once the blocks are one node each."""
@@ -339,6 +345,14 @@ class _Finder:
     def _per_token(self, shape: Shape) -> int:
         width = sizes.divide_exactly(sizes.product(shape), self._tokens.count)
         return width if isinstance(width, int) else _UNKNOWN_WIDTH
+
+
+def _terms_of(block: Block, pair_biases: Set[ir.Node]) -> list[ir.Value]:
+    """Return the terms of `block`. A pair bias stands for what it reads besides query and key."""
+    terms = term_values(block)
+    found = walk(terms, lambda v: element_sources(v) if v.producer() in pair_biases else [])
+    known = {*operand_values(block)[:2]} - {*terms}
+    return [each for each in found if each.producer() not in pair_biases and each not in known]
 
 
 def _with_unproven_shapes(graph: ir.Graph, facts: Facts) -> Iterator[ir.Value]:

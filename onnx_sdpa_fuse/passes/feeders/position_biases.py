@@ -28,8 +28,6 @@ def _relative_lookup(site: Site) -> Match | None:
 
     One Gather with the shared indices does it all, if the small factor takes the scale.
     """
-    if site.analyses.backend.device.gathers_by_slice:
-        return None
     facts = site.facts
     traced = trace(site.result, facts, scales=True)
     lookup = produced_by(traced.passed[0], "GatherElements")
@@ -121,7 +119,5 @@ def _outer_sum(site: Site) -> Match | None:
     return Match(_TITLE, "MatMul", [site.result], emit)
 
 
-RULES = [
-    Rule(_TITLE, ("GatherElements", "Transpose", "Div", "Mul"), _relative_lookup),
-    Rule(_TITLE, ("Add",), _outer_sum),
-]
+RELATIVE_LOOKUP = Rule(_TITLE, ("GatherElements", "Transpose", "Div", "Mul"), _relative_lookup)
+OUTER_SUM = Rule(_TITLE, ("Add",), _outer_sum)

@@ -78,6 +78,11 @@ def _after_the_last_products(values: Iterable[ir.Value]) -> set[ir.Node]:
     return _upstream(values, lambda node: kind(node) not in operators.PRODUCTS)
 
 
+def _nodes_of_biases(blocks: Iterable[Block]) -> set[ir.Node]:
+    terms = (step.term.view for block in blocks for step in block.bias if isinstance(step, Add))
+    return _after_the_last_products(map(base_value, terms))
+
+
 def _cuts_before(blocks: Iterable[Block]) -> set[ir.Node]:
     """Return the nodes between the projections of query, key and value, and the blocks."""
     ends = [value for block in blocks for value in block.bypassed]
@@ -138,8 +143,7 @@ def respell_repeats(analyses: Analyses) -> Proposal:
 
 def tidy_feeders(analyses: Analyses) -> Proposal:
     blocks, is_whole = analyses.blocks, analyses.options.fuses_layers
-    terms = (step.term.view for block in blocks for step in block.bias if isinstance(step, Add))
-    biases = _after_the_last_products(map(base_value, terms))
+    biases = _nodes_of_biases(blocks)
     windows = _upstream(_projected_tensors(analyses), lambda node: kind(node) in _WINDOWING)
     # Under `layers`, gated feed-forward blocks are split as well. A decoder's query never is.
     cuts = _cuts_before(blocks) | (_nodes_on_tokens(analyses) if is_whole else set())
@@ -147,12 +151,21 @@ def tidy_feeders(analyses: Analyses) -> Proposal:
     cuts -= _cuts_before(decoding) - (_cuts_with_a_gate(decoding) if is_whole else set())
     cuts -= _cuts_of_earlier_runs(analyses) | _cuts_before_states(analyses)
     rules = [
-        *(rule.only_at(biases) for rule in position_biases.RULES),
+        position_biases.OUTER_SUM.only_at(biases),
         distance_tables.RULE.only_at(biases),
         window_padding.RULE.only_at(windows),
         projections.SPLIT_RULE.only_at(cuts),
     ]
     return rule_pass(rules, only_prepares=not is_whole)(analyses)
+
+
+def share_lookups(analyses: Analyses) -> Proposal:
+    """This comes late, as the flat indices no longer show that tokens stay apart."""
+    is_slow = analyses.backend.device.gathers_by_slice
+    if is_slow or all(kind(node) != "GatherElements" for node in analyses.nodes):
+        return Proposal()
+    rule = position_biases.RELATIVE_LOOKUP.only_at(_nodes_of_biases(analyses.blocks))
+    return rule_pass([rule], only_prepares=not analyses.options.fuses_layers)(analyses)
 
 
 part_masked_biases = _block_pass({"position bias": masked_biases.biases_apart_from_masks})

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.attention.block import Block
 from onnx_sdpa_fuse.attention.sources import attends_to_own_tokens, result_values
 from onnx_sdpa_fuse.graph.edit import Edit, remove_unused
 from onnx_sdpa_fuse.graph.queries import graph_of, kind, label, name_of
-from onnx_sdpa_fuse.graph.refusals import Refusal
+from onnx_sdpa_fuse.graph.refusals import Refusal, blaming
 from onnx_sdpa_fuse.passes.padding.forms import form_of
 from onnx_sdpa_fuse.passes.padding.unpadding import Unpadding, emit_unpadding
 from onnx_sdpa_fuse.report.data import Declined, Finding, NoEffect, Rewrite, RouteReport
@@ -21,6 +21,7 @@ from onnx_sdpa_fuse.routes.findings import fused_block, of_fills
 from onnx_sdpa_fuse.symbolic import sizes
 from onnx_sdpa_fuse.tokens.heads import find_heads, spoil_outputs
 from onnx_sdpa_fuse.tokens.padding_readers import check_padding_is_unread
+from onnx_sdpa_fuse.tokens.pair_biases import pair_bias_nodes
 from onnx_sdpa_fuse.tokens.region import find_region
 
 _TITLE = "skipped padding"
@@ -65,7 +66,7 @@ def _groups(analyses: Analyses) -> list[list[Block]]:
     for block in analyses.blocks:
         facts = analyses.facts[graph_of(block.node)]
         if block.has_padded_tokens and attends_to_own_tokens(block, results, facts):
-            found[block.bare_mask.padding, block.node.graph].append(block)
+            found[block.bare_mask.hidden_keys, block.node.graph].append(block)
     return list(found.values())
 
 
@@ -80,8 +81,13 @@ def _nothing_to_skip(analyses: Analyses) -> Finding:
 
 
 def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding]) -> Unpadding:
-    region = find_region(group, analyses.facts[graph_of(group[0].node)])
-    forms = {block: form for block in group if (form := form_of(block, region, analyses))}
+    facts, pair_biases = analyses.facts[graph_of(group[0].node)], {}
+    for block in group:
+        with blaming(block.node):
+            pair_biases[block] = pair_bias_nodes(block, facts)
+    region = find_region(group, facts, pair_biases=set().union(*pair_biases.values()))
+    plain = (block for block in group if block.bare_mask.padding and not pair_biases[block])
+    forms = {block: form for block in plain if (form := form_of(block, region, analyses))}
     unpadding = Unpadding(region, forms)
     for other in earlier:
         if not region.nodes.keys().isdisjoint(other.region.nodes):

@@ -33,7 +33,7 @@ class Unpadding:
 
     @property
     def padding(self) -> TokenMask:
-        found = self.region.blocks[0].bare_mask.padding
+        found = self.region.blocks[0].bare_mask.hidden_keys
         assert found is not None
         return found
 
