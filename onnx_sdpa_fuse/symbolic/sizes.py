@@ -320,6 +320,9 @@ def _bounds(atom: Atom, lower: bool, depth: int) -> tuple[Shape, bool]:
         return (() if bound is None else (bound,)), False
     assert isinstance(atom, Derived)
     first, second = atom.arguments
+    if atom.operation == "broadcast" and lower:  # A size of 1 gives way to one of 0.
+        pairs = (first, second), (second, first)
+        return tuple(one for one, other in pairs if not _may_vanish(other, depth)), False
     if atom.operation in ("min", "max", "broadcast"):
         return atom.arguments, lower == (atom.operation == "min")
     if not lower:
@@ -327,6 +330,11 @@ def _bounds(atom: Atom, lower: bool, depth: int) -> tuple[Shape, bool]:
     if _not_negative(first - (1 if atom.operation == "quotient" else second), depth):
         return (1,), False
     return ((0,) if _not_negative(first, depth) else ()), False
+
+
+def _may_vanish(size: Size, depth: int) -> bool:
+    """Whether a short input may make it 0. `total - past` is 0 only for inputs that do not fit."""
+    return len(symbols(size)) < 2 and not _not_negative(size - 1, depth)
 
 
 @remembered

@@ -27,3 +27,9 @@ def test_proofs_of_order_hold_for_numbers(seed):
     for _ in range(10):
         numbers = {each: each.lowest + int(random.choice([0, 1, 5, 60])) for each in symbols}
         assert all(evaluate(large - small, numbers.get) >= 0 for small, large in proven)
+
+
+def test_a_broadcast_is_not_proven_to_hold_a_row_if_one_side_may_be_empty():
+    rows, others = (sizes.of(sizes.Symbol(name)) for name in "ab")
+    assert sizes.at_most(1, sizes.derive("broadcast", rows, others))
+    assert not sizes.at_most(1, sizes.derive("broadcast", rows, others - 1))
