@@ -15,6 +15,7 @@ from onnx_sdpa_fuse.facts.store import Facts, object_array
 from onnx_sdpa_fuse.graph.queries import (
     attribute,
     axis_in,
+    is_new,
     kind,
     label,
     operand,
@@ -174,12 +175,23 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 def _where(node: ir.Node, facts: Facts) -> Array:
-    """Also the minimum or maximum of two sizes, as `Builder` spells it for old opsets."""
+    """Also the minimum, maximum or broadcast of two sizes, as `Builder` spells them."""
     condition, *choices = operands(node)
+    if _is_broadcast(node, facts):
+        return object_array([sizes.derive("broadcast", *map(facts.size, choices))], ())
     comparison = produced_by(condition, "Less", "Greater")
     if comparison is not None and operands(comparison) == choices:
         return RULES["Min" if kind(comparison) == "Less" else "Max"](comparison, facts)
     return np.where(*_broadcastable(node, facts))
+
+
+def _is_broadcast(node: ir.Node, facts: Facts) -> bool:
+    """`Where(a == 1, b, a)`. Only of our own nodes is it known that the two sizes broadcast."""
+    condition, *choices = operands(node)
+    equal = produced_by(condition, "Equal")
+    if equal is None or not is_new(node) or not all(map(facts.is_size, choices)):
+        return False
+    return operand(equal) is choices[1] and facts.number(operand(equal, 1)) == 1
 
 
 def fill_of(node: ir.Node) -> Array:

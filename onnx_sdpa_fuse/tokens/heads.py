@@ -6,6 +6,7 @@ row without any. The NaN goes onto the model's outputs: a ReLU on the way would 
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import TokenLayout
 from onnx_sdpa_fuse.tokens.padding_readers import Heads
-from onnx_sdpa_fuse.tokens.region import TokenRegion
+from onnx_sdpa_fuse.tokens.region import TokenRegion, is_tensor_scale
 
 
 class Head(NamedTuple):
@@ -78,7 +79,9 @@ def _outputs_after(
             raise Refusal(head, f"{reason} the shape of {label(node)} would follow from them.")
         if sources and node.outputs[0] not in results:
             is_apart = all(by_row[each] and _keeps_rows(node, each, facts) for each in sources)
-            by_row |= {value: is_apart and _has_rows(value, facts) for value in node.outputs}
+            # The scale of dynamic int8 moves with any other token too, and is no more wrong.
+            tokens = itertools.filterfalse(is_tensor_scale, node.outputs)
+            by_row |= {value: is_apart and _has_rows(value, facts) for value in tokens}
     outputs = {value: by_row[value] for value in model.graph.outputs if value in by_row}
     for value in outputs:
         dtype = value.type.dtype if isinstance(value.type, ir.TensorType) else BOOL
@@ -94,7 +97,8 @@ def _has_rows(value: ir.Value, facts: Facts) -> bool:
 def _keeps_rows(node: ir.Node, source: ir.Value, facts: Facts) -> bool:
     """Whether each index of the first axis of `source` reaches only that index of the results."""
     with contextlib.suppress(UnprovenError):
-        if any(facts.shape(each)[:1] != facts.shape(source)[:1] for each in node.outputs):
+        tokens = itertools.filterfalse(is_tensor_scale, node.outputs)
+        if any(facts.shape(each)[:1] != facts.shape(source)[:1] for each in tokens):
             return False
         uses = [at for at, each in enumerate(node.inputs) if each is source]
         is_reshape = kind(node) in operators.RESHAPES and uses == [0]

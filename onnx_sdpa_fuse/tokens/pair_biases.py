@@ -9,7 +9,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.attention.block import Block
-from onnx_sdpa_fuse.attention.sources import operand_values
+from onnx_sdpa_fuse.attention.sources import operand_values, term_tensors
 from onnx_sdpa_fuse.errors import UnprovenError
 from onnx_sdpa_fuse.facts.bias import Add
 from onnx_sdpa_fuse.facts.store import Facts
@@ -46,4 +46,7 @@ def pair_bias_nodes(block: Block, facts: Facts) -> set[ir.Node]:
         axes = (e for e in (_QUERY_AXIS, _KEY_AXIS) if found and view.varies_along(e))
         if not found <= {tokens.in_base(view, 0, axis) for axis in axes}:
             raise UnprovenError("its bias may depend on other tokens than each pair's own")
-    return set(producers(value for value, _ in reached if value not in own))
+    made = {value for value, _ in reached if value not in own}
+    if any(base_value(e.view) in made for e in term_tensors(block) if e.view not in biases):
+        raise UnprovenError("a factor of its scores, or its sink, is computed from the tokens")
+    return set(producers(made))

@@ -52,6 +52,20 @@ def test_heads_still_share_their_indices():
     assert count(fuse_sdpa(deberta(), skip_padding=True), "GatherElements") == 0
 
 
+def test_blocks_are_still_fused_if_the_mask_has_sizes_of_its_own():
+    """The block's sizes are then broadcasts, which must be known again after the rewrite."""
+    heads_in_the_batch = """flat_shape# = Shape <start = 2> (product#) any# = Neg(last#)
+        by_row# = Concat <axis = 0> (any#, flat_shape#) stacked# = Reshape(biased#, by_row#)
+        unstacked# = Reshape(stacked#, sizes#) scores# = Where(seen#, unstacked#, lowest)"""
+    change = "scores# = Where(seen#, biased#, lowest)", heads_in_the_batch
+    zeroed = """number# = Cast <to = 1> (flags) axis# = Constant <value_ints = [2]> ()
+        real# = Unsqueeze(number#, axis#) kept# = Mul(x#, real#) n# = LayerNormalization(kept#,"""
+    model = deberta(change, ("n# = LayerNormalization(x#,", zeroed), mask="M,N")
+    fused = skipping(model)
+    assert count(fused, "Softmax") == 0
+    assert_real_tokens_are_right(model, fused)
+
+
 DECLINED = {
     "only queries masked": ("And(keep, queries#)", "Identity(queries#)", "proven to hide"),
     "either one real": ("And(keep, queries#)", "Or(keep, queries#)", "proven to hide"),
@@ -85,9 +99,30 @@ def test_a_bias_that_something_else_reads_keeps_the_padding():
 def test_a_bias_for_other_rows_keeps_the_padding():
     swap = "both# = Add(first#, mirrored#) bias# = Transpose <perm = [2, 1, 0, 3]> (both#)"
     model = deberta(("bias# = Add(first#, mirrored#)", swap))
+    assert_is_declined(with_as_many_rows_as_tokens(model), "other tokens than each pair's own")
+
+
+def test_a_factor_of_the_scores_that_comes_from_the_bias_keeps_the_padding():
+    gain = """vector# = ReduceMean(rows#, end#) gain# = MatMul(qt#, vector#)
+        both# = Add(first#, mirrored#) bias# = Add(both#, gain#)
+        of_others# = Transpose <perm = [2, 1, 0, 3]> (gain#) scaled# = Mul(product#, of_others#)"""
+    model = deberta(
+        ("bias# = Add(first#, mirrored#)", f"end# = Constant <value_ints = [2]> () {gain}"),
+        ("Add(product#, bias#)", "Add(scaled#, bias#)"),
+    )
+    assert_is_declined(with_as_many_rows_as_tokens(model), "a factor of its scores")
+
+
+def test_a_query_and_a_value_with_tokens_on_different_axes_keep_the_padding():
+    swapped = "swapped# = Transpose <perm = [1, 0, 2]> (n#) q4# = Reshape(swapped#,"
+    model = encoder(layer=_LAYER.replace("q4# = Reshape(q#,", swapped))
+    assert_is_declined(with_as_many_rows_as_tokens(model), "different axes")
+
+
+def with_as_many_rows_as_tokens(model):
     for each in (*model.graph.input[:2], *model.graph.output):
         each.type.tensor_type.shape.dim[0].dim_param = "S"
-    assert_is_declined(model, "other tokens than each pair's own")
+    return model
 
 
 def assert_is_declined(model, reason):

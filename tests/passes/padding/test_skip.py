@@ -161,6 +161,17 @@ def test_attention_over_a_row_without_tokens_is_nan():
     assert_close(want[1:], got[1:], 1e-4)
 
 
+def test_a_padded_pick_is_nan_only_in_its_row_after_dynamic_int8():
+    head = """picks = Constant <value_ints = [0]> () first = Gather <axis = 1> (y_2, picks)
+        codes, scale, offset = DynamicQuantizeLinear(first) wide = Cast <to = 1> (codes)
+        pooled = Mul(wide, scale)"""
+    model = with_head(head)
+    feed = feeds_for(model)[0] | {"mask": np.array([[0, 1, 1, 1, 1], [1, 1, 1, 0, 0]])}
+    (got,) = session(skipping(model), PROVIDER).run(None, feed)
+    assert np.isnan(got[0]).all()
+    assert np.isfinite(got[1]).all()
+
+
 def test_a_pooled_label_could_not_be_nan_and_so_keeps_its_padding():
     model = rule(
         "first_token",
