@@ -197,7 +197,8 @@ def _clamp_bound(bound: Size, size: Size) -> Size | None:
 def _backward_range(start: Size, stop: Size, step: int, size: Size) -> Range:
     """Unlike Python, ONNX takes a start before the first element for the first element."""
     if not (isinstance(start, int) and isinstance(stop, int) and isinstance(size, int)):
-        return Range(None, None, step)
+        is_flip = (start, step) == (-1, -1) and sizes.at_most(stop, -ENDLESS)
+        return Range(None, size if is_flip else None, step)
     if stop >= ENDLESS or size == 0:  # onnxruntime reads the largest integer as "to the start".
         return Range(None, None, step)
     picked = range(size)[max(start, -size) : stop : step]

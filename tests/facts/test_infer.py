@@ -39,6 +39,14 @@ def shape_of(name, text):
     )
 
 
+@pytest.mark.parametrize(("start", "shape"), [(-1, "(A,)"), (-2, "(?,)")])
+def test_a_flip_keeps_its_length(start, shape):
+    text = f"""(float[A] a) => (float[?] y)
+    <int64[1] start = {{{start}}}, int64[1] stop = {{-9223372036854775807}}, int64[1] axis = {{0}},
+     int64[1] back = {{-1}}> {{y = Slice(a, start, stop, axis, back)}}"""
+    assert shape_of("y", text) == shape
+
+
 def test_differently_named_dimensions_may_differ():
     assert shape_of("y", "(float[A] a, float[B] b) => (float[A] y) {y = Add(a, b)}") == "(?,)"
 

@@ -90,10 +90,11 @@ class Judge:
         if before != self._precision or self._rounds_on_cpu:
             self._tolerance *= 2
         moves = set(map(order.move_of, all_nodes(fused)))
-        skips_padding = order.DROPS in moves or self._layout.capacity is not None
+        self._drops_tokens = order.DROPS in moves
+        skips_padding = self._drops_tokens or self._layout.capacity is not None
         # Whether the promise covers padding too, and queries that see no key.
         self._is_exact = not narrowest.is_narrow and not skips_padding
-        pooled = filter(order.may_be_spoiled, fused.graph.outputs if order.DROPS in moves else ())
+        pooled = filter(order.may_be_spoiled, fused.graph.outputs if self._drops_tokens else ())
         self._pooled = {str(value.name) for value in pooled}
         self._missed = coverage.nodes_in_branches(fused)
         self._replaced = missing_operators(fused, self._provider)
@@ -227,7 +228,8 @@ class Judge:
             actual = actual | dict(self._without_padded_pools(sample.real_tokens, expected, actual))
         if self._is_exact:
             return {name: compare(want, actual.get(name)) for name, want in expected.items()}
-        readings = functools.partial(self._reference.token_axes.readings, sample)
+        frames = self._reference.frame_masks.real(sample.feed) if self._drops_tokens else []
+        readings = functools.partial(self._reference.token_axes.readings, sample, frames)
         return {
             name: compare(want, actual.get(name), functools.partial(readings, value_behind(name)))
             for name, want in expected.items()

@@ -42,12 +42,20 @@ class TokenAxes:
         )
         self._has_fixed_length = not sizes or any(isinstance(e, int) for e in (sizes[-1], *new))
 
-    def readings(self, sample: Sample, name: str, shape: tuple[int, ...]) -> list[Array]:
-        """Return booleans of `shape`, true at real tokens, for each way to read the value."""
-        real = sample.real_tokens
+    def readings(
+        self, sample: Sample, frames: list[Array], name: str, shape: tuple[int, ...]
+    ) -> list[Array]:
+        """Return booleans of `shape`, true at real tokens, for each way to read the value.
+
+        `frames` are the masks that the model has computed for itself.
+        """
+        axes, real = self._axes(name, shape), sample.real_tokens
+        others = (mask for mask in frames if real is None or not np.array_equal(mask, real))
+        if found := [each for mask in others for each in self._by_frame(mask, axes)]:
+            return found
         if real is None or real.all():
             return []
-        axes, lengths = self._axes(name, shape), {real.shape[1], sample.sizing.length}
+        lengths = {real.shape[1], sample.sizing.length}
         if found := list(self._by_token(real, axes, lengths)):
             return found
         for split in _splits(axes, {len(real), *lengths}):
@@ -64,6 +72,16 @@ class TokenAxes:
     def _batch_axes(self, batch: int, axes: list[_Axis]) -> list[int]:
         fitting = (at for at, axis in enumerate(axes) if axis.extent == batch)
         return [at for at in fitting if axes[at].varies is not False or self._has_fixed_batch]
+
+    def _by_frame(self, real: Array, axes: list[_Axis]) -> Iterator[Array]:
+        """A model may spread each frame over several positions, and fill up with a few more."""
+        for batch_axis in self._batch_axes(len(real), axes):
+            for at, axis in enumerate(axes):
+                times, rest = divmod(axis.extent, real.shape[1])
+                is_possible = axis.varies is not False or self._has_fixed_length
+                if at != batch_axis and is_possible and rest < times:
+                    spread = np.pad(real.repeat(times, axis=1), ((0, 0), (0, rest)), mode="edge")
+                    yield _spread(spread, axes, batch_axis, at)
 
     def _by_token(self, real: Array, axes: list[_Axis], lengths: set[int]) -> Iterator[Array]:
         def may_hold_tokens(axis: _Axis) -> bool:

@@ -1,5 +1,6 @@
 """The original model, and what it gives on the inputs of a check."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.device import Provider
+from onnx_sdpa_fuse.check.judging.frame_masks import FrameMasks
 from onnx_sdpa_fuse.check.judging.padding import TokenAxes
 from onnx_sdpa_fuse.check.running.sessions import RunError, Session
 from onnx_sdpa_fuse.check.running.stand_ins import runnable
@@ -37,7 +39,12 @@ class Reference:
         self.maker = InputMaker(self.analyses, dims, inputs, folder)
         self.token_axes = TokenAxes(self.analyses, self.maker.interface)
         self.runnable = runnable(path, self.model, provider, scratch)
+        self._scratch = scratch
         self._runs: dict[int | None, dict[tuple[Request, ...], list[Trial]]] = defaultdict(dict)
+
+    @functools.cached_property
+    def frame_masks(self) -> FrameMasks:
+        return FrameMasks(self.analyses, self.provider, self._scratch)
 
     def trials(
         self, requests: Sequence[Request], capacity: int | None, *, steadies: bool = False
