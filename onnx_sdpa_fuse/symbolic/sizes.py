@@ -333,7 +333,14 @@ def _bounds(atom: Atom, lower: bool, depth: int) -> tuple[Shape, bool]:
 
 
 def _may_vanish(size: Size, depth: int) -> bool:
-    """Whether a short input may make it 0. `total - past` is 0 only for inputs that do not fit."""
+    """Whether a short input may make it 0.
+
+    `total - past` is 0 only for inputs that do not fit, and so is the `frames // 2` of a pool.
+    """
+    atom = as_atom(size)
+    dividend = atom.arguments[0] if isinstance(atom, Derived) and atom.operation == "floor" else 0
+    if isinstance(as_atom(dividend), Symbol):
+        return False
     return len(symbols(size)) < 2 and not _not_negative(size - 1, depth)
 
 

@@ -33,3 +33,4 @@ def test_a_broadcast_is_not_proven_to_hold_a_row_if_one_side_may_be_empty():
     rows, others = (sizes.of(sizes.Symbol(name)) for name in "ab")
     assert sizes.at_most(1, sizes.derive("broadcast", rows, others))
     assert not sizes.at_most(1, sizes.derive("broadcast", rows, others - 1))
+    assert sizes.at_most(1, sizes.derive("broadcast", rows, sizes.derive("floor", others, 2)))

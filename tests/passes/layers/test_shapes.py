@@ -73,9 +73,19 @@ def test_a_size_of_a_tensor_of_unknown_rank_may_be_zero():
     support.assert_same_outputs(model, fuse_sdpa(model, layers=True), feeds)
 
 
-def test_an_empty_slice_that_is_broadcast_against_one_row_stays_empty():
-    model = support.parse("""<ir_version: 9, opset_import: ["": 18]>
-    g (float[B,8] x) => (float[2] y) <int64[1] one = {1}, int64[1] end = {99}>
-    {rest = Slice(x, one, end) steps = Sub(x, rest) shape = Shape(steps) y = Cast<to=1>(shape)}""")
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "shape = Shape(steps) y = Cast<to=1>(shape)",
+        "first = Slice(steps, zero, one) shape = Shape(first) ones = Expand(one, shape)"
+        " count = ReduceSum(ones) y = Cast<to=1>(count)",
+    ],
+    ids=["its size", "the size of its first row"],
+)
+def test_an_empty_slice_that_is_broadcast_against_one_row_stays_empty(reader):
+    model = support.parse(f"""<ir_version: 9, opset_import: ["": 18]>
+    g (float[B,8] x) => (float[] y)
+    <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] end = {{99}}>
+    {{rest = Slice(x, one, end) steps = Sub(x, rest) {reader}}}""")
     feeds = [support.feed_for(model, {"B": rows}) for rows in (1, 2)]
     support.assert_same_outputs(model, fuse_sdpa(model, layers=True), feeds)
