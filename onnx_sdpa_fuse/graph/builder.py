@@ -169,6 +169,11 @@ class Builder:
         comparison = "Less" if atom.operation == "min" else "Greater"
         return self.op("Where", self.op(comparison, first, second), first, second)
 
+    def and_by_comparison(self, first: ir.Value, second: ir.Value) -> ir.Value:
+        """`a and b` as `a > not b`. Only the boolean result has the full size."""
+        flags = first, self.op("Not", second)
+        return self.op("Greater", *(self.cast(each, ir.DataType.FLOAT) for each in flags))
+
     def zero_or_failure(self, excess: ir.Value, problem: str) -> ir.Value:
         """Return `excess`, a size, through a node that fails on the host unless that is 0.
 

@@ -183,6 +183,8 @@ def test_masks_that_are_spread_in_different_ways_are_each_joined_rightly():
         zero=0.0,
     )
     assert_right(model, for_webgpu(model), [feed_for(model, {"B": 2, "S": 3, "T": 8})])
+    found = verify(model, for_webgpu(model), device="webgpu", dims={"B": 2, "S": 3, "T": 8})
+    assert found.problem is None
 
 
 def test_a_softmax_over_several_axes_runs():

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.check.running.sessions import Feed, Session, as_file
-from onnx_sdpa_fuse.check.running.stand_ins import runnable
+from onnx_sdpa_fuse.check.running.stand_ins import runnable_original
 from onnx_sdpa_fuse.graph.copies import copy_of
 from onnx_sdpa_fuse.graph.edit import remove_unused
 from onnx_sdpa_fuse.graph.tensors import Array
@@ -22,7 +22,8 @@ class FrameMasks:
         self._session = None
         if self._is_zero_at_padding:
             part = _part_that_gives(analyses.model, set(self._is_zero_at_padding))
-            path = runnable(as_file(part, scratch, "masks"), part, provider, scratch).path
+            path = as_file(part, scratch, "masks")
+            path = runnable_original(path, part, provider, scratch).path
             self._session = Session(path, provider, exact=True)
 
     def real(self, feed: Feed) -> list[Array]:

@@ -11,7 +11,7 @@ from onnx_sdpa_fuse.backends.device import Provider
 from onnx_sdpa_fuse.check.judging.frame_masks import FrameMasks
 from onnx_sdpa_fuse.check.judging.padding import TokenAxes
 from onnx_sdpa_fuse.check.running.sessions import RunError, Session
-from onnx_sdpa_fuse.check.running.stand_ins import runnable
+from onnx_sdpa_fuse.check.running.stand_ins import runnable_original
 from onnx_sdpa_fuse.check.samples.inputs import InputMaker
 from onnx_sdpa_fuse.check.samples.trials import Request, Trial, run_trials, steady_the_noise
 from onnx_sdpa_fuse.errors import UnmeasurableError
@@ -38,7 +38,7 @@ class Reference:
         self.provider, self.analyses = provider, analyses_of(self.model)
         self.maker = InputMaker(self.analyses, dims, inputs, folder)
         self.token_axes = TokenAxes(self.analyses, self.maker.interface)
-        self.runnable = runnable(path, self.model, provider, scratch)
+        self.runnable = runnable_original(path, self.model, provider, scratch)
         self._scratch = scratch
         self._runs: dict[int | None, dict[tuple[Request, ...], list[Trial]]] = defaultdict(dict)
 

@@ -68,10 +68,7 @@ def _is_broadcast_and(node: ir.Node, facts: Facts) -> bool:
 
 
 def _compared(builder: Builder, node: ir.Node) -> ir.Value:
-    """`a and b` is `a > not b`. Only the boolean result has the full size."""
-    first, second = operands(node)
-    numbers = (builder.cast(each, FLOAT) for each in (first, builder.op("Not", second)))
-    return builder.op("Greater", *numbers)
+    return builder.and_by_comparison(*operands(node))
 
 
 def _numbers_tokens(node: ir.Node) -> bool:
