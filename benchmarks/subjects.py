@@ -90,7 +90,8 @@ _QWEN3 = {
 }
 _T5_BASE = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
 DECODERS = {
-    "llama-1b": Decoder(16, 2048, 32, 8, 8192, vocabulary=8192, prompt=1024),
+    # onnxruntime-genai's builder would take an MLP as wide as the vocabulary for the head.
+    "llama-1b": Decoder(16, 2048, 32, 8, 8192, vocabulary=8064, prompt=1024),
     "smollm2": Decoder(30, 576, 9, 3, 1536, vocabulary=49152, prompt=256),
 }
 SUBJECTS = {

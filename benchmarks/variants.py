@@ -74,8 +74,6 @@ def _write_with_ort_transformers(source, path, subject):
 def _write_with_genai(path, subject):
     import tokenizers
 
-    if DECODERS[subject].inner == DECODERS[subject].vocabulary:
-        raise RuntimeError("the builder takes an MLP as wide as the vocabulary for the head")
     source = path.parent / "checkpoint"
     DECODERS[subject].built(torch.float16).save_pretrained(source)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))

@@ -1,0 +1,68 @@
+"""Six architectures from the census's held-out third, one of each kind. No rule is tuned for them."""
+
+import torch
+import transformers as tf
+
+from .family import DECODER, Family, configured, image_inputs, text_inputs
+
+
+def _dpt(scale):
+    model = tf.DPTForDepthEstimation(tf.DPTConfig())
+    model.head.head[4].bias.fill_(0.1)  # Below zero, the last ReLU would leave nothing to compare.
+    return model
+
+
+def _pixart(scale):
+    from diffusers import PixArtTransformer2DModel
+
+    return PixArtTransformer2DModel(
+        num_layers=scale.layers(8), sample_size=scale.size(64, 16), caption_channels=4096
+    )
+
+
+def _pixart_feed(scale):
+    batch, side = scale.batch(8), scale.size(64, 16)
+    return {
+        "hidden_states": torch.randn(batch, 4, side, side),
+        "encoder_hidden_states": torch.randn(batch, 120, 4096),
+        "timestep": torch.ones(batch),
+    }
+
+
+FAMILIES = {
+    "eurobert": Family(
+        "EuroBERT",
+        configured(tf.EuroBertModel, 12, pad_token_id=0, **DECODER),
+        text_inputs(32, 512, "right-padded"),
+        is_padded=True,
+    ),
+    "granite": Family(
+        "Granite",
+        configured(
+            tf.GraniteModel,
+            8,
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_key_value_heads=8,
+            attention_multiplier=1 / 64,
+            residual_multiplier=0.22,
+            embedding_multiplier=12.0,
+            **DECODER,
+        ),
+        text_inputs(4, 1024),
+    ),
+    "hiera": Family(
+        "Hiera",
+        lambda scale: tf.HieraModel(tf.HieraConfig()),
+        image_inputs(64, 224),
+        is_traced=True,
+    ),
+    "dpt": Family("DPT", _dpt, image_inputs(8, 384, 384), is_traced=True),
+    "wavlm": Family(
+        "WavLM",
+        configured(tf.WavLMModel, 12),
+        lambda scale: {"input_values": torch.randn(scale.batch(8), scale.size(160000, 32000))},
+        is_traced=True,
+    ),
+    "pixart": Family("PixArt", _pixart, _pixart_feed),
+}
