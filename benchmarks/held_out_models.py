@@ -1,4 +1,4 @@
-"""Six architectures from the census's held-out third, one of each kind. No rule is tuned for them."""
+"""Six architectures from the held-out third of the census. No rule is tuned for them."""
 
 import torch
 import transformers as tf

@@ -40,6 +40,8 @@ class Provider:
     first_release: Release | None = None
     # From this many queries on, attention takes a kernel that some drivers compile wrongly.
     fragile_queries: int | None = None
+    # Whether it keeps the three shaders of a broadcasting And under one key, and reuses the first.
+    mixes_up_ands: bool = False
     # A program whose presence shows that this machine has such a device.
     telltale: str | None = None
     # It computes these in float32, between casts of its own, wherever it has no kernel for them.

@@ -30,8 +30,6 @@ TINY_EPSILON = "a float16 norm whose epsilon is tiny"
 # Before opset 13, it covers all the axes from its own on.
 FLATTENING_SOFTMAX = "a Softmax over several axes"
 EMPTY_REDUCTION = "ReduceMax of an empty tensor"
-# WebGPU's provider has three shaders for it under one key, and reuses the first that it compiled.
-BROADCAST_AND = "And of two tensors that differ in shape"
 # Operators have their first release in their records.
 FIRST_RELEASE = {
     FULL_MULTI_HEAD: Release(1, 23),
@@ -45,7 +43,6 @@ FIRST_RELEASE = {
     INFINITE_ROOT: Release(1, 21),
     GAIN_BY_ROW: Release(1, 32),
     SOFT_CAP: OLDEST,
-    BROADCAST_AND: OLDEST,
     EMPTY_REDUCTION: OLDEST,
     FLATTENING_SOFTMAX: OLDEST,
     TINY_EPSILON: OLDEST,

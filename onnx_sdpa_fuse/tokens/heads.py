@@ -6,7 +6,6 @@ row without any. The NaN goes onto the model's outputs: a ReLU on the way would 
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ from onnx_sdpa_fuse.symbolic.views import View
 from onnx_sdpa_fuse.tokens import order
 from onnx_sdpa_fuse.tokens.layout import TokenLayout
 from onnx_sdpa_fuse.tokens.padding_readers import Heads
-from onnx_sdpa_fuse.tokens.region import TokenRegion, is_tensor_scale
+from onnx_sdpa_fuse.tokens.region import TokenRegion, token_results
 
 
 class Head(NamedTuple):
@@ -79,9 +78,10 @@ def _outputs_after(
             raise Refusal(head, f"{reason} the shape of {label(node)} would follow from them.")
         if sources and node.outputs[0] not in results:
             is_apart = all(by_row[each] and _keeps_rows(node, each, facts) for each in sources)
-            # The scale of dynamic int8 moves with any other token too, and is no more wrong.
-            tokens = itertools.filterfalse(is_tensor_scale, node.outputs)
-            by_row |= {value: is_apart and _has_rows(value, facts) for value in tokens}
+            # The scale of dynamic int8 moves with any other token too, so its readers are no more
+            # wrong. As an output of the model, it is.
+            by_row |= {each: False for each in node.outputs if each.is_graph_output()}
+            by_row |= {each: is_apart and _has_rows(each, facts) for each in token_results(node)}
     outputs = {value: by_row[value] for value in model.graph.outputs if value in by_row}
     for value in outputs:
         dtype = value.type.dtype if isinstance(value.type, ir.TensorType) else BOOL
@@ -97,8 +97,7 @@ def _has_rows(value: ir.Value, facts: Facts) -> bool:
 def _keeps_rows(node: ir.Node, source: ir.Value, facts: Facts) -> bool:
     """Whether each index of the first axis of `source` reaches only that index of the results."""
     with contextlib.suppress(UnprovenError):
-        tokens = itertools.filterfalse(is_tensor_scale, node.outputs)
-        if any(facts.shape(each)[:1] != facts.shape(source)[:1] for each in tokens):
+        if any(facts.shape(each)[:1] != facts.shape(source)[:1] for each in token_results(node)):
             return False
         uses = [at for at, each in enumerate(node.inputs) if each is source]
         is_reshape = kind(node) in operators.RESHAPES and uses == [0]

@@ -192,7 +192,7 @@ class _Finder:
         """The nodes that depend on the elements of a block's result, in their order."""
         found: dict[ir.Node, None] = {}
         for node in filter(self._live.__contains__, self._graph):
-            values = itertools.filterfalse(is_tensor_scale, element_inputs(node))
+            values = itertools.filterfalse(_is_tensor_scale, element_inputs(node))
             is_following = any(each in self._made_by or each.producer() in found for each in values)
             if is_following:
                 found[node] = None
@@ -225,7 +225,7 @@ class _Finder:
             )
             for at, value in inputs
         }
-        others = (v for v in queries.reads(node) if v not in strides_of and not is_tensor_scale(v))
+        others = (v for v in queries.reads(node) if v not in strides_of and not _is_tensor_scale(v))
         is_late = any(v.producer() in following or v in self._made_by for v in others)
         if len(found) != 1 or is_late or queries.subgraphs(node):
             raise UnprovenError(f"{label(node)} mixes tokens, or may")
@@ -381,11 +381,11 @@ def _order_sources(block: Block) -> list[ir.Value]:
 
 def token_results(node: ir.Node) -> list[ir.Value]:
     """Return the results of `node` that hold tokens: the first, and the others that are read."""
-    others = (value for value in node.outputs[1:] if is_used(value) and not is_tensor_scale(value))
+    others = (value for value in node.outputs[1:] if is_used(value) and not _is_tensor_scale(value))
     return [node.outputs[0], *others]
 
 
-def is_tensor_scale(value: ir.Value) -> bool:
+def _is_tensor_scale(value: ir.Value) -> bool:
     """Whether `value` is a scale or zero point that dynamic quantisation finds for all tokens."""
     node = value.producer()
     return node is not None and value in outputs_with_role(node, "tensor_scale")

@@ -66,5 +66,6 @@ WEBGPU = Provider(
     plugin="onnxruntime_ep_webgpu",
     first_release=Release(1, 32),
     fragile_queries=32,
+    mixes_up_ands=True,
     timed_batch=(1, 256),
 )

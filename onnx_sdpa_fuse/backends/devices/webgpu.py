@@ -30,7 +30,6 @@ ANY_WEBGPU = Device(
     faults=reasons("it is not known to be right on WebGPU", operators.FUSED - _TESTED),
     lacks=frozenset(
         {
-            releases.BROADCAST_AND,
             releases.COUNTED_QUERIES,
             releases.EMPTY_REDUCTION,
             releases.FLATTENING_SOFTMAX,

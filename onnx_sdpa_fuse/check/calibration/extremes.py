@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.device import Provider
-from onnx_sdpa_fuse.check.equivalents import missing_operators, replace_missing_operators
+from onnx_sdpa_fuse.check.equivalents import replace_faulty_ands, replace_missing_operators
 from onnx_sdpa_fuse.check.running.sessions import Feed, Session, seed_random_nodes
 from onnx_sdpa_fuse.facts.ranges import Extremes
 from onnx_sdpa_fuse.files import saving
@@ -47,8 +47,8 @@ class RangeRecorder:
         self._values, vector = self._instrument(model.graph)
         vector.name = _OUTPUT
         model.graph.outputs.append(vector)
-        if missing_operators(model, provider):
-            replace_missing_operators(model, provider)
+        replace_missing_operators(model, provider)
+        replace_faulty_ands(model, provider)
         seed_random_nodes(model)
         path = Path(tempfile.mkdtemp(dir=scratch)) / "recorded.onnx"
         saving.write(model, path, "recorded.data", wants_data=True)

@@ -3,7 +3,7 @@
 Each must fail where its kernel does. The tests hold them against recordings of the kernels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -43,12 +43,29 @@ def missing_operators(model: ir.Model, provider: Provider) -> list[str]:
 
 
 def replace_missing_operators(model: ir.Model, provider: Provider) -> None:
+    found = ((node, _equivalent(node, provider)) for node in queries.all_nodes(model))
+    _replace(model, {node: equivalent for node, equivalent in found if equivalent})
+
+
+def faulty_ands(model: ir.Model, provider: Provider) -> list[ir.Node]:
+    return [e for e in queries.all_nodes(model) if provider.mixes_up_ands and kind(e) == "And"]
+
+
+def replace_faulty_ands(model: ir.Model, provider: Provider) -> None:
+    def compared(builder: Builder, node: ir.Node) -> list[ir.Value]:
+        return [builder.and_by_comparison(*operands(node))]
+
+    _replace(model, dict.fromkeys(faulty_ands(model, provider), compared))
+
+
+def _replace(model: ir.Model, equivalents: Mapping[ir.Node, Equivalent]) -> None:
+    if not equivalents:
+        return
     edit = Edit(model, opset_of(model))
-    for node in queries.all_nodes(model):
-        if equivalent := _equivalent(node, provider):
-            results = equivalent(edit.builder(graph_of(node)), node)
-            for old, new in zip(node.outputs, results, strict=False):
-                edit.replace(old, new)
+    for node, equivalent in equivalents.items():
+        results = equivalent(edit.builder(graph_of(node)), node)
+        for old, new in zip(node.outputs, results, strict=False):
+            edit.replace(old, new)
     edit.commit()
 
 

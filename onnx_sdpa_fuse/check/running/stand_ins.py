@@ -6,16 +6,18 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.device import Provider
-from onnx_sdpa_fuse.backends.devices.registry import DEVICES, device_named
-from onnx_sdpa_fuse.backends.releases import BROADCAST_AND
-from onnx_sdpa_fuse.check.equivalents import missing_operators, replace_missing_operators
+from onnx_sdpa_fuse.backends.devices.registry import device_named
+from onnx_sdpa_fuse.check.equivalents import (
+    faulty_ands,
+    missing_operators,
+    replace_faulty_ands,
+    replace_missing_operators,
+)
 from onnx_sdpa_fuse.check.running.loads import load_error
 from onnx_sdpa_fuse.check.running.sessions import as_file
 from onnx_sdpa_fuse.files import loading
 from onnx_sdpa_fuse.graph import functions
-from onnx_sdpa_fuse.graph.edit import Edit
 from onnx_sdpa_fuse.graph.float_types import holds_any, widen
-from onnx_sdpa_fuse.graph.queries import all_nodes, graph_of, kind, operands, opset_of
 from onnx_sdpa_fuse.precisions import BRAIN
 from onnx_sdpa_fuse.report.stamp import stamped_device
 
@@ -42,15 +44,10 @@ def runnable(
 
 def runnable_original(path: Path, model: ir.Model, provider: Provider, scratch: Path) -> Runnable:
     """An original is the truth, so it must not meet the And that its results are spared."""
-    is_faulty = any(e.provider == provider and BROADCAST_AND in e.lacks for e in DEVICES.values())
-    if is_faulty and any(kind(node) == "And" for node in all_nodes(model)):
+    if faulty_ands(model, provider):
         model = loading.load(path)
         functions.inline(model)
-        edit = Edit(model, opset_of(model))
-        for node in (each for each in all_nodes(model) if kind(each) == "And"):
-            both = edit.builder(graph_of(node)).and_by_comparison(*operands(node))
-            edit.replace(node.outputs[0], both)
-        edit.commit()
+        replace_faulty_ands(model, provider)
         path = as_file(model, scratch, "compared")
     return runnable(path, model, provider, scratch)
 

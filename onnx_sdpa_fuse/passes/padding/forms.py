@@ -13,6 +13,7 @@ from onnx_sdpa_fuse.passes.padding import by_row, packed, paged, windows
 from onnx_sdpa_fuse.passes.padding.real_tokens import RealTokens
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
 from onnx_sdpa_fuse.symbolic.views import View
+from onnx_sdpa_fuse.tokens.pair_biases import pair_bias_nodes
 from onnx_sdpa_fuse.tokens.region import TokenRegion
 
 
@@ -37,6 +38,8 @@ def form_of(block: Block, region: TokenRegion, analyses: Analyses) -> Form | Non
     backend = analyses.backend
     if analyses.options.target != "auto" or exceeds_the_grid(block.batch):
         return None
+    if not block.bare_mask.padding or pair_bias_nodes(block, region.facts):
+        return None  # Its mask or its bias is made for all pairs of a padded row.
     has_extras = block.cap or block.sink or block.query_scales or block.second_mask
     has_usual_heads = block.head_size == block.value_size and is_aligned(block.head_size)
     if has_extras or not has_usual_heads or not _has_plain_rows(block, region):

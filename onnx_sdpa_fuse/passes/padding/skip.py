@@ -81,13 +81,12 @@ def _nothing_to_skip(analyses: Analyses) -> Finding:
 
 
 def _unpadding(group: list[Block], analyses: Analyses, earlier: list[Unpadding]) -> Unpadding:
-    facts, pair_biases = analyses.facts[graph_of(group[0].node)], {}
+    facts, pair_biases = analyses.facts[graph_of(group[0].node)], set()
     for block in group:
         with blaming(block.node):
-            pair_biases[block] = pair_bias_nodes(block, facts)
-    region = find_region(group, facts, pair_biases=set().union(*pair_biases.values()))
-    plain = (block for block in group if block.bare_mask.padding and not pair_biases[block])
-    forms = {block: form for block in plain if (form := form_of(block, region, analyses))}
+            pair_biases |= pair_bias_nodes(block, facts)
+    region = find_region(group, facts, pair_biases=pair_biases)
+    forms = {block: form for block in group if (form := form_of(block, region, analyses))}
     unpadding = Unpadding(region, forms)
     for other in earlier:
         if not region.nodes.keys().isdisjoint(other.region.nodes):

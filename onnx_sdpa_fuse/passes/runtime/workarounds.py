@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.backends.releases import (
-    BROADCAST_AND,
     FLATTENING_SOFTMAX,
     HALF_EXTREMES,
     INFINITE_ROOT,
@@ -51,7 +50,7 @@ def workarounds(analyses: Analyses) -> dict[ir.Node, Respelling]:
             found |= dict.fromkeys(filter(is_faulty, queries.all_nodes(analyses.model)), respell)
     if not analyses.backend.has_feature(FLATTENING_SOFTMAX) and analyses.opset < _ONE_AXIS_OPSET:
         found |= {e: _flattened for e in analyses.nodes if _may_cover_several_axes(e, analyses)}
-    if not analyses.backend.has_feature(BROADCAST_AND):
+    if analyses.backend.device.provider.mixes_up_ands:
         for graph, facts in analyses.facts.items():
             found |= {node: _compared for node in graph if _is_broadcast_and(node, facts)}
     if not analyses.backend.device.provider.has_int64:

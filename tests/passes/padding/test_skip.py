@@ -172,6 +172,15 @@ def test_a_padded_pick_is_nan_only_in_its_row_after_dynamic_int8():
     assert np.isfinite(got[1]).all()
 
 
+def test_a_scale_of_dynamic_int8_is_nan_as_an_output_after_a_padded_pick():
+    head = """picks = Constant <value_ints = [0]> () first = Gather <axis = 1> (y_2, picks)
+        codes, pooled, offset = DynamicQuantizeLinear(first)"""
+    model = with_head(head)
+    feed = feeds_for(model)[0] | {"mask": np.array([[0, 1, 1, 1, 1], [1, 1, 1, 0, 0]])}
+    (got,) = session(skipping(model), PROVIDER).run(None, feed)
+    assert np.isnan(got)
+
+
 def test_a_pooled_label_could_not_be_nan_and_so_keeps_its_padding():
     model = rule(
         "first_token",
