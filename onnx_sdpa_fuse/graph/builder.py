@@ -87,9 +87,10 @@ class Builder:
         """Over one axis, which stays; or over all, to a scalar."""
         if axis is None:
             return self.op("ReduceSum", value, keepdims=0)
-        return self.reduce("ReduceSum", value, axis)
+        return self.along("ReduceSum", value, axis)
 
-    def reduce(self, op_type: str, value: ir.Value, *axes: int) -> ir.Value:
+    def along(self, op_type: str, value: ir.Value, *axes: int) -> ir.Value:
+        """A reduction, Squeeze or Unsqueeze, with its axes where this opset wants them."""
         if opsets.takes_axes_as_input(op_type, self.opset):
             return self.op(op_type, value, self.shape(axes))
         return self.op(op_type, value, axes=axes)

@@ -124,7 +124,6 @@ STAGES = (
     Stage("tidy feeders", feeders.tidy_feeders, after=("feeders",)),
     Stage("join projections", feeders.join_projections, _layers_or_shares, ("tidy feeders",)),
     Stage("join gates", hybrids.join_gates, _layers_or_shares, ("gated norms", "tidy feeders")),
-    Stage("join biases", layers.join_biases, _layers, after=("idioms", "cancel transposes")),
     Stage("join neighbours", layers.join_neighbours, _layers, after=("idioms", "convert")),
     Stage("skip padding", skip_padding, lambda now: now.options.skip_padding, ("join neighbours",)),
     Stage("share cache", share_cache, _shares, after=("count positions", "join projections")),

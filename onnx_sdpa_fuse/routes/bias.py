@@ -113,7 +113,7 @@ def _has_visible_key(builder: Builder, block: Block) -> Bias:
 def sees_a_key(builder: Builder, block: Block) -> Bias:
     """For each row of the mask, whether any of it is above the fills that wipe out a score."""
     mask = combined(builder, block, block.mask_bias)
-    highest = builder.reduce("ReduceMax", mask.value, 3)
+    highest = builder.along("ReduceMax", mask.value, 3)
     flags = builder.op("Greater", highest, builder.constant(FILL, mask.dtype))
     return Bias(flags, (*mask.shape[:3], 1), ir.DataType.BOOL)
 
@@ -123,7 +123,7 @@ def row_factor(builder: Builder, block: Block) -> Bias | None:
     if (again := block.second_mask) is not None:
         mask = _read(builder, again.condition, FLOAT)
         value = mask.value if again.keeps_on else builder.op("Sub", builder.constant(1), mask.value)
-        return Bias(builder.reduce("ReduceMax", value, 3), (*mask.shape[:3], 1), FLOAT)
+        return Bias(builder.along("ReduceMax", value, 3), (*mask.shape[:3], 1), FLOAT)
     if block.zeroes_empty_rows and block.mask.may_be_infinite and not block.sink:
         return _has_visible_key(builder, block)
     return None

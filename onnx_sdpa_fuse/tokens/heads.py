@@ -121,7 +121,7 @@ def _padded_picks(
 
 
 def _empty_rows(builder: Builder, is_padding: ir.Value) -> ir.Value:
-    return builder.reduce("ReduceMin", builder.cast(is_padding, FLOAT), 1)
+    return builder.along("ReduceMin", builder.cast(is_padding, FLOAT), 1)
 
 
 def spoil_outputs(

@@ -50,7 +50,8 @@ CUDA = Provider(
     memory="cuda",
     telltale="nvidia-smi",
     declines=_cuda_declines,
-    exact_options={"use_tf32": 0},
+    # A check runs each size once, and cuDNN's search for its fastest convolution takes seconds.
+    exact_options={"use_tf32": 0, "cudnn_conv_algo_search": "DEFAULT"},
     # An arena that grows by just what is asked for, so that its size is the peak of the need.
     timing_options={"arena_extend_strategy": "kSameAsRequested"},
     capture_options={"enable_cuda_graph": 1},

@@ -138,5 +138,5 @@ def _over_all_turns(rows: ir.Value, unreached: list[float], builder: Builder) ->
     signs = builder.constant(np.resize([1, -1], len(unreached)))
     rows = builder.op("Reshape", rows, builder.shape((-1, len(unreached))))
     rows = builder.op("Concat", rows, builder.constant([unreached]), axis=0)
-    furthest = builder.reduce("ReduceMax", builder.op("Mul", rows, signs), 0)
+    furthest = builder.along("ReduceMax", builder.op("Mul", rows, signs), 0)
     return builder.op("Reshape", builder.op("Mul", furthest, signs), builder.shape((-1,)))

@@ -26,7 +26,7 @@ def write_out_inside(node: ir.Node, edit: Edit) -> list[ir.Value]:
     outer, inner = edit.new_builder(), edit.new_builder()
     tokens, logits = outer.op("Flatten", operand(node), axis=-1), operand(node, 1)
     best, _ = outer.node("TopK", logits, outer.shape((attribute(node, "k", 1),)), outputs=2)
-    is_chosen = outer.op("Not", outer.op("Less", logits, outer.reduce("ReduceMin", best, 1)))
+    is_chosen = outer.op("Not", outer.op("Less", logits, outer.along("ReduceMin", best, 1)))
 
     expert, going = (ir.val(edit.names("turn"), each, ir.Shape(())) for each in (INT64, BOOL))
     rows = inner.op("Compress", tokens, inner.op("Gather", is_chosen, expert, axis=1), axis=0)

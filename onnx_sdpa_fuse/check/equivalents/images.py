@@ -46,9 +46,9 @@ def _normalised(builder: Builder, groups: ir.Value, positions: Size, epsilon: fl
 
     Its rounding differs from run to run. This takes the worst, which makes the variance too small.
     """
-    mean = builder.reduce("ReduceMean", groups, 2)
+    mean = builder.along("ReduceMean", groups, 2)
     centred = builder.op("Sub", groups, mean)
-    variance = builder.reduce("ReduceMean", builder.op("Mul", centred, centred), 2)
+    variance = builder.along("ReduceMean", builder.op("Mul", centred, centred), 2)
     parts = builder.cast(builder.shape((sizes.derive("min", positions, GROUP_NORM_PARTS),)), FLOAT)
     share = builder.op("Mul", parts, builder.constant(_ERROR_OF_A_PART))
     variance = builder.op("Sub", variance, builder.op("Mul", builder.op("Mul", mean, mean), share))

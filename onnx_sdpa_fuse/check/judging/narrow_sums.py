@@ -49,7 +49,7 @@ class NarrowSums:
             squares = builder.op("Mul", exact, exact)
             if self._facts.raw(result).shape != ():
                 channels = 1 if kind(node) in operators.CONVOLUTIONS else -1
-                squares = builder.reduce("ReduceMean", squares, channels)
+                squares = builder.along("ReduceMean", squares, channels)
             share = _ERROR_OF_A_TERM * float(dtype.eps) * math.sqrt(terms or LONGEST_SAFE_SUM)
             noise = builder.op("RandomNormalLike", exact, scale=share)
             noisy = builder.op("Add", exact, builder.op("Mul", noise, builder.op("Sqrt", squares)))

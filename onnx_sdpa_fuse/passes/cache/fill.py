@@ -80,9 +80,9 @@ def real_before(builder: Builder, reading: Reading) -> ir.Value:
 def largest(builder: Builder, backend: Backend, value: ir.Value, axis: int) -> ir.Value:
     """ReduceMax of a tensor that may be empty. Where that fails, doubles send it to the host."""
     if backend.has_feature(EMPTY_REDUCTION):
-        return builder.reduce("ReduceMax", value, axis)
+        return builder.along("ReduceMax", value, axis)
     wide = builder.cast(value, ir.DataType.DOUBLE)
-    return builder.cast(builder.reduce("ReduceMax", wide, axis), FLOAT)
+    return builder.cast(builder.along("ReduceMax", wide, axis), FLOAT)
 
 
 def from_length(builder: Builder, past: ir.Value, tokens: Tokens, capacity: int) -> Fill:

@@ -97,7 +97,7 @@ def _weights(builder: Builder, layer: Linear, gain: View, shift: list[View]) -> 
     assert isinstance(width, int)
     scaled = builder.op("Mul", original, builder.view(gain.reshape((width, 1))))
     # Without their mean, the weights ignore the norm's new shift.
-    term = builder.op("Neg", builder.reduce("ReduceMean", scaled, 0))
+    term = builder.op("Neg", builder.along("ReduceMean", scaled, 0))
     biases = [builder.op("MatMul", builder.view(each), original) for each in shift]
     biases += [builder.view(layer.bias)] if layer.bias else []
     for bias in biases:

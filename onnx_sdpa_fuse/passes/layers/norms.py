@@ -150,7 +150,7 @@ def _as_node(site: Site, found: Expansion, norm: _Norm, *, centres_first: bool) 
 def _centred(builder: Builder, x: ir.Value, dtype: ir.DataType, axes: tuple[int, ...]) -> ir.Value:
     """In float32, as a mean in 16 bits may overflow."""
     wide = x if dtype == FLOAT else builder.cast(x, FLOAT)
-    centred = builder.op("Sub", wide, builder.reduce("ReduceMean", wide, *axes))
+    centred = builder.op("Sub", wide, builder.along("ReduceMean", wide, *axes))
     return centred if dtype == FLOAT else builder.cast(centred, dtype)
 
 

@@ -2,9 +2,7 @@
 
 from onnx_sdpa_fuse.passes.layers import (
     activations,
-    bias_sums,
     concatenations,
-    equal_rows,
     gates,
     head_norms,
     idle,
@@ -33,7 +31,6 @@ def fuse_idioms(analyses: Analyses) -> Proposal:
         *(rule.sparing_fences() for rule in products.RULES),
         *reductions.RULES,
         *scales.RULES,
-        equal_rows.RULE,
     ]
     return rule_pass(rules)(analyses)
 
@@ -59,8 +56,6 @@ fuse_experts_early = rule_pass(experts.BEFORE_CONVERSION)
 # These two see the final types.
 fuse_experts = experts.fuse_experts
 fuse_routers = rule_pass([routers.RULE])
-# This sees the biases of convolutions too, and leaves one for a later node to take.
-join_biases = rule_pass([bias_sums.RULE])
 # Rules that join those new nodes with their neighbours. They see the final types.
 join_neighbours = rule_pass([*modulation.RULES, *skip_norms.RULES, *activations.WITH_BIAS])
 # Biases that no other node has taken, and gates.

@@ -15,9 +15,7 @@ import onnx_ir as ir
 from onnx_sdpa_fuse import operators
 from onnx_sdpa_fuse.backends.devices.providers import HOST
 from onnx_sdpa_fuse.facts.store import Facts
-from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.edit import Edit
-from onnx_sdpa_fuse.graph.opsets import takes_axes_as_input
 from onnx_sdpa_fuse.graph.queries import attribute, graph_of, kind, operand, operands
 from onnx_sdpa_fuse.graph.walk import walk
 from onnx_sdpa_fuse.rewriting.analyses import Analyses
@@ -48,8 +46,8 @@ def part_transposed_products(analyses: Analyses) -> Proposal:
     def emit(edit: Edit) -> None:
         for node, index in factors:
             builder = edit.builder(graph_of(node))
-            wider = _at_first_axis(builder, "Unsqueeze", operand(node, index))
-            edit.replace_input(node, index, _at_first_axis(builder, "Squeeze", wider))
+            wider = builder.along("Unsqueeze", operand(node, index), 0)
+            edit.replace_input(node, index, builder.along("Squeeze", wider, 0))
 
     return Proposal(emit=emit if factors else None, only_prepares=True)
 
@@ -72,9 +70,3 @@ def _following(value: ir.Value, facts: Facts) -> Iterator[ir.Value]:
 def _has_ranks_alike(product: ir.Node, facts: Facts) -> bool:
     factors = operands(product)
     return all(map(facts.has_shape, factors)) and len(set(map(facts.rank, factors))) == 1
-
-
-def _at_first_axis(builder: Builder, op_type: str, value: ir.Value) -> ir.Value:
-    if takes_axes_as_input(op_type, builder.opset):
-        return builder.op(op_type, value, builder.shape((0,)))
-    return builder.op(op_type, value, axes=(0,))

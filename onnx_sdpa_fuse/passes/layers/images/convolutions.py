@@ -51,9 +51,8 @@ def with_channels_last(site: Site) -> Callable[[Builder, ir.Value], ir.Value] | 
         elif facts.rank(weights) == 4:
             result = convolved(builder, source)
         else:
-            inputs = channels * attribute(conv, "group", 1)
-            column = builder.op("Reshape", source, builder.shape((0, 0, 1, inputs)))
-            result = builder.op("Reshape", convolved(builder, column), builder.shape((0, 0, width)))
+            row = convolved(builder, builder.along("Unsqueeze", source, 1))
+            result = builder.along("Squeeze", row, 1)
         return result if bias is None else builder.op("Add", result, bias)
 
     return emit
@@ -65,8 +64,9 @@ def operator_for(conv: ir.Node, facts: Facts) -> str:
 
 
 def _weights_shape(conv: ir.Node, facts: Facts) -> Shape:
-    """A signal counts as an image that is one pixel wide."""
-    return (*facts.shape(operand(conv, 1)), 1)[:4]
+    """A signal counts as an image of one row. As a column, a depthwise one is 6 times slower."""
+    width, channels, *kernel = facts.shape(operand(conv, 1))
+    return width, channels, *(1, *kernel)[-2:]
 
 
 def _check_is_packed(conv: ir.Node, site: Site, *, is_linear: bool) -> None:
@@ -85,9 +85,9 @@ def _settings(conv: ir.Node) -> dict[str, object]:
         raise UnprovenError("its padding may differ between opposite sides")
     return {
         "group": attribute(conv, "group", 1),
-        "strides": [*attribute(conv, "strides", ()), 1, 1][:2],
-        "dilations": [*attribute(conv, "dilations", ()), 1, 1][:2],
-        "pads": [*before, 0, 0][:2] * 2,
+        "strides": [1, 1, *attribute(conv, "strides", ())][-2:],
+        "dilations": [1, 1, *attribute(conv, "dilations", ())][-2:],
+        "pads": [0, 0, *before][-2:] * 2,
     }
 
 
