@@ -12,19 +12,17 @@ def _dpt(scale):
     return model
 
 
-def _pixart(scale):
-    from diffusers import PixArtTransformer2DModel
+def _sana(scale):
+    from diffusers import SanaTransformer2DModel
 
-    return PixArtTransformer2DModel(
-        num_layers=scale.layers(8), sample_size=scale.size(64, 16), caption_channels=4096
-    )
+    return SanaTransformer2DModel(num_layers=scale.size(4, 1))
 
 
-def _pixart_feed(scale):
-    batch, side = scale.batch(8), scale.size(64, 16)
+def _sana_feed(scale):
+    batch, side = scale.batch(8), scale.size(32, 16)
     return {
-        "hidden_states": torch.randn(batch, 4, side, side),
-        "encoder_hidden_states": torch.randn(batch, 120, 4096),
+        "hidden_states": torch.randn(batch, 32, side, side),
+        "encoder_hidden_states": torch.randn(batch, 300, 2304),
         "timestep": torch.ones(batch),
     }
 
@@ -64,5 +62,5 @@ FAMILIES = {
         lambda scale: {"input_values": torch.randn(scale.batch(8), scale.size(160000, 32000))},
         is_traced=True,
     ),
-    "pixart": Family("PixArt", _pixart, _pixart_feed),
+    "sana": Family("Sana", _sana, _sana_feed, is_traced=True),
 }

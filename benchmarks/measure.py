@@ -27,6 +27,7 @@ CUDNN_SWITCH = "ORT_ENABLE_CUDNN_FLASH_ATTENTION"
 PATIENCE = 2000
 _FEWEST_ROUNDS, _MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 3, 20, 5, 0.25
 _UNREAD_ADDRESS = 256
+_OPEN_TOGETHER = 5  # The sessions of one family take up to 32 GB of a GPU.
 
 
 @dataclasses.dataclass
@@ -108,27 +109,42 @@ def _prepare(prepare, job):
         launches_of(lambda: torch.ones(1, device="cuda").item())
 
 
+def _start():
+    _prepared.append(_prepared.pop()())
+
+
 def _finish():
-    return list(_prepared.pop()())
+    return list(_prepared.pop())
 
 
 def side_by_side(prepare, jobs):
-    """`prepare(*job)` returns a function that measures rows. Those run one at a time.
+    """`prepare(*job)` returns a function, which opens sessions and returns a generator of rows.
 
-    Each job has its own process, as CUDA's libraries remember shapes for as long as one lives.
+    All jobs prepare at once, a few open their sessions together, and one at a time measures.
+    Each has its own process, as CUDA's libraries remember shapes for as long as one lives.
     """
-    for start in range(0, len(jobs), count := 2 * os.cpu_count()):
-        pools = [new_processes(1) for _ in jobs[start : start + count]]
-        pairs = zip(pools, jobs[start:], strict=False)
-        preparing = [pool.submit(_prepare, prepare, job) for pool, job in pairs]
+    for group in _in_groups(jobs, 2 * os.cpu_count()):
+        pools = [new_processes(1) for _ in group]
+        preparing = [e.submit(_prepare, prepare, job) for e, job in zip(pools, group, strict=True)]
         concurrent.futures.wait(preparing)
-        for pool, job, prepared in zip(pools, jobs[start:], preparing, strict=False):
-            try:
-                prepared.result()
-                yield from pool.submit(_finish).result()
-            except Exception as error:  # Such as a peer's model that crashes its process.
-                yield Row("failures", str(job[-1]), "all", note=brief(error))
-            pool.shutdown()
+        for few in _in_groups(list(zip(pools, group, preparing, strict=True)), _OPEN_TOGETHER):
+            yield from _measured(few)
+
+
+def _in_groups(items, count):
+    return (items[start : start + count] for start in range(0, len(items), count))
+
+
+def _measured(few):
+    starting = [each if each.exception() else pool.submit(_start) for pool, _, each in few]
+    concurrent.futures.wait(starting)
+    for (pool, job, _), started in zip(few, starting, strict=True):
+        try:
+            started.result()
+            yield from pool.submit(_finish).result()
+        except Exception as error:  # Such as a peer's model that crashes its process.
+            yield Row("failures", str(job[-1]), "all", note=brief(error))
+        pool.shutdown()
 
 
 def used_mib(provider):

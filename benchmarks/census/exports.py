@@ -77,7 +77,8 @@ def _example(name, shape):
         return torch.ones(sizes, dtype=torch.int64).tril(sizes[-1] - 2)
     if name.endswith(("input_ids", "labels", "bbox")):
         return torch.full(sizes, 5)
-    return torch.randn(sizes)
+    # Pix2Struct's patches start with their row and column.
+    return torch.rand(sizes) if name == "flattened_patches" else torch.randn(sizes)
 
 
 def _settle_batch_norms(module, inputs):
