@@ -14,6 +14,7 @@ from onnx_sdpa_fuse.graph.queries import PREFIX, mark_new, record_of
 from onnx_sdpa_fuse.graph.tensors import INT64
 from onnx_sdpa_fuse.operators.records import UNKNOWN
 from onnx_sdpa_fuse.symbolic import sizes
+from onnx_sdpa_fuse.symbolic.permutations import transposes_that_sort
 from onnx_sdpa_fuse.symbolic.sizes import Atom, Derived, Shape, Size, Symbol
 from onnx_sdpa_fuse.symbolic.views import Base, Copy, Part, View
 
@@ -215,16 +216,15 @@ class Builder:
         return self.op("Reshape", value, self.shape(tuple(spelled)))
 
     def view(self, view: View) -> ir.Value:
-        """Write a view out, with at most one Transpose and one Expand."""
+        """Write a view out, with at most one Expand, and as a rule at most one Transpose."""
         value, shape = self._base(view.base), view.base_shape
         if view.is_plain:
             return self.reshape(value, shape, view.shape)
         factors, order = view.stored_order()
-        if len(order) > 1:
-            stored = tuple(factors[index].size for index in order)
-            inverse = tuple(order.index(index) for index in range(len(order)))
-            value = self.op("Transpose", self.reshape(value, shape, stored), perm=inverse)
-            shape = tuple(factor.size for factor in factors)
+        for runs, moved in transposes_that_sort(order):
+            stored = tuple(sizes.product(factors[at].size for at in run) for run in runs)
+            value = self.op("Transpose", self.reshape(value, shape, stored), perm=moved)
+            shape = tuple(stored[at] for at in moved)
         if any(factor.stride == 0 for factor in view.factors):
             is_mixed = any(len({f.stride == 0 for f in axis}) > 1 for axis in view.axes)
             split = view.with_axes((factor,) for factor in view.factors) if is_mixed else view

@@ -71,7 +71,10 @@ def run_stages(
     with _without_garbage_collection(), Trials(original, options, file) as trials:
         while (outcome := _attempt(model, options, trials)) is None:
             restore(model, copy_of(original))
-    report, is_changed = outcome
+        report, is_changed = outcome
+        if not report.float16 and (problem := trials.failure_to_run(model)):
+            restore(model, original)
+            raise FuseError(f"a bug in this tool spoiled the result: {problem}")
     assumptions.forget(model)
     for node in queries.all_nodes(model):
         queries.mark_new(node, is_new=False)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_sdpa_fuse.backends.device import Device
 from onnx_sdpa_fuse.check.calibration.ranges import Ranges
-from onnx_sdpa_fuse.check.judging.verification import Verification
+from onnx_sdpa_fuse.check.judging.verification import DOES_NOT_RUN, Verification
 from onnx_sdpa_fuse.check.judging.verify import Verifier
 from onnx_sdpa_fuse.check.running.sessions import RunError, as_file, provider_here, scratch_folder
 from onnx_sdpa_fuse.check.samples.copies import WeightCopies
@@ -101,3 +101,10 @@ class Trials(contextlib.ExitStack):
             )
         self.problems += [trial.problem] if trial.problem else []
         return trial
+
+    def failure_to_run(self, unconverted: ir.Model) -> str | None:
+        """If no conversion has run, the cause may be another rewrite, which this result has too."""
+        if not (self.problems and self.problems[-1].startswith(DOES_NOT_RUN)):
+            return None
+        problem = self.judge(unconverted).problem
+        return problem if problem and problem.startswith(DOES_NOT_RUN) else None

@@ -24,7 +24,7 @@ from onnx_sdpa_fuse.check.judging.narrow_sums import NarrowSums
 from onnx_sdpa_fuse.check.judging.noise import rounding_nodes
 from onnx_sdpa_fuse.check.judging.reference import Reference
 from onnx_sdpa_fuse.check.judging.rounding import coarsest, precisions_of
-from onnx_sdpa_fuse.check.judging.verification import OutputAgreement, Verification
+from onnx_sdpa_fuse.check.judging.verification import DOES_NOT_RUN, OutputAgreement, Verification
 from onnx_sdpa_fuse.check.running.drivers import flash_fault
 from onnx_sdpa_fuse.check.running.fallbacks import heavy_on_the_host
 from onnx_sdpa_fuse.check.running.sessions import Feed, RunError, Session
@@ -132,7 +132,7 @@ class Judge:
             elif self._differing:
                 self._find_an_excuse()
         except RunError as error:
-            failure = _Failure(f"the fused model does not run: {error}")
+            failure = _Failure(f"{DOES_NOT_RUN}: {error}")
         except _Failure as raised:
             failure = raised
         return self._verdict(self._with_driver_fault(failure), usual)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from onnx_sdpa_fuse.backends.devices.registry import provider_named
 from onnx_sdpa_fuse.report import wrapping
 
+DOES_NOT_RUN = "the fused model does not run"
 _MOST_LISTED = 4
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from onnx_sdpa_fuse import FuseError, FuseSdpaPass, analyze, fuse_sdpa, verify
 from onnx_sdpa_fuse.check.calibration import ranges
+from onnx_sdpa_fuse.check.judging.judge import Judge
+from onnx_sdpa_fuse.check.running.sessions import RunError
 from onnx_sdpa_fuse.graph.builder import Builder
 from tests.passes.precision.models import WIDTH, between_layers, build
 from tests.passes.precision.support import converted, error_in_true_float16, stored_types
@@ -60,6 +62,15 @@ def test_a_fault_of_a_later_pass_in_float16_is_seen(monkeypatch):
     monkeypatch.setattr(Builder, "node", with_wrong_scale)
     with pytest.raises(FuseError, match=r"no safe conversion .* differs"):
         fuse_sdpa(example("vision"), float16=True)
+
+
+def test_fast_does_not_fall_back_on_a_result_that_fails_to_run_as_well(monkeypatch):
+    def failing(*arguments):
+        raise RunError("a kernel fails")
+
+    monkeypatch.setattr(Judge, "_compare", failing)
+    with pytest.raises(FuseError, match="spoiled the result: the fused model does not run"):
+        fuse_sdpa(example("encoder"), fast=True)
 
 
 def test_ranges_are_measured_once_for_all_tries(monkeypatch):

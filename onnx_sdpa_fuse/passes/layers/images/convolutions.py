@@ -1,6 +1,6 @@
 """A convolution between two Transposes, with its bias apart so that a later node can take it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -12,7 +12,7 @@ from onnx_sdpa_fuse.graph.builder import Builder
 from onnx_sdpa_fuse.graph.computed import will_be_stored
 from onnx_sdpa_fuse.graph.queries import attribute, operand, optional_input
 from onnx_sdpa_fuse.rewriting.rules import Match, Rule, Site
-from onnx_sdpa_fuse.symbolic.sizes import Shape
+from onnx_sdpa_fuse.symbolic.sizes import Shape, Size
 
 TITLE = "channels-last convolution"
 _DEFAULTS = {"group": 1, "strides": [1, 1], "dilations": [1, 1], "pads": [0, 0, 0, 0]}
@@ -37,7 +37,7 @@ def with_channels_last(site: Site) -> Callable[[Builder, ir.Value], ir.Value] | 
     facts, conv = site.facts, site.node
     weights, bias = operand(conv, 1), optional_input(conv, 2)
     width, channels, *kernel = shape = _weights_shape(conv, facts)
-    settings, is_linear = _settings(conv), operator_for(conv, facts) == "MatMul"
+    settings, is_linear = _settings(conv, facts), operator_for(conv, facts) == "MatMul"
     _check_is_packed(conv, site, is_linear=is_linear)
 
     def convolved(builder: Builder, image: ir.Value) -> ir.Value:
@@ -51,22 +51,35 @@ def with_channels_last(site: Site) -> Callable[[Builder, ir.Value], ir.Value] | 
         elif facts.rank(weights) == 4:
             result = convolved(builder, source)
         else:
-            row = convolved(builder, builder.along("Unsqueeze", source, 1))
-            result = builder.along("Squeeze", row, 1)
+            flat_axis = 1 if _is_a_row(conv, facts) else 2
+            image = convolved(builder, builder.along("Unsqueeze", source, flat_axis))
+            result = builder.along("Squeeze", image, flat_axis)
         return result if bias is None else builder.op("Add", result, bias)
 
     return emit
 
 
 def operator_for(conv: ir.Node, facts: Facts) -> str:
-    is_linear = _weights_shape(conv, facts)[2:] == (1, 1) and _settings(conv) == _DEFAULTS
+    is_linear = _weights_shape(conv, facts)[2:] == (1, 1) and _settings(conv, facts) == _DEFAULTS
     return "MatMul" if is_linear else operators.NHWC_CONV
 
 
+def _is_a_row(conv: ir.Node, facts: Facts) -> bool:
+    """A signal counts as an image of one column, on which cuDNN is up to twice as fast.
+
+    But its depthwise kernel is six times as fast on a row.
+    """
+    return attribute(conv, "group", 1) > 1 and facts.shape(operand(conv, 1))[1] == 1
+
+
+def _for_two_axes(given: Sequence[Size], default: int, *, is_row: bool) -> list[Size]:
+    missing = [default] * (2 - len(given))
+    return [*missing, *given] if is_row else [*given, *missing]
+
+
 def _weights_shape(conv: ir.Node, facts: Facts) -> Shape:
-    """A signal counts as an image of one row. As a column, a depthwise one is 6 times slower."""
     width, channels, *kernel = facts.shape(operand(conv, 1))
-    return width, channels, *(1, *kernel)[-2:]
+    return width, channels, *_for_two_axes(kernel, 1, is_row=_is_a_row(conv, facts))
 
 
 def _check_is_packed(conv: ir.Node, site: Site, *, is_linear: bool) -> None:
@@ -78,16 +91,17 @@ def _check_is_packed(conv: ir.Node, site: Site, *, is_linear: bool) -> None:
         raise UnprovenError("its weights have the same shape in both orders")
 
 
-def _settings(conv: ir.Node) -> dict[str, object]:
+def _settings(conv: ir.Node, facts: Facts) -> dict[str, object]:
     pads = list(attribute(conv, "pads", ()))
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     if attribute(conv, "auto_pad", "NOTSET") not in ("NOTSET", "VALID") or before != after:
         raise UnprovenError("its padding may differ between opposite sides")
+    is_row = _is_a_row(conv, facts)
     return {
         "group": attribute(conv, "group", 1),
-        "strides": [1, 1, *attribute(conv, "strides", ())][-2:],
-        "dilations": [1, 1, *attribute(conv, "dilations", ())][-2:],
-        "pads": [0, 0, *before][-2:] * 2,
+        "strides": _for_two_axes(attribute(conv, "strides", ()), 1, is_row=is_row),
+        "dilations": _for_two_axes(attribute(conv, "dilations", ()), 1, is_row=is_row),
+        "pads": _for_two_axes(before, 0, is_row=is_row) * 2,
     }
 
 
