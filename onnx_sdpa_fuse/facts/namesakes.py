@@ -1,8 +1,8 @@
 """Input dimensions of one name. Exporters reuse names freely, so a name proves nothing.
 
 Each dimension has a symbol of its own. Namesakes are assumed equal only where they are the lengths
-of pasts, or meet in a broadcast, which leaves them equal unless one is 1. The result then checks
-that on the host:
+of pasts, meet in a broadcast, which leaves them equal unless one is 1, or take each other's place
+in a Reshape. The result then checks that on the host:
 
     Gather([0], ReduceSum(Abs(some sizes - their namesakes)))   fails unless it gives 0
 """

@@ -106,9 +106,10 @@ def _reshape(node: ir.Node, facts: Facts) -> list[Partial]:
     if source is not None and len(known) == len(shape):
         facts.equalities.equate(sizes.product(source), sizes.product(known))
     elif source is not None and len(known) == len(shape) - 1:
-        for old, new in zip(source, shape, strict=False):  # As in `mask.view(batch, -1)`.
-            if new is None or not namesakes.assume_equal(old, new, facts.equalities):
-                break
+        for step in (1, -1):  # As in `mask.view(batch, -1)`, and `ids.view(-1, length)`.
+            for old, new in zip(source[::step], shape[::step], strict=False):
+                if new is None or not namesakes.assume_equal(old, new, facts.equalities):
+                    break
         totals = (facts.equalities.resolve(sizes.product(each)) for each in (source, known))
         rest = sizes.derive("quotient", *totals)
         shape[shape.index(None)] = rest

@@ -49,6 +49,11 @@ def feed_of(**shapes):
             "rows = Shape(b) shape = Concat<axis=0>(rows, rest) y = Reshape(a, shape)",
             [(("a", 0), ("b", 0))],
         ),
+        (
+            "float[4,n] a, float[n] b",
+            "row = Shape(b) shape = Concat<axis=0>(rest, row) y = Reshape(a, shape)",
+            [(("a", 1), ("b", 0))],
+        ),
         # Once a Reshape has regrouped an axis, those after it no longer correspond.
         (
             "float[6,n] a, float[n] b",
