@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import geometric_mean
 
 from .census import summary
 
@@ -11,11 +12,10 @@ _EXPORT = {"float16 export": "The export, in float16"}
 _FAMILY_VARIANTS = {
     "float32": "Unchanged",
     "fast": "`--fast`",
-    "fast steady": "With `--lengths steady`",
     "fast skip-padding": "With `--skip-padding`",
 }
 _PADDED = "32 × 512, 53% real tokens"
-_TUNED = {
+_FIRST = {
     "roberta": f"RoBERTa, {_PADDED}",
     "modernbert": f"ModernBERT, {_PADDED}",
     "qwen3-embed": f"Qwen3-Embedding, {_PADDED}",
@@ -31,23 +31,31 @@ _TUNED = {
     "vae": "VAE decoder, 2 × 64²",
     "flux": "Flux, 2 × 4,352",
 }
-_UNTUNED = {
+_FURTHER = {
+    "nomic": f"NomicBERT, {_PADDED}",
+    "deberta": f"DeBERTa-v3, {_PADDED}",
+    "embedding-gemma": "EmbeddingGemma, 32 × 1,024, 53% real tokens",
+    "lfm2": "LFM2, 8 × 1,024",
+    "dinov3": "DINOv3, 16 × 512²",
+    "rt-detr": "RT-DETR's encoder, 8 × 640²",
+    "hubert": "HuBERT-large, 8 × 10 s",
+    "parakeet": "Parakeet, 16 × 30 s",
+    "sd3": "SD3, 2 × 128²",
+    "sdxl": "SDXL's UNet, 2 × 128²",
+}
+TUNED = _FIRST | _FURTHER
+UNTUNED = {
     "olmo2": "OLMo 2, 4 × 1,024",
     "mobilevit": "MobileViT, 64 × 256²",
     "dit": "DiT, 8 × 64²",
+    "eurobert": f"EuroBERT, {_PADDED}",
+    "granite": "Granite, 4 × 1,024",
+    "dpt": "DPT, 8 × 384²",
+    "wavlm": "WavLM, 8 × 10 s",
+    "sana": "Sana, 8 × 32²",
 }
-_FURTHER = {
-    "nomic": "NomicBERT",
-    "deberta": "DeBERTa-v3",
-    "embedding-gemma": "EmbeddingGemma",
-    "lfm2": "LFM2",
-    "dinov3": "DINOv3",
-    "rt-detr": "RT-DETR's encoder",
-    "hubert": "HuBERT-large",
-    "parakeet": "Parakeet",
-    "sd3": "SD3",
-    "sdxl": "SDXL's UNet",
-}
+# torch.compile ran these on slow kernels, so a ratio would flatter this tool.
+_WITHOUT_A_RATIO = ("dinov2", "depth", "wav2vec2", "hubert", "wavlm")
 
 
 def _results(name):
@@ -72,23 +80,66 @@ def _markdown(lines):
     return "\n".join([head, "|" + "---|" * len(lines[0]), *body])
 
 
+def ratios(families, best="fast skip-padding"):
+    """Return each time as a share of torch.compile's, the lowest first. `best` counts if it ran."""
+    times = _times("h200")
+    found = {
+        name: (times.get((name, best)) or times[name, "fast"]) / times[name, "torch.compile"]
+        for name in families
+        if name not in _WITHOUT_A_RATIO
+    }
+    return dict(sorted(found.items(), key=lambda pair: pair[1]))
+
+
 def _beside_torch_compile(families):
-    times = _times("h100") | _times("h200")
-    for name in families:
-        ours = times.get((name, "fast skip-padding")) or times[name, "fast"]
-        times[name, "ratio"] = ours / times[name, "torch.compile"]
-    rows = dict(sorted(families.items(), key=lambda pair: times[pair[0], "ratio"]))
+    found = ratios(families)
+    times = _times("h200") | {(name, "ratio"): each for name, each in found.items()}
+    rows = {name: families[name] for name in (*found, *families)}
     columns = _FAMILY_VARIANTS | {"torch.compile": "torch.compile", "ratio": "Ratio"}
-    used = {key: title for key, title in columns.items() if any((e, key) in times for e in rows)}
-    return _table("Model, batch × size", rows, used, lambda *key: times.get(key), 2)
+    return _table("Model, batch × size", rows, columns, lambda *key: times.get(key), 2)
 
 
 def tuned_families():
-    return _beside_torch_compile(_TUNED)
+    return _beside_torch_compile(TUNED)
 
 
 def untuned_families():
-    return _beside_torch_compile(_UNTUNED)
+    return _beside_torch_compile(UNTUNED)
+
+
+def families_in_short():
+    times = _times("h200")
+
+    def row(title, families):
+        gains = [times[name, "float32"] / times[name, "fast"] for name in families]
+        means = (
+            geometric_mean(ratios(families, e).values()) for e in ("fast", "fast skip-padding")
+        )
+        span = f"{min(gains):.1f} to {max(gains):.1f} times"
+        return [f"{len(families)} {title}", span, *(f"{each:.2f}" for each in means)]
+
+    head = [
+        "Families",
+        "Gain over the export",
+        "Share of torch.compile's time",
+        "With `--skip-padding`",
+    ]
+    return _markdown([head, row("untuned", UNTUNED), row("tuned", TUNED)])
+
+
+def _some_families(variants):
+    """Those on which the first of `variants` ran."""
+    times = _times("h200")
+    rows = {e: title for e, title in TUNED.items() if (e, next(iter(variants))) in times}
+    return _table("Model, batch × size", rows, variants, lambda *key: times.get(key), 2)
+
+
+def beside_ort_fusions():
+    return _some_families({"ort_fusions": "`ort_fusions`", "fast": "`--fast`"})
+
+
+def steady_lengths():
+    return _some_families({"fast steady": "`--fast --lengths steady`", "fast": "`--fast`"})
 
 
 def _generation(corner, phase, variants):
@@ -110,6 +161,7 @@ def steps():
         "fast shared-cache, CUDA graph": "`--fast --shared-cache`, in a CUDA graph",
         "fast shared-cache, batch fixed, CUDA graph": "The same, batch fixed at 1",
         "by hand, CUDA graph": "By hand, in a CUDA graph",
+        "genai builder, CUDA graph": "onnxruntime-genai's builder, in a CUDA graph",
         "reading alone": "Reading weights and cache once",
     }
     return _generation("A step", "step", variants)
@@ -121,8 +173,24 @@ def prompts():
         "fast shared-cache, CUDA graph": "`--fast --shared-cache`",
         "fast shared-cache, batch fixed, CUDA graph": "The same, batch fixed at 1",
         "by hand, CUDA graph": "By hand",
+        "genai builder, CUDA graph": "onnxruntime-genai's builder",
     }
     return _generation("The prompt", "prefill", variants)
+
+
+def whisper_steps():
+    rows = {
+        f"whisper-{size}, batch {batch}": f"Whisper-{size}, batch {batch}"
+        for size in ("tiny", "small")
+        for batch in (1, 8)
+    }
+    columns = {
+        "float32": "Unchanged, in float32",
+        "fast shared-cache, CUDA graph": "`--fast --shared-cache`, in a CUDA graph",
+        "by hand, CUDA graph": "By hand, in a CUDA graph",
+    }
+    times = _times("h200")
+    return _table("A step of", rows, columns, lambda *key: times[key], 2)
 
 
 def fixed_cache():
@@ -131,7 +199,7 @@ def fixed_cache():
         for capacity in (2048, 32768)
         for filled in (256, capacity - 1)
     }
-    times, columns = _times("h100"), {"unfused": "Unfused", "fused": "Fused"}
+    times, columns = _times("h200"), {"unfused": "Unfused", "fused": "Fused"}
     return _table("Positions", rows, columns, lambda *key: times[key], 2)
 
 
@@ -164,10 +232,9 @@ def quantised_decoder():
 
 
 def families_on_the_cpu():
-    times, titles = _times("cpu"), _TUNED | _UNTUNED | _FURTHER
+    times, titles = _times("cpu"), TUNED | UNTUNED
     rows = {name: title.split(",")[0] for name, title in titles.items() if (name, "fast") in times}
-    columns = {key: title for key, title in _FAMILY_VARIANTS.items() if key != "fast steady"}
-    return _table("Family", rows, columns, lambda *key: times.get(key), 0)
+    return _table("Family", rows, _FAMILY_VARIANTS, lambda *key: times.get(key), 0)
 
 
 def the_tool_itself():
@@ -203,7 +270,7 @@ def webgpu_encoders():
 
 
 def census_coverage():
-    rows = _results("census").values()
+    rows = [row for row in _results("census").values() if "not_exported" not in row]
     counts = {
         "Architectures": len(rows),
         "Attention blocks": sum(row["found"] for row in rows),
@@ -222,11 +289,15 @@ def census_waste():
 
 
 TABLES = {
+    "../README.md": [families_in_short],
     "benchmarks.md": [
-        tuned_families,
         untuned_families,
+        tuned_families,
+        beside_ort_fusions,
+        steady_lengths,
         steps,
         prompts,
+        whisper_steps,
         fixed_cache,
         experts_and_hybrids,
         webgpu_decoder,

@@ -11,9 +11,9 @@ from benchmarks.census.traffic import traffic_of
 from tests.support import ROOT, parse
 
 
-def test_the_committed_results_have_every_model_but_the_held_out_third():
+def test_the_committed_results_have_every_model():
     rows = json.loads((ROOT / "benchmarks/results/census.json").read_text())
-    assert rows.keys() == {each.name for each in architectures() if not each.is_held_out}
+    assert rows.keys() == {each.name for each in architectures()}
 
 
 def test_a_held_out_model_is_not_taken_by_accident(tmp_path, capsys):

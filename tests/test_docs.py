@@ -65,6 +65,16 @@ def test_tables_are_those_of_the_committed_results(page):
         assert table() in read(ROOT / "docs" / page)
 
 
+def test_the_chart_shows_the_committed_results():
+    texts = re.findall(r">([^<>]+)</text>", read(ROOT / "docs/speed.svg"))
+    shares = [
+        each for group in (tables.UNTUNED, tables.TUNED) for each in tables.ratios(group).values()
+    ]
+    assert [each for each in texts if re.fullmatch(r"\d\.\d\d", each)] == [
+        f"{e:.2f}" for e in shares
+    ]
+
+
 def test_every_flag_is_in_the_manual(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])

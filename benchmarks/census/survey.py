@@ -1,6 +1,7 @@
 """What the tool makes of one export: a row of the census."""
 
 import functools
+import re
 from collections import Counter
 
 import onnx
@@ -26,9 +27,13 @@ def _attempt(step, path, field):
     try:
         return step(path)
     except FuseError as error:
-        return {field: f"refused: {error}"}
+        return {field: f"refused: {_without_folders(str(error))}"}
     except Exception as error:  # One bug must not end the sweep. The summary lists it as one.
-        return {field: f"crashed: {error!r}"}
+        return {field: f"crashed: {_without_folders(repr(error))}"}
+
+
+def _without_folders(message):
+    return re.sub(r"/\S*/(?=[\w.-]+\.(onnx|h)\b)", "", message)
 
 
 def _after(simplifier, path):
@@ -73,7 +78,10 @@ def _fast(path):
     return {
         "fast": "float16" if report.float16 else "float32",
         "declined": sorted(
-            {f"{e.kind}: {e.reason}" for e in (*report.declined, *report.left_layers)}
+            {
+                _without_folders(f"{e.kind}: {e.reason}")
+                for e in (*report.declined, *report.left_layers)
+            }
         ),
         "fused_by_fast": len(report.fused) + len(report.kept),
         "bytes": moved.by_operator,
