@@ -49,10 +49,11 @@ def is_guard(node: ir.Node) -> bool:
     )
 
 
-def is_loop_over_rows(node: ir.Node) -> bool:
-    """Whether `node` is a `Loop` that collects the results of fused attention in a sequence."""
+def is_attention_loop(node: ir.Node) -> bool:
+    """Whether `node` is a `Loop` that collects the results of fused attention, turn by turn."""
     if kind(node) != "Loop":
         return False
-    inserts = (each for body in queries.subgraphs(node) for each in body)
-    parts = (operand(each, 1) for each in inserts if kind(each) == "SequenceInsert")
+    (body,) = queries.subgraphs(node)
+    joins = (each for each in body if kind(each) in ("SequenceInsert", "Concat"))
+    parts = (part for each in joins if operand(each) in body.inputs for part in operands(each))
     return any(produced_by(each, *operators.ATTENTIONS) for each in parts)

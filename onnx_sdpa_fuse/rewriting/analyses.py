@@ -15,7 +15,7 @@ from onnx_sdpa_fuse.backends.releases import HEAD_NORMS
 from onnx_sdpa_fuse.facts.infer import ModelFacts, infer, infer_assuming
 from onnx_sdpa_fuse.facts.store import Facts
 from onnx_sdpa_fuse.graph import validation
-from onnx_sdpa_fuse.graph.earlier_runs import checks_sizes, is_guard, is_loop_over_rows
+from onnx_sdpa_fuse.graph.earlier_runs import checks_sizes, is_attention_loop, is_guard
 from onnx_sdpa_fuse.graph.queries import all_nodes, graph_of, is_new, kind, opset_of, subgraphs
 from onnx_sdpa_fuse.graph.refusals import Refusal
 from onnx_sdpa_fuse.interface.description import Interface, describe
@@ -101,7 +101,7 @@ class Analyses:
         nodes = [node for node in self.nodes if kind(node) in operators.ATTENTIONS]
         if not nodes or is_stamped(self.model):
             return set(nodes)
-        ours = (node for node in self.nodes if is_guard(node) or is_loop_over_rows(node))
+        ours = (node for node in self.nodes if is_guard(node) or is_attention_loop(node))
         bodies = {body for node in ours for body in subgraphs(node)}
         return {node for node in nodes if node.graph in bodies or is_new(node)}
 
