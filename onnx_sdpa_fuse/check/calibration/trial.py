@@ -104,7 +104,12 @@ class Trials(contextlib.ExitStack):
 
     def failure_to_run(self, unconverted: ir.Model) -> str | None:
         """If no conversion has run, the cause may be another rewrite, which this result has too."""
-        if not (self.problems and self.problems[-1].startswith(DOES_NOT_RUN)):
+        if not (self.problems and _is_from_a_kernel(self.problems[-1])):
             return None
         problem = self.judge(unconverted).problem
-        return problem if problem and problem.startswith(DOES_NOT_RUN) else None
+        return problem if problem and _is_from_a_kernel(problem) else None
+
+
+def _is_from_a_kernel(problem: str) -> bool:
+    """Inputs that onnxruntime rejects before any node runs say nothing about the nodes."""
+    return problem.startswith(DOES_NOT_RUN) and "while running" in problem

@@ -66,7 +66,7 @@ def test_a_fault_of_a_later_pass_in_float16_is_seen(monkeypatch):
 
 def test_fast_does_not_fall_back_on_a_result_that_fails_to_run_as_well(monkeypatch):
     def failing(*arguments):
-        raise RunError("a kernel fails")
+        raise RunError("Non-zero status code returned while running Transpose node.")
 
     monkeypatch.setattr(Judge, "_compare", failing)
     with pytest.raises(FuseError, match="spoiled the result: the fused model does not run"):
